@@ -1,0 +1,92 @@
+"""Measures ipcmem beside its peers, and says which targets hold.
+
+python benchmarks/run.py [NAME ...] [--json FILE]
+"""
+
+import argparse
+import dataclasses
+import importlib.util
+import json
+import os
+import platform
+import sys
+from pathlib import Path
+
+import memory
+import pickling
+from rich.console import Console
+from rich.progress import track
+
+import ipcmem
+from ipcmem import driver
+
+# Each with what it needs. `daemon` is first, while nothing else of ours uses the GPU.
+BENCHMARKS = {
+    "daemon": (memory.daemon, []),
+    "allocation": (memory.allocation, []),
+    "pickle-host": (pickling.host, ["torch"]),
+    "pickle-device": (pickling.device, ["gpu", "torch"]),
+    "pinned": (memory.pinned, ["gpu"]),
+}
+
+
+def has(need):
+    if need != "gpu":
+        return importlib.util.find_spec(need) is not None
+    try:
+        return bool(driver.uuid_of(0))
+    except ipcmem.CudaUnavailable:
+        return False
+
+
+def figure(value, unit):
+    return f"{value:,.0f} {unit}" if value >= 100 else f"{value:.3g} {unit}"
+
+
+def line(row):
+    target = f">= {row.at_least}" if row.at_least else f"<= {row.at_most}" if row.at_most else ""
+    verdict = target + ("" if row.met else " MISSED")
+    cells = (
+        row.path,
+        figure(row.ours, row.unit),
+        f"{row.peer}: {figure(row.theirs, row.unit)}",
+        f"{row.ratio:.2f}",
+    )
+    return f"| {' | '.join(cells)} | {verdict} |"
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("names", nargs="*", metavar="NAME", help=f"default: all of {', '.join(BENCHMARKS)}")
+    parser.add_argument("--json", type=Path, metavar="FILE", help="also write the rows there")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.names) - set(BENCHMARKS):
+        parser.error(f"no benchmark is called {', '.join(sorted(unknown))}")
+    print(f"{len(os.sched_getaffinity(0))} cores, Python {platform.python_version()}, GPU: {has('gpu')}\n")
+    print("| path | ipcmem | peer | ratio | target |\n|---|---|---|---|---|", flush=True)
+    rows, failed = [], False
+    console = Console(stderr=True)
+    names = arguments.names or list(BENCHMARKS)
+    # No refresh thread: it would compete with what is being measured.
+    for name in track(
+        names, "measuring", auto_refresh=False, console=console, disable=not console.is_terminal
+    ):
+        benchmark, needs = BENCHMARKS[name]
+        if missing := [need for need in needs if not has(need)]:
+            console.print(f"skipped {name}: needs {', '.join(missing)}")
+            continue
+        try:
+            with ipcmem.Daemon() as daemon:
+                for row in benchmark(ipcmem.connect(daemon.address)):
+                    rows.append(row)
+                    print(line(row), flush=True)
+        except Exception:
+            console.print_exception()
+            failed = True
+    if arguments.json:
+        arguments.json.write_text(json.dumps([dataclasses.asdict(row) for row in rows], indent=1) + "\n")
+    return int(failed or not all(row.met for row in rows))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

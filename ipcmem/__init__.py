@@ -1,0 +1,73 @@
+"""Zero-copy GPU, pinned and host arrays between processes.
+
+The names in `__all__` are the public interface. The modules behind them are private.
+"""
+
+import importlib
+from typing import TYPE_CHECKING
+
+from ipcmem import forking as _forking  # noqa: F401  (its hook must be in place before any fork)
+from ipcmem.errors import (
+    AccessDenied,
+    CudaUnavailable,
+    DaemonUnavailable,
+    IncompleteBuffer,
+    IpcMemError,
+    PoolExhausted,
+    PoolInUse,
+    PoolNotFound,
+    ProtocolError,
+    SettingsConflict,
+    StaleBuffer,
+)
+
+if TYPE_CHECKING:
+    from ipcmem.client import (
+        AllocationHandle,
+        Buffer,
+        Client,
+        Pool,
+        PoolStats,
+        capturing,
+        connect,
+        synchronize,
+    )
+    from ipcmem.launch import Daemon
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "AccessDenied",
+    "AllocationHandle",
+    "Buffer",
+    "Client",
+    "CudaUnavailable",
+    "Daemon",
+    "DaemonUnavailable",
+    "IncompleteBuffer",
+    "IpcMemError",
+    "Pool",
+    "PoolExhausted",
+    "PoolInUse",
+    "PoolNotFound",
+    "PoolStats",
+    "ProtocolError",
+    "SettingsConflict",
+    "StaleBuffer",
+    "capturing",
+    "connect",
+    "synchronize",
+]
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        """Loads the client at first use, so that the daemon and the command line run without it and numpy."""
+        if name not in __all__ and name != "_load":
+            raise AttributeError(f"module 'ipcmem' has no attribute {name!r}")
+        module = importlib.import_module("ipcmem.launch" if name == "Daemon" else "ipcmem.client")
+        globals()[name] = getattr(module, name)
+        return globals()[name]
+
+    def __dir__() -> list[str]:
+        return [*__all__, "__version__"]

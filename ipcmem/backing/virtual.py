@@ -1,0 +1,80 @@
+"""Device memory from CUDA's virtual memory calls. Making and exporting it needs no context."""
+
+import contextlib
+import functools
+import os
+from typing import Any
+
+from ipcmem import driver
+from ipcmem.backing.base import Backing, Memory, Region
+from ipcmem.errors import CudaUnavailable
+from ipcmem.protocol import Kind, SegmentGrant
+
+
+def _properties(ordinal: int) -> Any:
+    cu = driver.api()
+    properties = cu.CUmemAllocationProp()
+    properties.type = cu.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
+    properties.location.type = cu.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
+    properties.location.id = ordinal
+    properties.requestedHandleTypes = _posix_fd()
+    return properties
+
+
+def _posix_fd() -> Any:
+    return driver.api().CUmemAllocationHandleType.CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR
+
+
+def _whole_granules(size: int, ordinal: int) -> int:
+    minimum = driver.api().CUmemAllocationGranularity_flags.CU_MEM_ALLOC_GRANULARITY_MINIMUM
+    granule = int(driver.call("cuMemGetAllocationGranularity", _properties(ordinal), minimum))
+    return -(-size // granule) * granule
+
+
+def access(ordinal: int, readonly: bool = False) -> Any:
+    cu = driver.api()
+    description = cu.CUmemAccessDesc()
+    description.location.type = cu.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
+    description.location.id = ordinal
+    description.flags = cu.CUmemAccess_flags[
+        f"CU_MEM_ACCESS_FLAGS_PROT_{'READ' if readonly else 'READWRITE'}"
+    ]
+    return description
+
+
+class Virtual(Backing):
+    def __init__(self, kind: Kind, device: str | None) -> None:
+        super().__init__(kind, device)
+        if not driver.attribute("HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED", self.ordinal):
+            raise CudaUnavailable(f"{device} cannot export its memory as a file descriptor")
+
+    def create(self, size: int) -> Memory:
+        size = _whole_granules(size, self.ordinal)
+        handle = driver.call("cuMemCreate", size, _properties(self.ordinal), 0)
+        try:
+            fd = int(driver.call("cuMemExportToShareableHandle", handle, _posix_fd(), 0))
+        finally:
+            driver.call("cuMemRelease", handle)  # the descriptor alone keeps the memory
+        return Memory(fd, functools.partial(os.close, fd), size.to_bytes(8, "big"))
+
+    @staticmethod
+    def map(segment: SegmentGrant, fd: int, readonly: bool) -> Region:
+        ordinal = driver.ordinal_of(str(segment.pool.device))
+        size = int.from_bytes(segment.descriptor, "big")
+        with driver.context(ordinal), contextlib.ExitStack() as undo:
+            handle = driver.call("cuMemImportFromShareableHandle", fd, _posix_fd())
+            try:
+                address = int(driver.call("cuMemAddressReserve", size, 0, 0, 0))
+                undo.callback(driver.call, "cuMemAddressFree", address, size)
+                driver.call("cuMemMap", address, size, 0, handle, 0)
+            finally:
+                driver.call("cuMemRelease", handle)  # the mapping alone keeps the memory
+            undo.callback(driver.call, "cuMemUnmap", address, size)
+            driver.call("cuMemSetAccess", address, size, [access(ordinal, readonly)], 1)
+            steps = undo.pop_all()
+
+        def unmap() -> None:
+            with driver.context(ordinal):
+                steps.close()
+
+        return Region(address, unmap, ordinal)

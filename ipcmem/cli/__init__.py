@@ -1,0 +1,5 @@
+"""The `ipcmem` command."""
+
+from ipcmem.cli.app import main
+
+__all__ = ["main"]

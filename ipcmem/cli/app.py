@@ -1,0 +1,120 @@
+"""The commands and their options. Each imports only its own side, so the daemon never loads the client."""
+
+import sys
+from typing import Annotated
+
+import typer
+
+from ipcmem import __version__
+from ipcmem.errors import IpcMemError
+
+app = typer.Typer(
+    add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None
+)
+
+AddressOption = Annotated[
+    str | None,
+    typer.Option(
+        "--address",
+        metavar="ipc://PATH",
+        help="The daemon's address. Default: $IPCMEM_ADDRESS, else that of your own daemon.",
+    ),
+]
+JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON instead of tables.")]
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"ipcmem {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    """Zero-copy GPU, pinned and host arrays between processes."""
+
+
+@app.command()
+def demo(
+    frames: Annotated[int, typer.Option(min=1, help="How many frames to pass.")] = 2000,
+    memory: Annotated[
+        str | None,
+        typer.Option(
+            metavar="POOL", help='"host", "pinned" or "cuda:N". Default: the best that the machine has.'
+        ),
+    ] = None,
+) -> None:
+    """Pass frames through three processes, and check every one."""
+    from ipcmem.cli import demo
+
+    raise typer.Exit(demo.run(frames, memory))
+
+
+@app.command()
+def serve(
+    address: AddressOption = None,
+    pool: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="KEY=VALUE,...",
+            help="A pool to register, like name=frames,kind=device,capacity=8GiB,device=0. Repeatable.",
+        ),
+    ] = None,
+) -> None:
+    """Run the daemon in the foreground, until SIGTERM, Ctrl-C or `ipcmem stop`."""
+    from ipcmem.cli import serve
+
+    serve.run(address, pool or [])
+
+
+@app.command()
+def status(address: AddressOption = None, json: JsonOption = False) -> None:
+    """Show the daemon and its pools."""
+    from ipcmem.cli import operate
+
+    operate.status(address, json)
+
+
+@app.command()
+def ls(address: AddressOption = None, json: JsonOption = False) -> None:
+    """Show who holds the memory, and the pickles that nobody has loaded."""
+    from ipcmem.cli import operate
+
+    operate.ls(address, json)
+
+
+@app.command()
+def gc(
+    older_than: Annotated[
+        str,
+        typer.Option(
+            metavar="AGE", help="Like 90s, 10m or 2h. Loading a collected pickle gives StaleBuffer."
+        ),
+    ] = "10m",
+    address: AddressOption = None,
+) -> None:
+    """Free the buffers that only old, unloaded pickles keep alive."""
+    from ipcmem.cli import operate
+
+    operate.gc(address, older_than)
+
+
+@app.command()
+def stop(address: AddressOption = None) -> None:
+    """Stop the daemon. Buffers that workers have mapped stay valid."""
+    from ipcmem.cli import operate
+
+    operate.stop(address)
+
+
+def main() -> None:
+    """Exits with 2 for a mistake in the arguments, and with 1 for any other failure."""
+    try:
+        app(prog_name="ipcmem")
+    except (IpcMemError, OSError, ValueError) as error:
+        print(f"ipcmem: {error}", file=sys.stderr)
+        sys.exit(2 if isinstance(error, ValueError) else 1)

@@ -1,0 +1,103 @@
+"""Moves bytes into and out of buffers. Every function here returns only when its copy is complete."""
+
+import dataclasses
+import functools
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+
+from ipcmem import driver
+from ipcmem.errors import CudaUnavailable
+from ipcmem.interop import foreign
+from ipcmem.interop.foreign import Strided
+from ipcmem.ledger.core import View
+
+own_stream = functools.cache(driver.new_stream)
+
+
+def strided(buffer: View) -> Strided:
+    device = buffer._hold.expose(buffer.readonly).device
+    return Strided(
+        buffer, buffer.ptr, buffer.shape, buffer.strides, buffer.dtype, None if device < 0 else device
+    )
+
+
+def for_kernels(buffer: View) -> Strided:
+    """A device or pinned buffer at the address where kernels find it. Starts CUDA if need be."""
+    found = strided(buffer)
+    mapping = buffer._hold.expose(buffer.readonly)
+    if mapping.kind == "host":
+        raise TypeError('a GPU cannot reach a host buffer: allocate from "pinned" or "cuda:N"')
+    if found.device is None:
+        found.device = driver.current_device()
+        driver.primary_context(found.device)
+        if not buffer._hold.expose(buffer.readonly).device_address:
+            raise CudaUnavailable(
+                "the driver would not pin this buffer's segment, so kernels cannot reach it"
+            )
+        found.address += mapping.device_address - mapping.address
+    return found
+
+
+def source(array: Any) -> Strided:
+    """Anything that can be copied from, once it is safe to read on its `stream`."""
+    if not isinstance(array, View):
+        return foreign.compacted(foreign.describe(array, own_stream))
+    array._hold.wait(float("inf"))
+    array._hold.holder.fences.finish(array._hold)
+    return strided(array)
+
+
+def _transfer(target: int, origin: int, size: int, gpu: int, stream: int | None) -> None:
+    stream = own_stream(gpu) if stream is None else stream
+    with driver.context(gpu):
+        driver.call("cuMemcpyAsync", target, origin, size, stream)
+        driver.call("cuStreamSynchronize", stream)
+
+
+def _on_host(array: Strided) -> npt.NDArray[Any]:
+    if array.device is None or not array.nbytes:
+        return array.numpy()
+    low, high = array.bounds()
+    span = foreign.from_numpy(np.empty(high - low, np.uint8))
+    _transfer(span.address, low, high - low, array.device, array.stream)
+    return dataclasses.replace(array, owner=span, address=span.address + array.address - low).numpy()
+
+
+def to_host(array: Strided) -> npt.NDArray[Any]:
+    result = np.empty(array.shape, array.dtype)
+    _fill_host(result, array)
+    return result
+
+
+def _fill_host(target: npt.NDArray[Any], array: Strided) -> None:
+    if array.device is not None and array.nbytes and array.contiguous:
+        _transfer(foreign.from_numpy(target).address, array.address, array.nbytes, array.device, array.stream)
+    else:
+        np.copyto(target, _on_host(array), casting="no")
+
+
+def fill(buffer: View, array: Strided) -> None:
+    """Copies an array into a contiguous buffer of the same shape and dtype."""
+    if not buffer.nbytes:
+        return
+    gpu = buffer._hold.expose(False).device
+    if gpu < 0:
+        _fill_host(buffer.numpy(), array)
+        return
+    if array.device not in (None, gpu) or not array.contiguous:
+        array = foreign.from_numpy(to_host(array))
+    _transfer(buffer.ptr, array.address, buffer.nbytes, gpu, array.stream)
+
+
+def clear(buffer: View) -> None:
+    if not buffer.nbytes:
+        return
+    gpu = buffer._hold.expose(False).device
+    if gpu < 0:
+        buffer._reinterpreted("uint8", buffer.nbytes).numpy().fill(0)
+        return
+    with driver.context(gpu):
+        driver.call("cuMemsetD8Async", buffer.ptr, 0, buffer.nbytes, own_stream(gpu))
+        driver.call("cuStreamSynchronize", own_stream(gpu))

@@ -1,0 +1,139 @@
+"""A source of buffers."""
+
+import functools
+import os
+import time
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any, NoReturn
+from uuid import UUID
+
+from ipcmem import driver, protocol
+from ipcmem.client import copying
+from ipcmem.client.session import Session, find
+from ipcmem.errors import CudaUnavailable, DaemonUnavailable, PoolExhausted
+from ipcmem.ledger import core
+from ipcmem.sizes import format_size
+
+if TYPE_CHECKING:
+    from ipcmem.client.buffer import Buffer
+
+# How long to wait, whatever the timeout, for memory that awaits only a fence or an unmapping.
+_GRACE_SECONDS = 10.0
+_ASK_AGAIN_SECONDS = 0.1
+
+
+class Pool(core.Allocator):
+    """Device, pinned or host memory that the daemon owns. Get one from `Client.pool` or `Client.register_pool`."""
+
+    __module__ = "ipcmem"
+    _session: Session
+
+    def __init__(self, session: Session, info: protocol.PoolInfo) -> None:
+        super().__init__(session, info.id, info.largest_buffer)
+        self._info = info
+
+    @property
+    def uuid(self) -> UUID:
+        return self._info.uuid
+
+    @property
+    def name(self) -> str:
+        return self._own_name
+
+    @functools.cached_property
+    def _own_name(self) -> str:
+        """A built-in device pool goes by this process's number for its GPU."""
+        if not self._info.name.startswith("cuda:") or self._info.device is None:
+            return self._info.name
+        try:
+            return f"cuda:{driver.devices_untouched().index(self._info.device)}"
+        except (CudaUnavailable, ValueError):
+            return f"cuda:{self._info.device}"
+
+    @property
+    def kind(self) -> protocol.Kind:
+        return self._info.kind
+
+    @property
+    def capacity(self) -> int:
+        return self._info.capacity
+
+    def zeros(
+        self,
+        shape: int | Iterable[int],
+        dtype: Any = "uint8",
+        *,
+        timeout: float | None = 0,
+        stream: object = None,
+    ) -> "Buffer":
+        """As `empty`, with every byte zero."""
+        buffer = self.empty(shape, dtype, timeout=timeout, stream=stream)
+        copying.clear(buffer)
+        return buffer
+
+    def copy_from(self, array: Any, *, timeout: float | None = 0, stream: object = None) -> "Buffer":
+        """A new buffer with the array's shape, dtype and elements, in C order. The copy is complete on return."""
+        source = copying.source(array)
+        buffer = self.empty(source.shape, source.dtype, timeout=timeout, stream=stream)
+        copying.fill(buffer, source)
+        return buffer
+
+    def stats(self) -> protocol.PoolStats:
+        self._session.collect()
+        return self._session.link.call(protocol.GetStats(self._info.id))
+
+    def trim(self) -> int:
+        """Gives the segments that hold no buffer back to the machine, and returns their size."""
+        self._session.collect()
+        return self._session.link.call(protocol.Trim(self._info.id))
+
+    # What the native core calls
+
+    def _refuse(self, size: int) -> NoReturn:
+        self._session.link.call(protocol.FindPool(self._info.id))  # a removed pool says so instead
+        limit = format_size(self._info.largest_buffer)
+        if size <= self.capacity and self._info.backing == "mempool":
+            why = f'the "mempool" backing cannot share a buffer over {limit}. Use the default backing.'
+        else:
+            why = f"its whole capacity is {limit}. Register a larger pool."
+        raise PoolExhausted(f'cannot allocate {format_size(size)} from "{self.name}": {why}')
+
+    def _make_room(self, size: int, timeout: float | None) -> core.Hold:
+        session, until = self._session, core.deadline(timeout)
+        give_up = None
+        while True:
+            late = time.monotonic() >= until
+            room = session.link.call(protocol.MakeRoom(self._info.id, size, late))
+            if room.found:
+                hold = self._try_allocate(size)
+            else:
+                if late:
+                    give_up = give_up or time.monotonic() + _GRACE_SECONDS
+                    if not room.soon or time.monotonic() > give_up:
+                        if hold := self._try_allocate(size):
+                            return hold
+                        raise PoolExhausted(room.why_not)
+                left = _ASK_AGAIN_SECONDS / 10 if late else until - time.monotonic()
+                hold = self._allocate_within(size, min(max(left, 0), _ASK_AGAIN_SECONDS))
+            if hold is not None:
+                return hold
+
+    def __reduce__(self) -> Any:
+        return _load_pool, (self._session.identity, os.fsencode(self._session.link.address.path), self._info)
+
+    def __repr__(self) -> str:
+        return f"<ipcmem.Pool {self.name!r}: {self.kind}, {format_size(self.capacity)}, {self.uuid}>"
+
+
+def pool_for(session: Session, info: protocol.PoolInfo) -> Pool:
+    """The one Pool object that this process has for it."""
+    pool: Pool = session.pools.get(info.id) or session.pools.setdefault(info.id, Pool(session, info))
+    return pool
+
+
+def pool_by_id(session: Session, pool_id: int) -> Pool:
+    return session.pools.get(pool_id) or pool_for(session, session.link.call(protocol.FindPool(pool_id)))
+
+
+def _load_pool(identity: bytes, path: bytes, info: protocol.PoolInfo) -> Pool:
+    return pool_for(find(identity, path, DaemonUnavailable), info)

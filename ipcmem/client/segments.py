@@ -1,0 +1,96 @@
+"""Maps each segment once, at the first use of its bytes, and unmaps it when the daemon retires it."""
+
+import logging
+import os
+import threading
+
+from ipcmem import driver, protocol
+from ipcmem.backing import BACKINGS, memfd
+from ipcmem.backing.base import Region
+from ipcmem.client.fences import Fences
+from ipcmem.client.link import Link
+from ipcmem.errors import BufferLost, DaemonUnavailable, IpcMemError
+from ipcmem.ledger import core
+
+log = logging.getLogger("ipcmem")
+
+
+class Mapped(core.Mapping):
+    def __init__(self, region: Region, grant: protocol.SegmentGrant, readonly: bool) -> None:
+        on_gpu = region.gpu if grant.pool.kind == "device" else None
+        super().__init__(region.address, grant.size, -1 if on_gpu is None else on_gpu, region.gpu is not None)
+        self.region, self.kind, self.readonly = region, grant.pool.kind, readonly
+        self.pinned_on = 0
+        self.pinnable = self.kind == "pinned" and region.gpu is None
+
+    def close(self) -> None:
+        try:
+            if self.device_address and not self.needs_cuda:
+                memfd.unpin(self.address, self.pinned_on)
+            self.region.unmap()
+        except IpcMemError as error:  # after a kernel's fault, every driver call fails
+            log.warning("a segment stays mapped until this process ends: %s", error)
+
+
+class Segments:
+    def __init__(self, holder: core.Holder, link: Link, fences: Fences) -> None:
+        self._mappings: dict[int, Mapped] = holder.mappings
+        self._holder, self._link, self._fences = holder, link, fences
+        self._lock = threading.RLock()
+
+    def grant(self, segment: int, mapping: bool) -> tuple[protocol.SegmentGrant, int]:
+        """A segment's description, and a descriptor that the caller closes."""
+        try:
+            grant = self._link.call(protocol.GrantSegment(segment, mapping))
+            return grant, self._link.fetch(grant.grant)
+        except DaemonUnavailable as error:
+            if self._link.has_ended(within=0.1):
+                raise BufferLost(f"{error}, and took this buffer with it") from None
+            raise
+
+    def map(self, segment: int, readonly: bool) -> Mapped:
+        key = 2 * segment + readonly
+        with self._lock:
+            if key not in self._mappings:
+                grant, fd = self.grant(segment, mapping=True)
+                try:
+                    self._add(key, grant, fd, readonly)
+                finally:
+                    os.close(fd)
+            return self._mappings[key]
+
+    def _add(self, key: int, grant: protocol.SegmentGrant, fd: int, readonly: bool) -> None:
+        backing = BACKINGS[grant.pool.backing]
+        region = backing.map(grant, fd, readonly)
+        mapped = Mapped(region, grant, readonly)
+        if region.gpu is not None:
+            try:
+                self._fences.wide(region.gpu)
+            except BaseException:
+                mapped.close()
+                raise
+            mapped.device_address = region.address
+        self._mappings.update(dict.fromkeys((key,) if backing.maps_readonly else (key, key ^ 1), mapped))
+
+    def pin(self, mapped: Mapped) -> None:
+        with self._lock:
+            if mapped.pinnable:
+                mapped.pinned_on = driver.current_device()
+                self._fences.wide(mapped.pinned_on)
+                try:
+                    mapped.device_address = memfd.pin(
+                        mapped.address, mapped.size, mapped.pinned_on, mapped.readonly
+                    )
+                except IpcMemError as error:
+                    log.warning("cannot pin a segment, so copies from it will be slow: %s", error)
+                mapped.pinnable = False
+
+    def unmap(self, segment: int) -> None:
+        """Nothing refers to a retired segment, so nobody can be mapping or using it."""
+        for mapped in {self._mappings.pop(key, None) for key in (2 * segment, 2 * segment + 1)}:
+            if mapped is not None:
+                mapped.close()
+
+    def unmap_unused(self) -> None:
+        for mapped in set(self._holder.pop_unused_mappings()):
+            mapped.close()

@@ -1,0 +1,137 @@
+"""One process's standing with one daemon, and how a process finds the right one."""
+
+import contextlib
+import os
+import select
+import threading
+import time
+from typing import Any
+
+from ipcmem import protocol
+from ipcmem.address import Address
+from ipcmem.client.fences import Fences
+from ipcmem.client.link import Link
+from ipcmem.client.segments import Mapped, Segments
+from ipcmem.errors import AccessDenied, DaemonUnavailable, IpcMemError, ProtocolError, StaleBuffer
+from ipcmem.ledger import core
+
+_FIND_SECONDS = 30.0
+_TICK_MILLISECONDS = 5
+_QUIET_TICKS = 40  # before the background thread sleeps until it is roused
+
+
+class Session(core.Holder):
+    def __init__(self, link: Link) -> None:
+        super().__init__(link.ledger_fd, link.welcome.identity, os.fsencode(link.address.path))
+        self.add_pages(link.welcome.pages)
+        self.pools: dict[int, Any] = {}
+        self.attach(link)
+
+    def attach(self, link: Link) -> None:
+        """Sets up all that a forked child cannot take over from its parent."""
+        self.link = link
+        self.fences = Fences(self, link)
+        self.segments = Segments(self, link, self.fences)
+        self.doorbell = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
+        threading.Thread(target=self._attend, name="ipcmem", daemon=True).start()
+
+    def detach(self) -> None:
+        doorbell, self.doorbell, self.dozing = self.doorbell, -1, False
+        if doorbell >= 0:
+            os.close(doorbell)
+        self.link.close()
+
+    # What the native core calls
+
+    def _more_pages(self) -> None:
+        count = min(max(self.record_count // protocol.PAGE_RECORDS // 2, 1), 256)
+        self.add_pages(self.link.call(protocol.GrantPages(count)))
+
+    def _map(self, segment: int, readonly: bool) -> Mapped:
+        return self.segments.map(segment, readonly)
+
+    def _pin(self, mapping: Mapped) -> None:
+        self.segments.pin(mapping)
+
+    # The background thread
+
+    def _attend(self) -> None:
+        with contextlib.suppress(DaemonUnavailable, ProtocolError):
+            self._serve_notices()
+        self.dead, self.dozing = True, False
+        # The buffers in hand stay valid. Each segment goes when its last one does.
+        while self.ref_count or self.draining or self.mappings:
+            self.fences.tend()
+            self.segments.unmap_unused()
+            if self.ref_count or self.draining:
+                time.sleep(0.01 if self.draining else 0.25)
+        core.holders.pop(self.identity, None)
+        self.detach()
+
+    def _serve_notices(self) -> None:
+        poller = select.poll()
+        poller.register(self.link.connection, select.POLLIN)
+        poller.register(self.doorbell, select.POLLIN)
+        quiet = _QUIET_TICKS
+        while True:
+            self.dozing = quiet >= _QUIET_TICKS  # before looking for work, so that none slips in between
+            if self.fences.tend():
+                self.dozing, quiet = False, 0
+            quiet += 1
+            for fd, _ in poller.poll(None if quiet > _QUIET_TICKS else _TICK_MILLISECONDS):
+                if fd == self.doorbell:
+                    os.eventfd_read(fd)
+                    quiet = 0
+                elif isinstance(notice := self.link.notice(), protocol.Unmap):
+                    self.segments.unmap(notice.segment)
+                    self.link.tell(protocol.Unmapped(notice.segment))
+
+
+opening = threading.RLock()  # also held across a fork
+
+
+def open_session(address: Address, until: float) -> Session:
+    """The session with whichever daemon is at the address now."""
+    for session in list(core.holders.values()):
+        if session.link.address == address and not session.link.has_ended():
+            return session  # type: ignore[no-any-return]
+    link = Link(address, until, protocol.Hello(pages=1))
+    with contextlib.ExitStack() as undo:
+        undo.callback(link.close)
+        if link.welcome.identity not in core.holders:
+            link.announce()
+            link.notice(until)
+        with opening:
+            if link.welcome.identity not in core.holders:
+                core.holders[link.welcome.identity] = Session(link)
+                undo.pop_all()
+            return core.holders[link.welcome.identity]  # type: ignore[no-any-return]
+
+
+def find(identity: bytes, path: bytes, missing: type[IpcMemError] = StaleBuffer) -> Session:
+    """The session with the daemon that made a pickle. A container may see its socket under another path."""
+    if identity in core.holders:
+        return core.holders[identity]  # type: ignore[no-any-return]
+    refusal: IpcMemError | None = None
+    for place in (lambda: Address(os.fsdecode(path)), lambda: Address.given(None), Address.per_user):
+        try:
+            address = place()
+            if address is None:
+                continue
+            # Ask first, so as not to become a client of every daemon on the way.
+            with contextlib.closing(
+                Link(address, time.monotonic() + _FIND_SECONDS, protocol.Hello())
+            ) as link:
+                if link.welcome.identity != identity:
+                    continue
+            session = open_session(address, time.monotonic() + _FIND_SECONDS)
+            if session.identity == identity:
+                return session
+        except (AccessDenied, ProtocolError) as error:
+            refusal = refusal or error
+        except (DaemonUnavailable, ValueError):
+            continue
+    raise refusal or missing(
+        f"the daemon that made this pickle is not at ipc://{os.fsdecode(path)}: it has stopped, "
+        "or this process sees it under another path and must connect() there first"
+    )

@@ -1,0 +1,178 @@
+"""The CUDA driver, loaded at first use, and GPUs by UUID."""
+
+import contextlib
+import functools
+import os
+import subprocess
+import sys
+from collections.abc import Iterator
+from typing import Any
+from uuid import UUID
+
+from ipcmem import forking
+from ipcmem.errors import CudaUnavailable, PoolExhausted
+
+USE_SPAWN = (
+    "this process was forked after CUDA began, so it cannot use the GPU: "
+    'start it with multiprocessing.get_context("spawn")'
+)
+_OUT_OF_MEMORY = 2
+
+
+class CudaError(CudaUnavailable):
+    """A driver call failed."""
+
+    code = 0
+
+
+def api() -> Any:
+    """`cuda.bindings.driver`, initialized."""
+    if forking.cuda_lost:
+        raise CudaUnavailable(USE_SPAWN)
+    return _initialized()
+
+
+@functools.cache
+def _initialized() -> Any:
+    try:
+        from cuda.bindings import driver
+
+        (result,) = driver.cuInit(0)
+    except (ImportError, RuntimeError, OSError) as error:
+        raise CudaUnavailable(f"CUDA is unavailable: the NVIDIA driver did not load ({error})") from None
+    if result.name == "CUDA_ERROR_NOT_INITIALIZED":
+        raise CudaUnavailable(USE_SPAWN)
+    if result:
+        raise CudaUnavailable(f"CUDA is unavailable: cuInit failed with {result.name}")
+    return driver
+
+
+def call(function: str, *args: object) -> Any:
+    """Calls the driver, checks the result, and returns the value that came with it."""
+    result, *values = getattr(api(), function)(*args)
+    if result == _OUT_OF_MEMORY:
+        raise PoolExhausted(f"the GPU driver is out of memory ({function})")
+    if result:
+        error = CudaError(f"{function} failed with {result.name}")
+        error.code = int(result)
+        raise error
+    return values[0] if values else None
+
+
+def attribute(name: str, ordinal: int) -> int:
+    return int(call("cuDeviceGetAttribute", api().CUdevice_attribute[f"CU_DEVICE_ATTRIBUTE_{name}"], ordinal))
+
+
+@functools.cache
+def primary_context(ordinal: int) -> Any:
+    """The context that torch, CuPy, JAX and cuda.core all use. It is retained for good."""
+    return call("cuDevicePrimaryCtxRetain", ordinal)
+
+
+@contextlib.contextmanager
+def context(ordinal: int) -> Iterator[None]:
+    """Runs driver calls on a GPU, leaving the thread's own context and any graph capture undisturbed."""
+    mode = call("cuThreadExchangeStreamCaptureMode", api().CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED)
+    try:
+        call("cuCtxPushCurrent", primary_context(ordinal))
+        try:
+            yield
+        finally:
+            api().cuCtxPopCurrent()
+    finally:
+        api().cuThreadExchangeStreamCaptureMode(mode)
+
+
+def new_stream(ordinal: int) -> int:
+    """A stream that does not wait for the default one."""
+    with context(ordinal):
+        return int(call("cuStreamCreate", api().CUstream_flags.CU_STREAM_NON_BLOCKING))
+
+
+def current_device() -> int:
+    """The GPU of this thread's context, else one that the process uses already, else the first."""
+    if int(call("cuCtxGetCurrent")):
+        return int(call("cuCtxGetDevice"))
+    ordinals = range(call("cuDeviceGetCount"))
+    return next((n for n in ordinals if api().cuDevicePrimaryCtxGetState(n)[2]), 0)
+
+
+@functools.cache
+def devices() -> list[str]:
+    """The UUIDs of the GPUs that this process sees, in its own order. Starts CUDA, but makes no context."""
+    ordinals = range(call("cuDeviceGetCount"))
+    return [f"GPU-{UUID(bytes=bytes(call('cuDeviceGetUuid', n).bytes))}" for n in ordinals]
+
+
+def ordinal_of(device: str) -> int:
+    try:
+        seen, cause = devices(), "it sees " + ", ".join(devices())
+    except CudaUnavailable as error:
+        seen, cause = [], str(error)
+    if device not in seen:
+        visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+        setting = "" if visible is None else f" (CUDA_VISIBLE_DEVICES is {visible!r})"
+        raise CudaUnavailable(f"process {os.getpid()} cannot reach {device}{setting}: {cause}")
+    return seen.index(device)
+
+
+def devices_untouched() -> list[str]:
+    """As `devices`, but leaves CUDA unstarted if it is, so that this process can still fork GPU workers."""
+    if forking.cuda_began():
+        return devices()
+    return _ask_another_process(os.environ.get("CUDA_VISIBLE_DEVICES"), os.environ.get("CUDA_DEVICE_ORDER"))
+
+
+_LIST_DEVICES = """
+import ctypes, sys
+try:
+    cuda = ctypes.CDLL("libcuda.so.1")
+except OSError as error:
+    sys.exit(f"the NVIDIA driver did not load ({error})")
+count, name, uuid = ctypes.c_int(), ctypes.c_char_p(), ctypes.create_string_buffer(16)
+if result := cuda.cuInit(0) or cuda.cuDeviceGetCount(ctypes.byref(count)):
+    cuda.cuGetErrorName(result, ctypes.byref(name))
+    sys.exit(f"cuInit failed with {name.value.decode() if name.value else result}")
+for ordinal in range(count.value):
+    cuda.cuDeviceGetUuid_v2(uuid, ordinal)
+    print(uuid.raw.hex())
+"""
+
+
+@functools.cache
+def _ask_another_process(*_environment: str | None) -> list[str]:
+    command = [sys.executable, "-I", "-S", "-c", _LIST_DEVICES]
+    done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True)
+    if done.returncode:
+        raise CudaUnavailable(f"CUDA is unavailable: {done.stderr.strip()}")
+    return [f"GPU-{UUID(line)}" for line in done.stdout.split()]
+
+
+def parse_device(device: object) -> int | str:
+    """An ordinal, or a GPU's UUID, from 0, "0", "cuda:0", "GPU-...", or a torch, CuPy or cuda.core device."""
+    if isinstance(device, str):
+        text = device.removeprefix("cuda:")
+        if text.isascii() and text.isdigit():
+            return int(text)
+        if device == "cuda":
+            return 0
+        with contextlib.suppress(ValueError):
+            return f"GPU-{UUID(text.removeprefix('GPU-'))}"
+    elif getattr(device, "type", None) == "cuda":
+        return parse_device(str(device))
+    else:
+        ordinal = getattr(device, "device_id", getattr(device, "id", device))
+        if hasattr(ordinal, "__index__") and not isinstance(ordinal, bool) and ordinal.__index__() >= 0:
+            return int(ordinal.__index__())
+    raise ValueError(f'device {device!r} does not name a GPU: write it like 0, "cuda:0" or "GPU-<uuid>"')
+
+
+def uuid_of(device: object) -> str:
+    """The UUID of a GPU that is named as this process sees it."""
+    named = parse_device(device)
+    if isinstance(named, str):
+        return named
+    seen = devices_untouched()
+    if named >= len(seen):
+        raise CudaUnavailable(f"there is no cuda:{named}: this process sees {len(seen)} GPU(s)")
+    return seen[named]

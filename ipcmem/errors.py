@@ -1,0 +1,49 @@
+"""The errors that ipcmem raises. Each keeps its type on its way from the daemon to a client."""
+
+
+class IpcMemError(Exception):
+    """The base of every error below."""
+
+
+class PoolExhausted(IpcMemError, MemoryError):
+    """The pool, or the machine, has no room for the request."""
+
+
+class PoolNotFound(IpcMemError, LookupError):
+    """No pool has that name or UUID."""
+
+
+class PoolInUse(IpcMemError):
+    """The pool still has buffers."""
+
+
+class SettingsConflict(IpcMemError, ValueError):
+    """Something is already registered under that name or UUID, with other settings."""
+
+
+class CudaUnavailable(IpcMemError, RuntimeError):
+    """This machine, or this process, cannot share that kind of memory."""
+
+
+class DaemonUnavailable(IpcMemError, ConnectionError):
+    """No daemon answers at the address, or the daemon has stopped."""
+
+
+class AccessDenied(IpcMemError, PermissionError):
+    """The daemon does not admit this user, or its socket directory is not safe."""
+
+
+class StaleBuffer(IpcMemError):
+    """The buffer that a pickle named no longer exists."""
+
+
+class IncompleteBuffer(IpcMemError):
+    """The sender's GPU work on the buffer never finished."""
+
+
+class ProtocolError(IpcMemError):
+    """The other side speaks another version of the protocol, or sent nonsense."""
+
+
+class BufferLost(StaleBuffer, DaemonUnavailable):
+    """The buffer went with its daemon before this process had mapped it. Callers catch either base."""

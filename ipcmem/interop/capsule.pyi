@@ -1,0 +1,11 @@
+def pack(
+    buffer: object,
+    address: int,
+    device: tuple[int, int],
+    code: int,
+    versioned: bool = False,
+    copied: bool = False,
+) -> object: ...
+def peek(
+    capsule: object,
+) -> tuple[int, tuple[int, int], tuple[int, int, int], tuple[int, ...], tuple[int, ...] | None]: ...

@@ -1,0 +1,123 @@
+"""DLPack capsules, legacy and versioned (1.1), in both directions."""
+
+from cpython.pycapsule cimport PyCapsule_GetPointer, PyCapsule_IsValid
+from cpython.ref cimport Py_INCREF, PyObject
+from libc.stdint cimport int32_t, int64_t, uint8_t, uint16_t, uint32_t, uint64_t, uintptr_t
+from libc.stdlib cimport calloc, free
+
+cdef extern from *:
+    """
+    #if PY_VERSION_HEX < 0x030D0000
+    #define Py_IsFinalizing _Py_IsFinalizing
+    #endif
+    /* A consumer may call its deleter on any thread, with or without the GIL, and even after Python has ended. */
+    static void release_owner(void *owner) {
+        if (Py_IsInitialized() && !Py_IsFinalizing()) {
+            PyGILState_STATE state = PyGILState_Ensure();
+            Py_DECREF((PyObject *)owner);
+            PyGILState_Release(state);
+        }
+    }
+    """
+    void release_owner(void*) nogil
+    bint capsule_is "PyCapsule_IsValid"(PyObject*, const char*)
+    void* capsule_pointer "PyCapsule_GetPointer"(PyObject*, const char*)
+    object new_capsule "PyCapsule_New"(void*, const char*, void (*)(PyObject*) noexcept)
+
+cdef enum:
+    READ_ONLY = 1
+    IS_COPIED = 2
+
+cdef struct Tensor:
+    void* data
+    int32_t device_type
+    int32_t device_id
+    int32_t ndim
+    uint8_t code
+    uint8_t bits
+    uint16_t lanes
+    int64_t* shape
+    int64_t* strides
+    uint64_t byte_offset
+
+cdef struct Legacy:
+    Tensor tensor
+    void* owner
+    void (*deleter)(Legacy*) noexcept nogil
+
+cdef struct Versioned:
+    uint32_t major
+    uint32_t minor
+    void* owner
+    void (*deleter)(Versioned*) noexcept nogil
+    uint64_t flags
+    Tensor tensor
+
+
+cdef void delete_legacy(Legacy* managed) noexcept nogil:
+    release_owner(managed.owner)
+    free(managed)
+
+
+cdef void delete_versioned(Versioned* managed) noexcept nogil:
+    release_owner(managed.owner)
+    free(managed)
+
+
+# A consumer renames the capsule when it takes over the deleter.
+cdef void delete_unused(PyObject* capsule) noexcept:
+    if capsule_is(capsule, "dltensor"):
+        delete_legacy(<Legacy*>capsule_pointer(capsule, "dltensor"))
+    elif capsule_is(capsule, "dltensor_versioned"):
+        delete_versioned(<Versioned*>capsule_pointer(capsule, "dltensor_versioned"))
+
+
+def pack(buffer, uintptr_t address, tuple device, uint8_t code, bint versioned=False, bint copied=False):
+    """A capsule that keeps `buffer` alive and has its layout."""
+    cdef tuple shape = buffer.shape, strides = buffer.strides
+    cdef int64_t itemsize = buffer.dtype.itemsize, packed = 1
+    cdef int i, ndim = len(shape)
+    cdef bint contiguous = buffer._contiguous
+    cdef uint64_t flags = (READ_ONLY if buffer.readonly else 0) | (IS_COPIED if copied else 0)
+    cdef Tensor tensor = Tensor(<void*>address, device[0], device[1], ndim, code, itemsize * 8, 1, NULL, NULL, 0)
+    if not contiguous and any([extent > 1 and stride % itemsize for extent, stride in zip(shape, strides)]):
+        raise BufferError(f"DLPack cannot describe strides {strides}, which split {itemsize}-byte elements")
+
+    cdef Versioned* managed = <Versioned*>calloc(1, sizeof(Versioned) + 2 * ndim * sizeof(int64_t))
+    if not managed:
+        raise MemoryError
+    tensor.shape = <int64_t*>(managed + 1)
+    tensor.strides = tensor.shape + ndim
+    for i in reversed(range(ndim)):
+        tensor.shape[i] = shape[i]
+        tensor.strides[i] = packed if contiguous or tensor.shape[i] == 1 else <int64_t>strides[i] // itemsize
+        packed *= max(tensor.shape[i], 1)
+    Py_INCREF(buffer)
+    if versioned:
+        managed[0] = Versioned(1, 1, <void*>buffer, delete_versioned, flags, tensor)
+        return new_capsule(managed, "dltensor_versioned", delete_unused)
+    (<Legacy*>managed)[0] = Legacy(tensor, <void*>buffer, delete_legacy)
+    return new_capsule(managed, "dltensor", delete_unused)
+
+
+def peek(capsule):
+    """Reads a capsule and leaves it unconsumed, so the bytes live for as long as it does.
+
+    Returns the address, the device, the type, the shape, and the strides in elements or None.
+    """
+    cdef Tensor* tensor
+    cdef Versioned* managed
+    if PyCapsule_IsValid(capsule, "dltensor_versioned"):
+        managed = <Versioned*>PyCapsule_GetPointer(capsule, "dltensor_versioned")
+        if managed.major != 1:
+            raise BufferError(f"DLPack version {managed.major}.{managed.minor} is not supported")
+        tensor = &managed.tensor
+    else:
+        tensor = &(<Legacy*>PyCapsule_GetPointer(capsule, "dltensor")).tensor
+    return (
+        <uintptr_t>tensor.data + tensor.byte_offset,
+        (tensor.device_type, tensor.device_id),
+        (tensor.code, tensor.bits, tensor.lanes),
+        tuple([tensor.shape[i] for i in range(tensor.ndim)]),
+        tuple([tensor.strides[i] for i in range(tensor.ndim)]) if tensor.strides else None,
+    )

@@ -1,0 +1,99 @@
+"""Starts daemons: a private one, and the user's own."""
+
+import contextlib
+import os
+import select
+import shutil
+import subprocess
+import sys
+import tempfile
+from typing import Any, Self
+
+from ipcmem.address import Address
+from ipcmem.errors import DaemonUnavailable
+
+IDLE_SECONDS = 60.0
+_START_SECONDS = 60.0
+_STOP_SECONDS = 20.0
+
+_running: set["Daemon"] = set()  # a daemon outlives a forgotten `Daemon` object
+
+
+def _start(
+    address: Address, arguments: list[str], env: dict[str, str], **options: Any
+) -> subprocess.Popen[bytes]:
+    # The daemon must be this very package, wherever the starter found it.
+    path = os.pathsep.join(os.path.abspath(entry) for entry in [*sys.path, os.path.dirname(__file__) + "/.."])
+    bootstrap = "import sys; sys.path[:] = sys.argv.pop(1).split(':'); from ipcmem.server.__main__ import main; main()"
+    process = subprocess.Popen(
+        [sys.executable, "-c", bootstrap, path, str(address), *arguments],
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        env=env,
+        cwd="/",
+        start_new_session=True,  # Ctrl-C is for the starter, which may still have buffers to hand over
+        **options,
+    )
+    assert process.stdout is not None
+    with process.stdout as report:
+        poller = select.poll()
+        poller.register(report, select.POLLIN)
+        said = os.read(report.fileno(), 4096) if poller.poll(_START_SECONDS * 1000) else b"it took too long"
+    if said != b"ready":
+        process.kill()
+        process.wait()
+        raise DaemonUnavailable(f"the daemon did not start at {address}: {said.decode() or 'it crashed'}")
+    return process
+
+
+def start_per_user(address: Address) -> None:
+    """It serves all the user's programs, so it takes on neither this one's choice of GPUs nor its pipes."""
+    env = {name: value for name, value in os.environ.items() if name != "CUDA_VISIBLE_DEVICES"}
+    with open(address.path + ".log", "ab") as log:
+        _start(address, ["--idle", str(IDLE_SECONDS)], env, stderr=log).wait()
+
+
+class Daemon:
+    """A private daemon. It ends with the `with` block, or with the process that made it."""
+
+    def __init__(self) -> None:
+        base = tempfile.gettempdir()
+        self._directory = tempfile.mkdtemp(
+            prefix="ipcmem-", dir=base if len(os.fsencode(base)) < 80 else "/tmp"
+        )
+        self._address = Address(os.path.join(self._directory, "ctl"))
+        self._owner = os.getpid()
+        pidfd = os.pidfd_open(self._owner)
+        try:
+            self._process = _start(self._address, ["--owner", str(pidfd)], dict(os.environ), pass_fds=[pidfd])
+        except BaseException:
+            shutil.rmtree(self._directory, ignore_errors=True)
+            raise
+        finally:
+            os.close(pidfd)
+        _running.add(self)
+
+    @property
+    def address(self) -> str:
+        return str(self._address)
+
+    @property
+    def pid(self) -> int:
+        return self._process.pid
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        if os.getpid() != self._owner:
+            return  # a forked child leaves the block too
+        self._process.terminate()
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._process.wait(_STOP_SECONDS)
+        self._process.kill()
+        self._process.wait()
+        shutil.rmtree(self._directory, ignore_errors=True)
+        _running.discard(self)
+
+    def __repr__(self) -> str:
+        return f"<ipcmem.Daemon pid {self.pid} at {self.address}>"

@@ -1,0 +1,180 @@
+# The few driver calls that a fence makes, and which CUDA contexts this process has.
+# They are found at run time in a libcuda that someone else has loaded: nothing here starts CUDA.
+
+from posix.dlfcn cimport RTLD_LAZY, dlopen, dlsym
+
+cdef extern from "<dlfcn.h>":
+    enum: RTLD_NOLOAD
+
+cdef extern from *:
+    """
+    #include <link.h>
+    static int read_adds(struct dl_phdr_info *info, size_t size, void *out) {
+        *(unsigned long long *)out = info->dlpi_adds;
+        return 1;
+    }
+    static unsigned long long libraries_loaded(void) {
+        unsigned long long adds = 0;
+        dl_iterate_phdr(read_adds, &adds);
+        return adds;
+    }
+    """
+    unsigned long long libraries_loaded()
+
+cdef enum:
+    MAX_DEVICES = 64
+    EVENT_DISABLE_TIMING = 2
+
+cdef struct Driver:
+    int (*device_count)(int*) noexcept nogil
+    int (*primary_state)(int, unsigned*, int*) noexcept nogil
+    int (*primary_retain)(void**, int) noexcept nogil
+    int (*push)(void*) noexcept nogil
+    int (*pop)(void**) noexcept nogil
+    int (*event_create)(void**, unsigned) noexcept nogil
+    int (*record_context)(void*, void*) noexcept nogil
+    int (*wait_event)(void*, void*, unsigned) noexcept nogil
+    int (*write_value)(void*, uint64_t, uint64_t, unsigned) noexcept nogil
+    int (*is_capturing)(void*, int*) noexcept nogil
+
+cdef Driver cu
+cdef unsigned long long libraries_seen = 0
+cdef int device_count = 0
+cdef void* contexts[MAX_DEVICES]  # the primary contexts that are active, retained for good
+cdef void* events[MAX_DEVICES]
+cdef bint cuda_lost = False  # this process was forked after CUDA began
+
+
+# A failed dlopen searches the disk, so try again only after some library has been loaded.
+cdef bint find_driver() noexcept:
+    global libraries_seen
+    if cu.device_count:
+        return True
+    cdef unsigned long long loaded = libraries_loaded()
+    if loaded == libraries_seen:
+        return False
+    libraries_seen = loaded
+    cdef void* library = dlopen("libcuda.so.1", RTLD_LAZY | RTLD_NOLOAD)
+    if not library:
+        return False
+    (<void**>&cu.primary_state)[0] = dlsym(library, "cuDevicePrimaryCtxGetState")
+    (<void**>&cu.primary_retain)[0] = dlsym(library, "cuDevicePrimaryCtxRetain")
+    (<void**>&cu.push)[0] = dlsym(library, "cuCtxPushCurrent_v2")
+    (<void**>&cu.pop)[0] = dlsym(library, "cuCtxPopCurrent_v2")
+    (<void**>&cu.event_create)[0] = dlsym(library, "cuEventCreate")
+    (<void**>&cu.record_context)[0] = dlsym(library, "cuCtxRecordEvent")
+    (<void**>&cu.wait_event)[0] = dlsym(library, "cuStreamWaitEvent")
+    (<void**>&cu.write_value)[0] = dlsym(library, "cuStreamWriteValue64_v2")
+    (<void**>&cu.is_capturing)[0] = dlsym(library, "cuStreamIsCapturing")
+    (<void**>&cu.device_count)[0] = dlsym(library, "cuDeviceGetCount")
+    return cu.device_count != NULL
+
+
+cdef int find_contexts() noexcept:
+    global device_count
+    cdef int device, active, found = 0
+    cdef unsigned flags
+    if cuda_lost or not find_driver():
+        return 0
+    if not device_count:
+        if cu.device_count(&active):
+            return 0
+        device_count = min(active, <int>MAX_DEVICES)
+    for device in range(device_count):
+        if not contexts[device] and not cu.primary_state(device, &flags, &active) and active:
+            cu.primary_retain(&contexts[device], device)
+        found += contexts[device] != NULL
+    return found
+
+
+def active_devices():
+    """The GPUs on which this process has a context."""
+    return [device for device in range(device_count) if contexts[device]] if find_contexts() else []
+
+
+# Makes `stream` wait for all the work queued so far, on every stream of every GPU. Returns a CUresult.
+cdef int follow_contexts(void* stream) noexcept:
+    cdef int device, error = 0
+    cdef void* popped
+    find_contexts()
+    for device in range(device_count):
+        if not contexts[device]:
+            continue
+        if not events[device]:
+            error = cu.push(contexts[device])
+            if not error:
+                error = cu.event_create(&events[device], EVENT_DISABLE_TIMING)
+                cu.pop(&popped)
+        if not error:
+            error = cu.record_context(contexts[device], events[device])
+        if not error:
+            error = cu.wait_event(stream, events[device], 0)
+        if error:
+            break
+    return error
+
+
+# Graph capture. A fence over a whole context ruins a capture on any of its streams.
+
+cdef int declared_captures = 0
+cdef void* last_capture = NULL  # lets other threads see a capture that one thread has met
+cdef object last_capture_owner = None
+cdef dict modules = sys.modules
+
+
+def declare_capture(int change):
+    global declared_captures
+    declared_captures += change
+
+
+cdef bint stream_captures(void* stream) noexcept:
+    cdef int status = 0
+    return <uintptr_t>stream > 2 and not cu.is_capturing(stream, &status) and status != 0
+
+
+cdef bint note_capture(uintptr_t stream, owner) noexcept:
+    global last_capture, last_capture_owner
+    if not stream_captures(<void*>stream):
+        return False
+    last_capture, last_capture_owner = <void*>stream, owner
+    return True
+
+
+# This runs in destructors, so it calls only native functions: Python code could swallow a Ctrl-C.
+cdef bint thread_captures() noexcept:
+    try:
+        torch_cuda = modules.get("torch.cuda")
+        if torch_cuda is not None and torch_cuda._initialized:
+            native = modules["torch._C"]
+            if native._cuda_isCurrentStreamCapturing():
+                note_capture(native._cuda_getCurrentRawStream(native._cuda_getDevice()), None)
+                return True
+        cupy_streams = modules.get("cupy.cuda.stream")
+        if cupy_streams is not None:
+            for device in range(device_count):
+                if contexts[device]:
+                    stream = cupy_streams.get_current_stream(device)
+                    if note_capture(stream.ptr, stream):
+                        return True
+    except Exception:
+        pass  # half imported, or a context in error, which the fence itself reports
+    return False
+
+
+cdef bint capture_seen() noexcept:
+    global last_capture, last_capture_owner
+    if declared_captures or stream_captures(last_capture):
+        return True
+    last_capture, last_capture_owner = NULL, None
+    try:
+        graphs = modules.get("torch.cuda.graphs")
+        stream = None if graphs is None else graphs.graph.default_capture_stream
+        if stream is not None and note_capture(stream.cuda_stream, stream):
+            return True
+    except Exception:
+        pass  # half imported
+    return thread_captures()
+
+
+def capture_in_progress():
+    return declared_captures > 0 or (find_contexts() > 0 and capture_seen())

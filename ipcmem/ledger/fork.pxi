@@ -1,0 +1,142 @@
+# A forked child holds what it inherits, even if the parent drops it at once. Its records are written inside
+# fork() itself, after the last Python code has run, so that no thread can slip in a reference that has none.
+
+cdef extern from "<pthread.h>" nogil:
+    ctypedef unsigned long pthread_t
+    pthread_t pthread_self()
+    int pthread_atfork(void (*)() noexcept nogil, void (*)() noexcept nogil, void (*)() noexcept nogil)
+
+cdef struct Bequest:
+    Bequest* next
+    pthread_t thread
+    Tables* t
+    Ref* refs
+    uint32_t* pages
+    size_t record_count
+
+cdef Bequest* bequests = NULL
+
+
+# A bequest exists only while its thread is in os.fork(), which holds the GIL here. The list is not even read
+# by a thread that forks from C without it.
+cdef void write_bequests() noexcept nogil:
+    cdef Bequest* bequest
+    cdef Ref* ref
+    cdef size_t used
+    if not forking:
+        return
+    bequest = bequests
+    while bequest:
+        ref, used = bequest.refs.after, 0
+        while bequest.thread == pthread_self() and ref != bequest.refs:
+            ref.bequeathed = not ref.needs_cuda and used < bequest.record_count
+            if ref.bequeathed:
+                ref.heir_record = bequest.pages[used // PAGE_RECORDS] * PAGE_RECORDS + used % PAGE_RECORDS
+                acquire(bequest.t, ref.heir_record, HELD, ref.block, ref.generation)
+                used += 1
+            ref = ref.after
+        bequest = bequest.next
+
+cdef extern from *:
+    """
+    static _Thread_local int forking;
+    """
+    int forking
+
+pthread_atfork(write_bequests, NULL, NULL)
+
+
+@cython.final
+@cython.no_gc
+cdef class Heir:
+    """The records of a child that this thread is about to fork."""
+
+    cdef Bequest bequest
+    cdef Holder holder
+    cdef list pages
+    cdef dict fences
+
+    def __cinit__(self, Holder holder, list pages):
+        global bequests, forking
+        cdef Hold hold
+        self.pages, self.fences = pages, {}
+        self.bequest.pages = <uint32_t*>malloc((len(pages) + 1) * sizeof(uint32_t))
+        if not self.bequest.pages:
+            raise MemoryError
+        for i, page in enumerate(pages):
+            self.bequest.pages[i] = page % PAGES
+        # To the child, a fork is a send.
+        for hold in holds_of(holder) if holder.fencers else ():
+            fencer = hold.fencer()
+            if fencer is not None and not hold.ref.needs_cuda and fencer not in self.fences:
+                self.fences[fencer] = fencer.fence_to_send()
+        self.holder = holder
+        self.bequest.t, self.bequest.refs = holder.t, &holder.refs
+        self.bequest.thread, self.bequest.record_count = pthread_self(), len(pages) * PAGE_RECORDS
+        self.bequest.next, bequests = bequests, &self.bequest
+        forking = True
+
+    def __dealloc__(self):
+        global forking
+        cdef Bequest** link = &bequests
+        while link[0] and link[0] != &self.bequest:
+            link = &link[0].next
+        if link[0]:
+            link[0] = self.bequest.next
+        free(self.bequest.pages)
+        forking = False
+
+    def inherit(self, error):
+        """In the child: takes over the records. A reference that got none raises `error` from now on."""
+        cdef Hold hold
+        for hold in holds_of(self.holder):
+            fence = self.fences.get(hold.fencer())
+            if fence is not None:
+                hold.add_fences((fence,))
+            hold.ref.record = hold.ref.heir_record
+            if not hold.ref.bequeathed:
+                let_go(hold, error)
+            hold.narrow, hold.mapped_by_user = None, False
+        start_afresh(self.holder)
+        self.holder.add_pages(self.pages)
+
+
+def disinherit(Holder holder, error, bint keep_host_bytes):
+    """In a child that got no records: leaves the parent's alone."""
+    cdef Hold hold
+    for hold in holds_of(holder):
+        let_go(hold, None if keep_host_bytes and not hold.ref.needs_cuda else error)
+    start_afresh(holder)
+
+
+cdef let_go(Hold hold, error):
+    hold.holder.unlink(&hold.ref)
+    hold.forget_addresses()
+    if error is not None:
+        hold.error, hold.complete, hold.writable, hold.protected = error, False, None, None
+
+
+cdef start_afresh(Holder holder):
+    holder.spare_count = holder.ticket_count = holder.record_count = holder.draining = 0
+    holder.fencer, holder.fencers = None, []
+    for key, mapping in list(holder.mappings.items()):
+        mapping.device_address, mapping.pinnable = 0, mapping.pinnable and not cuda_lost
+        if mapping.needs_cuda:
+            parents_mappings.append(holder.mappings.pop(key))
+
+# Their destructors would call into a driver that this process must not use.
+cdef list parents_mappings = []
+
+
+cdef list holds_of(Holder holder):
+    cdef list holds = []
+    cdef Ref* ref = holder.refs.after
+    while ref != &holder.refs:
+        holds.append(<object>ref.hold)
+        ref = ref.after
+    return holds
+
+
+def enter_child(bint cuda_began):
+    global cuda_lost, declared_captures, bequests
+    cuda_lost, declared_captures, bequests = cuda_lost or cuda_began, 0, NULL

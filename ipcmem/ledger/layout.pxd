@@ -1,0 +1,119 @@
+# The format of the ledger: one sparse memfd, of which only the pages in use take memory.
+# Any change here needs a new protocol version.
+
+from libc.stdint cimport int64_t, uint8_t, uint32_t, uint64_t
+
+cdef extern from "atomics.h" nogil:
+    uint64_t load(uint64_t*)
+    uint32_t load32 "load"(uint32_t*)
+    void store(uint64_t*, uint64_t)
+    void store32 "store"(uint32_t*, uint32_t)
+    void publish(uint64_t*, uint64_t)
+    bint cas(uint64_t*, uint64_t, uint64_t)
+    bint cas32 "cas"(uint32_t*, uint32_t, uint32_t)
+    uint64_t exchange(uint64_t*, uint64_t)
+    uint64_t fetch_add(uint64_t*, uint64_t)
+    uint64_t fetch_or(uint64_t*, uint64_t)
+    uint32_t fetch_or32 "fetch_or"(uint32_t*, uint32_t)
+    uint64_t fetch_and(uint64_t*, uint64_t)
+    void futex_wait(uint32_t*, uint32_t, double)
+    void futex_wake(uint32_t*)
+    double monotonic()
+    uint64_t coarse_milliseconds()
+    int lowest_bit "__builtin_ctzll"(uint64_t)
+    int leading_zeros "__builtin_clzll"(uint64_t)
+
+cdef enum:
+    ALIGNMENT = 512
+    POOL_SLOTS = 256
+    CLASSES = 256
+    LARGEST_CLASS = 247  # 4 TiB
+    SHELVES = 65536  # a shelf is 64 consecutive blocks of one pool and size class: one word of hints
+    BLOCKS = 4194304
+    PAGE_RECORDS = 512
+    PAGES = 32768
+    RECORDS = 16777216
+    COUNTERS = 262144
+
+    # A block's word is {generation: 39, mark: 1, count: 24}. Count 0 is free.
+    COUNT_MASK = 0xFFFFFF
+    ABSENT = 0xFFFFFF  # the count of a block that the daemon has taken back
+    MARK = 0x1000000
+    GENERATION_SHIFT = 25
+
+    # A record's word is {serial: 40, kind: 2, block: 22}.
+    BLOCK_MASK = 0x3FFFFF
+    KIND_SHIFT = 22
+    SERIAL_SHIFT = 24
+    ERASED = 0
+    HELD = 1
+    TICKET = 2
+    DRAINING = 3  # dropped, but its holder's GPU work may still touch it
+
+    # A fence is {counter: 18, value: 46}.
+    COUNTER_SHIFT = 46
+
+cdef struct Block:
+    uint64_t word
+    # The daemon writes the rest while the block is ABSENT, so it is fixed for as long as a generation lasts.
+    uint64_t offset
+    uint32_t segment
+    uint32_t key  # {pool id: 24, size class: 8}; a pool's slot is the low byte of its id
+    uint64_t tag
+
+cdef struct Counter:
+    uint64_t reached  # written by the GPU
+    uint64_t promised  # the highest value that any fence names
+    uint64_t failed  # once set, `reached` is final
+    uint64_t padding[5]
+
+cdef struct Signal:
+    uint32_t word  # a futex; bit 0 says that someone may be asleep on it
+    uint32_t padding[15]
+
+# Which shelves of one size class may have a free block: a bit per shelf, and a bit per word of those.
+cdef struct Hints:
+    uint64_t top[16]
+    uint64_t middle[1024]
+
+cdef struct Tables:
+    Counter counters[COUNTERS]  # first, so that a counter's offset in the file is easy to tell
+    Signal room[POOL_SLOTS]
+    uint64_t shelves[SHELVES]
+    Block blocks[BLOCKS]
+    uint64_t records[RECORDS]
+    uint64_t stamps[RECORDS]  # when each ticket was written
+    Hints hints[POOL_SLOTS * CLASSES]
+
+
+cdef inline uint64_t bit(uint64_t index) noexcept nogil:
+    return (<uint64_t>1) << (index & 63)
+
+cdef inline uint32_t count_of(uint64_t word) noexcept nogil:
+    return word & COUNT_MASK
+
+cdef inline uint64_t generation_of(uint64_t word) noexcept nogil:
+    return word >> GENERATION_SHIFT
+
+cdef inline bint is_live(uint64_t word) noexcept nogil:
+    return 0 < count_of(word) < ABSENT
+
+# A generation never wraps, or an old pickle could name new data. A block near the end is left unused.
+cdef inline bint is_worn_out(uint64_t word) noexcept nogil:
+    return generation_of(word) >= bit(39) - 4
+
+cdef inline uint32_t kind_of(uint64_t record) noexcept nogil:
+    return (record >> KIND_SHIFT) & 3
+
+# Eight classes up to 4 KiB, then eight for each doubling, so rounding up wastes less than 12.5%.
+cdef inline uint32_t class_of(uint64_t size) noexcept nogil:
+    if size <= 8 * ALIGNMENT:
+        return (size - 1) // ALIGNMENT if size else 0
+    cdef int shift = 60 - leading_zeros(size - 1)
+    return (shift - 9) * 8 + ((size - 1) >> shift)
+
+cdef inline uint64_t size_of(uint32_t key) noexcept nogil:
+    cdef uint64_t size_class = key & 0xFF
+    if size_class < 8:
+        return (size_class + 1) * ALIGNMENT
+    return (9 + size_class % 8) << (8 + size_class // 8)

@@ -1,0 +1,166 @@
+# Every step that changes a block or a record. A process may die or stop between any two shared writes.
+#
+# Records are the truth. A count is a shortcut that a death can leave too high, never too low: a record is
+# written before its count goes up and erased after it goes down. The daemon's sweep repairs the rest.
+
+from ipcmem.ledger.layout cimport *
+
+
+# Arm, check the condition again, and only then sleep on the value that this returns.
+cdef inline uint32_t arm(Signal* signal) noexcept nogil:
+    return fetch_or32(&signal.word, 1) | 1
+
+# Sleepers are a flag and not a count, so a dead one costs a single needless wake.
+cdef inline void wake(Signal* signal) noexcept nogil:
+    cdef uint32_t word = load32(&signal.word)
+    if word & 1 and cas32(&signal.word, word, word + 1):
+        futex_wake(&signal.word)
+
+
+# Only the owner of a page writes into an erased record. The serial tells one ticket from the next.
+cdef inline uint64_t write_record(Tables* t, uint32_t record, uint64_t kind, uint32_t block) noexcept nogil:
+    cdef uint64_t serial = (load(&t.records[record]) >> SERIAL_SHIFT) + 1
+    cdef uint64_t word = serial << SERIAL_SHIFT | kind << KIND_SHIFT | block
+    publish(&t.records[record], word)
+    return word
+
+cdef inline uint64_t erased(uint64_t word) noexcept nogil:
+    return word >> SERIAL_SHIFT << SERIAL_SHIFT
+
+cdef inline void erase_record(Tables* t, uint32_t record) noexcept nogil:
+    publish(&t.records[record], erased(load(&t.records[record])))
+
+
+cdef inline void set_bit(uint64_t* word, uint32_t index) noexcept nogil:
+    if not load(word) & bit(index):
+        fetch_or(word, bit(index))
+
+# Bottom up. A hint may be wrong either way: `allocate` checks it, and the sweep restores a lost one.
+cdef inline void set_hint(Tables* t, uint32_t block, uint32_t key) noexcept nogil:
+    cdef Hints* hints = &t.hints[key & 0xFFFF]
+    set_bit(&t.shelves[block >> 6], block)
+    set_bit(&hints.middle[block >> 12], block >> 6)
+    set_bit(&hints.top[block >> 18], block >> 12)
+
+# Clear, then look below again: whoever set a bit there in between may have seen ours still standing.
+cdef inline void clear_summary(uint64_t* summary, uint32_t index, uint64_t* below) noexcept nogil:
+    fetch_and(summary, ~bit(index))
+    if load(below):
+        fetch_or(summary, bit(index))
+
+cdef inline int64_t find_hint(Tables* t, uint32_t key) noexcept nogil:
+    cdef Hints* hints = &t.hints[key & 0xFFFF]
+    cdef uint32_t top = 0, middle, shelf
+    cdef uint64_t word
+    while top < 16:
+        word = load(&hints.top[top])
+        if not word:
+            top += 1
+            continue
+        middle = top * 64 + lowest_bit(word)
+        word = load(&hints.middle[middle])
+        if not word:
+            clear_summary(&hints.top[top], middle, &hints.middle[middle])
+            continue
+        shelf = middle * 64 + lowest_bit(word)
+        word = load(&t.shelves[shelf])
+        if word:
+            return shelf * 64 + lowest_bit(word)
+        clear_summary(&hints.middle[middle], shelf, &t.shelves[shelf])
+    return -1
+
+
+# Clear the hint before reading the word that decides, so that a drop in between sets it again.
+# Write the record, then go from (g, free) to (g + 1, count 1). Returns the block, or -1 if none is free.
+cdef inline int64_t allocate(Tables* t, uint32_t key, uint32_t record, uint64_t* generation) noexcept nogil:
+    cdef int64_t index
+    cdef Block* block
+    cdef uint64_t word
+    while True:
+        index = find_hint(t, key)
+        if index < 0:
+            return -1
+        block = &t.blocks[index]
+        if count_of(load(&block.word)) == 0 and load32(&block.key) != key:
+            if load32(&block.key) & 0xFFFF == key & 0xFFFF:
+                return -1  # our pool is gone, and another has its slot
+            fetch_and(&t.hints[key & 0xFFFF].middle[index >> 12], ~bit(index >> 6))
+            continue  # the shelf serves another size now
+        fetch_and(&t.shelves[index >> 6], ~bit(index))
+        word = load(&block.word)
+        if count_of(word) or is_worn_out(word):
+            continue
+        if load32(&block.key) != key:
+            set_hint(t, index, load32(&block.key))
+            continue
+        write_record(t, record, HELD, index)
+        generation[0] = generation_of(word) + 1
+        if cas(&block.word, word, generation[0] << GENERATION_SHIFT | 1):
+            return index
+        erase_record(t, record)
+
+# Every change of a count checks the generation and clears the sweep's mark.
+cdef inline bint add_one(Tables* t, uint32_t block, uint64_t generation) noexcept nogil:
+    cdef uint64_t word
+    while True:
+        word = load(&t.blocks[block].word)
+        if generation_of(word) != generation or not 0 < count_of(word) < ABSENT - 1:
+            return False
+        if cas(&t.blocks[block].word, word, (word & ~(<uint64_t>MARK)) + 1):
+            return True
+
+cdef inline void announce_free(Tables* t, uint32_t block, uint32_t key) noexcept nogil:
+    set_hint(t, block, key)
+    wake(&t.room[(key >> 8) & 0xFF])
+
+# Read the key first: once the count is 0 the daemon may carve the block anew.
+cdef inline void subtract_one(Tables* t, uint32_t block, uint64_t generation) noexcept nogil:
+    cdef uint64_t word
+    cdef uint32_t key = load32(&t.blocks[block].key)
+    while True:
+        word = load(&t.blocks[block].word)
+        if generation_of(word) != generation or not is_live(word):
+            return
+        if cas(&t.blocks[block].word, word, (word & ~(<uint64_t>MARK)) - 1):
+            break
+    if count_of(word) == 1:
+        announce_free(t, block, key)
+
+# The record, then the count. Returns the record's word, or 0 if the block has moved on.
+cdef inline uint64_t acquire(
+    Tables* t, uint32_t record, uint32_t kind, uint32_t block, uint64_t generation
+) noexcept nogil:
+    cdef uint64_t word = write_record(t, record, kind, block)
+    if add_one(t, block, generation):
+        return word
+    erase_record(t, record)
+    return 0
+
+# The count, then the record.
+cdef inline void drop(Tables* t, uint32_t record, uint32_t block, uint64_t generation) noexcept nogil:
+    subtract_one(t, block, generation)
+    erase_record(t, record)
+
+# Several may race to void one ticket, so here the record goes first and only the winner subtracts.
+cdef inline bint void_ticket(Tables* t, uint32_t record, uint64_t word, uint64_t generation) noexcept nogil:
+    if kind_of(word) != TICKET or not cas(&t.records[record], word, erased(word)):
+        return False
+    subtract_one(t, word & BLOCK_MASK, generation)
+    return True
+
+
+cdef enum Outcome:
+    PENDING
+    PASSED
+    FAILED
+
+cdef inline uint64_t value_of(uint64_t fence) noexcept nogil:
+    return fence & (bit(COUNTER_SHIFT) - 1)
+
+# Read `failed` first: after it is set `reached` cannot move, so the two are never seen out of step.
+cdef inline Outcome outcome_of(Tables* t, uint64_t fence) noexcept nogil:
+    cdef Counter* counter = &t.counters[fence >> COUNTER_SHIFT]
+    cdef bint failed = load(&counter.failed) != 0
+    if load(&counter.reached) >= value_of(fence):
+        return PASSED
+    return FAILED if failed else PENDING

@@ -1,0 +1,277 @@
+"""The messages between a client and the daemon.
+
+Every message is the version's prefix followed by MessagePack. Requests and replies go over ZeroMQ. The
+descriptor socket carries the greeting, notices about segments, and the descriptors that a reply granted.
+"""
+
+import functools
+from typing import Annotated, Any, Generic, Literal, TypeAlias, TypeVar
+from uuid import UUID
+
+import msgspec
+from msgspec import Meta, Struct
+
+from ipcmem import errors
+
+VERSION = 1
+MAX_MESSAGE_BYTES = 16 * 1024
+PAGE_RECORDS = 512
+COUNTER_BYTES = 64
+
+_MAGIC = b"ipcmem"
+_PREFIX = _MAGIC + VERSION.to_bytes(2, "big")
+
+Kind: TypeAlias = Literal["device", "pinned", "host"]
+Count: TypeAlias = Annotated[int, Meta(ge=0, le=1 << 62)]
+Index: TypeAlias = Annotated[int, Meta(ge=0, lt=1 << 32)]
+Seconds: TypeAlias = Annotated[float, Meta(ge=0)]
+T = TypeVar("T")
+
+
+class Message(Struct, tag=True):
+    pass
+
+
+class Failure(Message):
+    error: str
+    text: str
+
+
+# The descriptor socket
+
+
+class Hello(Message):
+    """Makes a client, which lives as long as this connection until it sends `Born`."""
+
+    parent: bytes | None = None  # the token of the client that is about to fork
+    pages: Index = 0
+
+
+class Welcome(Message):
+    """Comes with the ledger's descriptor."""
+
+    identity: bytes
+    token: bytes
+    number: int
+    pages: list[int]
+
+
+class Born(Message):
+    """Comes with a pidfd. From now on the client lives as long as that process."""
+
+    name: str
+
+
+class Adopted(Message):
+    pass
+
+
+class Fetch(Message):
+    grant: bytes
+
+
+class Fetched(Message):
+    """Comes with the granted descriptor."""
+
+
+class Unmap(Message):
+    segment: Index
+
+
+class Unmapped(Message):
+    segment: Index
+
+
+# What replies carry
+
+
+class PoolSettings(Struct, frozen=True):
+    """What a registration asks for. None leaves a setting to the existing pool, or to the default."""
+
+    name: str
+    kind: str | None = None
+    capacity: Count | None = None
+    device: str | None = None  # a GPU's UUID
+    uuid: UUID | None = None
+    backing: str | None = None
+    ticket_ttl: Seconds | None = None
+
+
+class PoolInfo(Struct, frozen=True):
+    id: int
+    uuid: UUID
+    name: str
+    kind: Kind
+    capacity: int
+    device: str | None
+    backing: str
+    ticket_ttl: float
+    largest_buffer: int
+
+
+class PoolStats(Struct, frozen=True):
+    """A pool's use at one moment."""
+
+    capacity: int  # bytes that the pool may grow to
+    reserved: int  # bytes that it has taken from the machine
+    used: int  # bytes in blocks that something refers to
+    buffers: int  # how many such blocks there are
+    in_transit: int  # references that are sent and not yet received
+
+
+class SegmentGrant(Struct):
+    pool: PoolInfo
+    size: int
+    grant: bytes
+    descriptor: bytes  # whatever else the backing needs in order to map the segment
+
+
+class Room(Struct):
+    found: bool
+    soon: bool = False  # memory is on its way back, without anyone's having to drop a buffer
+    why_not: str = ""
+
+
+class Holding(Struct):
+    pid: int | None
+    process: str
+    alive: bool
+    buffers: int
+    bytes: int
+    pickles: int
+    pickled_bytes: int
+    oldest_pickle_seconds: float
+
+
+class PoolStatus(Struct):
+    info: PoolInfo
+    stats: PoolStats
+    holders: list[Holding]
+
+
+class Status(Struct):
+    pid: int
+    version: int
+    uptime_seconds: float
+    clients: int
+    pools: list[PoolStatus]
+
+
+class Collected(Struct):
+    pickles: int
+    freed_bytes: int
+
+
+# Requests. The type argument is that of the reply.
+
+
+class Request(Message, Generic[T]):
+    pass
+
+
+class RegisterPool(Request[PoolInfo]):
+    settings: PoolSettings
+
+
+class FindPool(Request[PoolInfo]):
+    key: str | int  # a name, a UUID or an id
+
+
+class ListPools(Request[list[PoolInfo]]):
+    pass
+
+
+class RemovePool(Request[None]):
+    pool: Index
+
+
+class GetStats(Request[PoolStats]):
+    pool: Index
+
+
+class Trim(Request[int]):
+    pool: Index
+
+
+class MakeRoom(Request[Room]):
+    pool: Index
+    size: Count
+    explain: bool
+
+
+class GrantSegment(Request[SegmentGrant]):
+    segment: Index
+    mapping: bool  # the client will keep it mapped until told otherwise
+
+
+class GrantPages(Request[list[int]]):
+    count: Index
+
+
+class GrantCounter(Request[int]):
+    pass
+
+
+class GetStatus(Request[Status]):
+    pass
+
+
+class Collect(Request[Collected]):
+    older_than: Seconds
+
+
+class Stop(Request[None]):
+    pass
+
+
+class Call(Struct, Generic[T], array_like=True):
+    token: bytes
+    request: T
+
+
+class Reply(Message, Generic[T], tag="Reply"):
+    value: T
+
+
+_ERRORS: dict[str, type[Exception]] = {
+    **{name: error for name, error in vars(errors).items() if isinstance(error, type)},
+    "ValueError": ValueError,
+}
+
+
+def failure_of(error: Exception) -> Failure:
+    name = next((base.__name__ for base in type(error).__mro__ if base.__name__ in _ERRORS), None)
+    return Failure(name, str(error)) if name else Failure("IpcMemError", f"the daemon failed: {error!r}")
+
+
+def encode(message: Struct) -> bytes:
+    return _PREFIX + msgspec.msgpack.encode(message)
+
+
+@functools.cache
+def _decoder(expected: Any) -> msgspec.msgpack.Decoder[Any]:
+    return msgspec.msgpack.Decoder(expected)
+
+
+def decode(data: bytes, expected: Any) -> Any:
+    """Raises ProtocolError for anything but the expected type, and the error that a Failure describes."""
+    if not data.startswith(_PREFIX):
+        if data.startswith(_MAGIC) and len(data) >= len(_PREFIX):
+            theirs = int.from_bytes(data[len(_MAGIC) : len(_PREFIX)], "big")
+            raise errors.ProtocolError(
+                f"this side speaks ipcmem protocol {VERSION} and the other {theirs}: "
+                "run the daemon and its clients from the same release"
+            )
+        raise errors.ProtocolError("the other side does not speak ipcmem's protocol")
+    try:
+        message = _decoder(expected).decode(data[len(_PREFIX) :])
+    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+        raise errors.ProtocolError(f"malformed message: {error}") from None
+    if isinstance(message, Failure):
+        raise _ERRORS.get(message.error, errors.IpcMemError)(message.text)
+    return message
+
+
+@functools.cache
+def reply_type(request: type) -> Any:
+    return Reply[request.__orig_bases__[0].__args__[0]] | Failure  # type: ignore[attr-defined,name-defined]

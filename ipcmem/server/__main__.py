@@ -1,0 +1,49 @@
+"""The daemon as `ipcmem.launch` starts it. It reports on standard output, in one line, and then closes that."""
+
+import argparse
+import contextlib
+import logging
+import os
+import sys
+
+from ipcmem.address import Address
+from ipcmem.errors import IpcMemError
+from ipcmem.server.listeners import AddressInUse
+from ipcmem.server.run import Options, run
+
+
+def _report(line: str) -> None:
+    with contextlib.suppress(OSError):  # the starter has gone
+        os.write(sys.stdout.fileno(), line.encode(errors="replace"))
+    null = os.open(os.devnull, os.O_WRONLY)
+    os.dup2(null, sys.stdout.fileno())
+    os.close(null)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser()
+    parser.add_argument("address", type=Address.parse)
+    parser.add_argument("--owner", type=int, help="a pidfd; the socket directory goes with the daemon")
+    parser.add_argument("--idle", type=float, help="detach, and stop after so many seconds empty and unused")
+    arguments = parser.parse_args()
+    if arguments.idle is not None and os.fork():
+        os._exit(0)
+    level = logging.WARNING if arguments.idle is None else logging.INFO
+    logging.basicConfig(level=level, format="%(asctime)s ipcmem %(levelname)s %(message)s")
+    try:
+        run(
+            Options(arguments.address, owner=arguments.owner, idle_seconds=arguments.idle),
+            lambda: _report("ready"),
+        )
+    except AddressInUse:
+        _report("ready")  # another starter won the race
+    except (IpcMemError, OSError) as error:
+        _report(str(error))
+    finally:
+        if arguments.owner is not None:
+            with contextlib.suppress(OSError):
+                os.rmdir(os.path.dirname(arguments.address.path))
+
+
+if __name__ == "__main__":
+    main()

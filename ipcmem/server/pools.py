@@ -1,0 +1,269 @@
+"""The pools at work: growing, shrinking, and giving memory back once nobody has it mapped."""
+
+import asyncio
+import itertools
+import logging
+import time
+import uuid
+from collections.abc import Coroutine
+from dataclasses import dataclass, field
+from typing import Any, cast
+
+from msgspec.structs import replace
+
+from ipcmem import driver
+from ipcmem.backing import BACKINGS
+from ipcmem.backing.base import Backing, Memory
+from ipcmem.errors import PoolExhausted, PoolInUse, StaleBuffer
+from ipcmem.ledger import keeper as ledger
+from ipcmem.protocol import Kind, PoolInfo, PoolSettings, PoolStats, Room
+from ipcmem.server.arena import Arena
+from ipcmem.server.registry import Registry, check_same
+from ipcmem.server.roster import Member, Roster
+from ipcmem.server.space import Numbers
+from ipcmem.settings import BACKINGS as BACKING_NAMES
+from ipcmem.settings import DEFAULT_TICKET_TTL, check_backing, is_built_in
+from ipcmem.sizes import format_size
+
+log = logging.getLogger("ipcmem")
+
+_UNMAP_SECONDS = 2.0  # how long `trim` waits for clients; a stopped one must not hold it up for good
+
+
+@dataclass(eq=False)
+class Pool:
+    info: PoolInfo
+    backing: Backing
+    arena: Arena
+    changing: asyncio.Lock = field(default_factory=asyncio.Lock)
+    shrunk: asyncio.Event = field(default_factory=asyncio.Event)
+
+
+@dataclass
+class Segment:
+    pool: Pool
+    size: int
+    memory: Memory
+
+
+class Pools:
+    def __init__(self, keeper: ledger.Keeper, roster: Roster) -> None:
+        self.registry = Registry()
+        self._keeper, self._roster = keeper, roster
+        self._pools: dict[int, Pool] = {}
+        self._segments: dict[int, Segment] = {}
+        self._unmapping: set[int] = set()
+        self._segment_ids = itertools.count(1)
+        self._shelves = Numbers(ledger.MAX_SHELVES, f"{ledger.MAX_SHELVES * 64:,} buffers")
+        self._tasks: set[asyncio.Task[None]] = set()
+
+    def __getitem__(self, pool_id: int) -> Pool:
+        return self._pools[self.registry.get(pool_id).id]
+
+    def sweep(self) -> int:
+        return self._keeper.sweep(self._roster.pages())
+
+    # Registration
+
+    async def find(self, key: str | int) -> PoolInfo:
+        if isinstance(key, int) or not is_built_in(key):
+            return self.registry.get(key)
+        if key in ("host", "pinned"):
+            return await self.register(PoolSettings(key))
+        device = driver.parse_device(key)
+        if isinstance(device, int):
+            raise ValueError("a request names a GPU by its UUID")
+        ordinal = await asyncio.to_thread(driver.ordinal_of, device)
+        return await self.register(PoolSettings(f"cuda:{ordinal}", "device", device=device))
+
+    async def register(self, settings: PoolSettings) -> PoolInfo:
+        if settings.name in ("host", "pinned"):
+            check_same(f'the built-in pool "{settings.name}"', "kind", settings.name, settings.kind)
+            settings = replace(settings, kind=settings.name)
+        if existing := self.registry.match(settings):
+            return existing
+        kind = cast(Kind, settings.kind or "device")
+        check_backing(kind, settings.backing)
+        name = settings.backing or BACKING_NAMES[kind][0]
+        device = settings.device
+        if kind == "device" and device is None:
+            device = (await asyncio.to_thread(driver.devices))[0]
+        backing = await asyncio.to_thread(BACKINGS[name], kind, device)
+        try:
+            capacity = settings.capacity or await asyncio.to_thread(backing.default_capacity)
+            # From here to the end nothing yields, so of two racing registrations the second meets the first.
+            if existing := self.registry.match(settings):
+                return existing
+            ttl = DEFAULT_TICKET_TTL if settings.ticket_ttl is None else settings.ticket_ttl
+            largest = min(capacity, backing.largest_segment)
+            identity = settings.uuid or uuid.uuid4()
+            info = PoolInfo(
+                self.registry.new_id(), identity, settings.name, kind, capacity, device, name, ttl, largest
+            )
+            self.registry.add(info)
+            self._pools[info.id] = Pool(info, backing, Arena(self._keeper, self._shelves, info.id, capacity))
+        finally:
+            if all(pool.backing is not backing for pool in self._pools.values()):
+                await asyncio.to_thread(backing.close)
+        log.info("registered %s pool %r (%s, %s)", kind, info.name, format_size(capacity), info.uuid)
+        return info
+
+    async def remove(self, pool_id: int) -> None:
+        async with self[pool_id].changing:
+            pool = self[pool_id]
+            self.sweep()
+            pool.arena.reclaim(spared=set())  # first: a client can allocate any block that is left
+            self._retire_empty(pool)
+            if pool.arena.segments:
+                raise PoolInUse(f'pool "{pool.info.name}" still has buffers: {self._describe_use(pool)}')
+            self.registry.remove(pool.info)
+            del self._pools[pool_id]
+            self._keeper.wake_waiters(pool_id)
+        log.info("removed pool %r", pool.info.name)
+        self._start(self._close(pool))
+        await self._await_unmapping(pool)
+
+    async def _close(self, pool: Pool) -> None:
+        await self._await_unmapping(pool, None)
+        await asyncio.to_thread(pool.backing.close)
+
+    # Growing
+
+    async def make_room(self, pool_id: int, size: int, explain: bool) -> Room:
+        """Sees to it that a block for `size` bytes is free, which the client then takes like any other."""
+        pool = self[pool_id]
+        if size > pool.info.largest_buffer:
+            raise PoolExhausted(f'{size} bytes do not fit in "{pool.info.name}"')
+        if pool.arena.carve(size, time.monotonic()):
+            return Room(True)
+        async with pool.changing:
+            self.registry.get(pool_id)
+            self.sweep()
+            if pool.arena.has_free(size) or pool.arena.carve(size, time.monotonic()):
+                return Room(True)
+            shrinking = [pool]
+            try:
+                if await self._grow(pool, size):
+                    return Room(True)
+                cause = ""
+            except PoolExhausted as error:
+                # The machine is short, so other pools' idle memory stands in the way too.
+                cause = f"{error}; "
+                shrinking = [other for other in self._pools.values() if other.info.device == pool.info.device]
+            for other in shrinking:
+                other.arena.reclaim(other.arena.promised(time.monotonic()))
+            if pool.arena.carve(size, time.monotonic()):
+                return Room(True)
+            for other in shrinking:
+                self._retire_empty(other)
+        if not explain:
+            return Room(False)
+        soon = any(other.arena.retired or other.arena.promised(time.monotonic()) for other in shrinking)
+        soon = soon or pool_id in self._keeper.tally(self._roster.pages(), ledger.KIND_DRAINING)
+        why_not = (
+            f'cannot allocate {format_size(size)} from "{pool.info.name}": {cause}{self._describe_use(pool)}. '
+            "Drop buffers, pass timeout=, or raise the capacity. `ipcmem ls` shows the holders."
+        )
+        return Room(False, soon, why_not)
+
+    async def _grow(self, pool: Pool, size: int) -> bool:
+        best, least = pool.arena.next_segment(size)
+        if not best:
+            return False
+        try:
+            await self._add_segment(pool, best)
+        except PoolExhausted:
+            if best == least:
+                raise
+            await self._add_segment(pool, least)
+        return pool.arena.carve(size, time.monotonic())
+
+    async def _add_segment(self, pool: Pool, size: int) -> None:
+        memory = await asyncio.to_thread(pool.backing.create, size)
+        segment = next(self._segment_ids)
+        self._segments[segment] = Segment(pool, size, memory)
+        pool.arena.add_segment(segment, size)
+
+    def segment(self, segment: int) -> Segment:
+        found = self._segments.get(segment)
+        if found is None or segment in found.pool.arena.retired:
+            raise StaleBuffer("this buffer's memory has been given back")
+        return found
+
+    # Shrinking
+
+    async def trim(self, pool_id: int) -> int:
+        pool = self[pool_id]
+        async with pool.changing:
+            self.sweep()
+            pool.arena.reclaim(spared=set())
+            self._retire_empty(pool)
+            retired = dict(pool.arena.retired)
+        await self._await_unmapping(pool)
+        return sum(size for segment, size in retired.items() if segment not in pool.arena.retired)
+
+    def _retire_empty(self, pool: Pool) -> None:
+        for segment in pool.arena.retire_empty():
+            self._unmapping.add(segment)
+            for member in self._roster.living.values():
+                if segment in member.mapped:
+                    member.tell_to_unmap(segment)
+        self.destroy_unmapped()
+
+    def inherit_mappings(self, child: Member, parent: Member) -> None:
+        child.mapped = set(parent.mapped)
+        for segment in child.mapped & self._unmapping:
+            child.tell_to_unmap(segment)
+
+    def destroy_unmapped(self) -> None:
+        for segment in list(self._unmapping):
+            if all(segment not in member.mapped for member in self._roster.living.values()):
+                self._unmapping.remove(segment)
+                self._start(self._destroy(segment))
+
+    async def _destroy(self, segment: int) -> None:
+        gone = self._segments.pop(segment)
+        try:
+            await asyncio.to_thread(gone.memory.destroy)
+        finally:
+            gone.pool.arena.forget(segment)
+            gone.pool.shrunk.set()
+            self._keeper.wake_waiters(gone.pool.info.id)
+
+    async def _await_unmapping(self, pool: Pool, seconds: float | None = _UNMAP_SECONDS) -> None:
+        try:
+            async with asyncio.timeout(seconds):
+                while pool.arena.retired:
+                    pool.shrunk.clear()
+                    await pool.shrunk.wait()
+        except TimeoutError:
+            log.warning("a client is slow to unmap memory of pool %r, which stays reserved", pool.info.name)
+
+    def _start(self, work: Coroutine[Any, Any, None]) -> None:
+        task = asyncio.create_task(work)
+        self._tasks.add(task)  # the loop keeps only a weak reference
+        task.add_done_callback(self._tasks.discard)
+
+    # Figures
+
+    def stats(self) -> dict[int, PoolStats]:
+        self.sweep()
+        tickets = self._keeper.tally(self._roster.pages(), ledger.KIND_TICKET)
+        stats = {}
+        for pool_id, pool in self._pools.items():
+            buffers, used = pool.arena.usage()
+            in_transit = tickets[pool_id][0] if pool_id in tickets else 0
+            stats[pool_id] = PoolStats(pool.info.capacity, pool.arena.reserved, used, buffers, in_transit)
+        return stats
+
+    def _describe_use(self, pool: Pool) -> str:
+        holders = self._roster.holdings().get(pool.info.id, [])
+        parts = [f"pid {holder.pid} holds {format_size(holder.bytes)}" for holder in holders if holder.bytes][
+            :3
+        ]
+        if pickled := sum(holder.pickled_bytes for holder in holders):
+            parts.append(f"{format_size(pickled)} is in pickles that nobody has loaded")
+        if retired := sum(pool.arena.retired.values()):
+            parts.append(f"{format_size(retired)} waits for a client to unmap it")
+        use = f"{format_size(pool.arena.usage()[1])} of {format_size(pool.info.capacity)} in use"
+        return f"{use} ({'; '.join(parts)})" if parts else use

@@ -1,0 +1,76 @@
+"""Which pools exist, by name, UUID and id, and whether a registration agrees with them."""
+
+from collections.abc import Iterator
+from uuid import UUID
+
+from ipcmem.errors import PoolExhausted, PoolNotFound, SettingsConflict
+from ipcmem.ledger.keeper import MAX_POOLS
+from ipcmem.protocol import PoolInfo, PoolSettings
+from ipcmem.settings import as_uuid
+from ipcmem.sizes import format_size
+
+_LAST_ID = (1 << 24) - 1
+
+
+def check_same(what: str, setting: str, existing: object, asked: object) -> None:
+    """An omitted setting agrees with anything."""
+    if asked is not None and asked != existing:
+        if setting == "capacity" and isinstance(existing, int) and isinstance(asked, int):
+            existing, asked = (f"{format_size(size)} ({size} bytes)" for size in (existing, asked))
+        raise SettingsConflict(
+            f"{what} exists with {setting} {existing}, not {asked}: ask for the same, or use another name"
+        )
+
+
+class Registry:
+    def __init__(self) -> None:
+        self._pools: dict[int, PoolInfo] = {}
+        self._last_id = 0
+
+    def __iter__(self) -> Iterator[PoolInfo]:
+        return iter(list(self._pools.values()))
+
+    def find(self, key: str | int | UUID) -> PoolInfo | None:
+        if isinstance(key, int):
+            return self._pools.get(key)
+        key = as_uuid(key) or key if isinstance(key, str) else key
+        return next((pool for pool in self if key in (pool.name, pool.uuid)), None)
+
+    def get(self, key: str | int | UUID) -> PoolInfo:
+        pool = self.find(key)
+        if pool is not None:
+            return pool
+        if isinstance(key, int):
+            raise PoolNotFound("this pool has been removed")
+        names = ", ".join(f'"{pool.name}"' for pool in self) or "none"
+        raise PoolNotFound(f'there is no pool "{key}": register it first (the daemon has {names})')
+
+    def match(self, settings: PoolSettings) -> PoolInfo | None:
+        """The pool that these settings describe, or None if they describe a new one."""
+        pool = self.find(settings.name)
+        if pool is None:
+            other = settings.uuid and self.find(settings.uuid)
+            if other:
+                raise SettingsConflict(
+                    f'uuid {other.uuid} belongs to pool "{other.name}", not "{settings.name}"'
+                )
+            return None
+        for setting in ("uuid", "kind", "capacity", "device", "backing", "ticket_ttl"):
+            check_same(f'pool "{pool.name}"', setting, getattr(pool, setting), getattr(settings, setting))
+        return pool
+
+    def new_id(self) -> int:
+        """An id that no pool has had, whose low byte, its slot in the ledger, no pool has now."""
+        slots = {pool.id % MAX_POOLS for pool in self}
+        if len(slots) == MAX_POOLS or self._last_id + MAX_POOLS > _LAST_ID:
+            raise PoolExhausted(f"the daemon has reached its limit of {MAX_POOLS} pools")
+        self._last_id += 1
+        while self._last_id % MAX_POOLS in slots:
+            self._last_id += 1
+        return self._last_id
+
+    def add(self, pool: PoolInfo) -> None:
+        self._pools[pool.id] = pool
+
+    def remove(self, pool: PoolInfo) -> None:
+        del self._pools[pool.id]

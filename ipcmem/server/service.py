@@ -1,0 +1,136 @@
+"""What the daemon does for each request, for a death, and as time passes."""
+
+import asyncio
+import logging
+import os
+import secrets
+import time
+from typing import Any, TypeAlias
+
+from msgspec.structs import astuple
+
+from ipcmem import protocol as p
+from ipcmem.backing import memfd
+from ipcmem.errors import ProtocolError
+from ipcmem.ledger.keeper import LEDGER_BYTES, Keeper
+from ipcmem.server.pools import Pools
+from ipcmem.server.roster import Member, Roster
+from ipcmem.settings import pool_settings
+from ipcmem.sizes import format_size
+
+log = logging.getLogger("ipcmem")
+
+AnyRequest: TypeAlias = (
+    p.RegisterPool
+    | p.FindPool
+    | p.ListPools
+    | p.RemovePool
+    | p.GetStats
+    | p.Trim
+    | p.MakeRoom
+    | p.GrantSegment
+    | p.GrantPages
+    | p.GrantCounter
+    | p.GetStatus
+    | p.Collect
+    | p.Stop
+)
+
+_TICK_SECONDS = 0.5
+_IDLE_SHARE = 0.004  # of one CPU, for sweeps that nobody asked for
+
+
+class Service:
+    def __init__(self) -> None:
+        self.identity = secrets.token_bytes(16)
+        self.ledger_fd = memfd.sealed("ipcmem-ledger", LEDGER_BYTES)
+        self.keeper = Keeper(self.ledger_fd)
+        self.roster = Roster(self.keeper)
+        self.pools = Pools(self.keeper, self.roster)
+        self.stopping = asyncio.Event()
+        self._started = self._last_used = time.monotonic()
+
+    async def handle(self, member: Member, request: AnyRequest) -> Any:
+        match request:
+            case p.MakeRoom(pool, size, explain):
+                return await self.pools.make_room(pool, size, explain)
+            case p.GrantSegment(number, mapping):
+                segment = self.pools.segment(number)
+                if mapping:
+                    member.mapped.add(number)
+                grant = member.token + number.to_bytes(4, "big")
+                return p.SegmentGrant(segment.pool.info, segment.size, grant, segment.memory.descriptor)
+            case p.GrantPages(count):
+                return self.roster.grant_pages(member, count)
+            case p.GrantCounter():
+                return self.roster.grant_counter(member)
+            case p.RegisterPool(settings):
+                return await self.pools.register(pool_settings(*astuple(settings)))
+            case p.FindPool(key):
+                return await self.pools.find(key)
+            case p.ListPools():
+                return list(self.pools.registry)
+            case p.RemovePool(pool):
+                return await self.pools.remove(pool)
+            case p.GetStats(pool):
+                return self.pools.stats()[self.pools.registry.get(pool).id]
+            case p.Trim(pool):
+                return await self.pools.trim(pool)
+            case p.GetStatus():
+                return self.status()
+            case p.Collect(older_than):
+                return self._collect(older_than)
+            case p.Stop():
+                log.info("stopping, as %s asked", member)
+                return self.stopping.set()
+
+    def granted_descriptor(self, grant: bytes, uid: int) -> int:
+        if len(grant) != 20:
+            raise ProtocolError("malformed grant")
+        self.roster.member(grant[:16], uid)
+        return self.pools.segment(int.from_bytes(grant[16:], "big")).memory.fd
+
+    def status(self) -> p.Status:
+        stats, holdings = self.pools.stats(), self.roster.holdings()
+        pools = [
+            p.PoolStatus(info, stats[info.id], holdings.get(info.id, [])) for info in self.pools.registry
+        ]
+        clients = sum(member.has_process for member in self.roster.living.values())
+        return p.Status(os.getpid(), p.VERSION, time.monotonic() - self._started, clients, pools)
+
+    def _collect(self, older_than: float) -> p.Collected:
+        self.pools.sweep()
+        pools = {pool.id for pool in self.pools.registry}
+        pickles = sum(self.keeper.void_tickets(page, pools, older_than) for page in self.roster.pages())
+        return p.Collected(pickles, self.pools.sweep())
+
+    def unmapped(self, member: Member, segment: int) -> None:
+        member.mapped.discard(segment)
+        self.pools.destroy_unmapped()
+
+    def bury(self, member: Member) -> None:
+        self.roster.bury(member, time.monotonic())
+        if member.has_process:
+            self._last_used = time.monotonic()
+        freed = self.pools.sweep()
+        self.pools.destroy_unmapped()
+        level = logging.INFO if freed else logging.DEBUG
+        log.log(level, "%s ended, and %s came back", member, format_size(freed))
+
+    async def keep_house(self, idle_seconds: float | None) -> None:
+        """Expires tickets and sweeps. With `idle_seconds`, stops the daemon once it is that long empty and unused."""
+        pause = _TICK_SECONDS
+        while True:
+            await asyncio.sleep(pause)
+            now, busy_from = time.monotonic(), time.thread_time()
+            expired = self.roster.expire(self.pools.registry, now)
+            freed = self.pools.sweep()
+            if expired:
+                log.warning("%d pickles expired unloaded, and %s came back", expired, format_size(freed))
+            if idle_seconds is not None:
+                if self.roster.living or any(stats.buffers for stats in self.pools.stats().values()):
+                    self._last_used = now
+                elif now - self._last_used >= idle_seconds:
+                    log.info("stopping: empty and unused")
+                    self.stopping.set()
+            pause = max(_TICK_SECONDS, (time.thread_time() - busy_from) / _IDLE_SHARE)

@@ -1,0 +1,74 @@
+"""The checks on names and pool settings. Clients run them for a quick error, and the daemon runs them again."""
+
+import numbers
+from uuid import UUID
+
+from ipcmem.protocol import PoolSettings
+from ipcmem.sizes import parse_size
+
+MAX_NAME_BYTES = 255
+DEFAULT_TICKET_TTL = 600.0
+
+# Each kind's backings; the first is the default.
+BACKINGS = {"device": ("virtual", "mempool"), "pinned": ("memfd", "mempool"), "host": ("memfd",)}
+
+
+def check_name(name: object, what: str) -> str:
+    if not isinstance(name, str):
+        raise TypeError(f"a {what} name must be a string, not {name!r}")
+    if not name or not name.isprintable() or len(name.encode()) > MAX_NAME_BYTES:
+        raise ValueError(f"{what} name {name[:300]!r} must be 1 to {MAX_NAME_BYTES} bytes of printable text")
+    return name
+
+
+def as_uuid(text: str) -> UUID | None:
+    try:
+        return UUID(text)
+    except ValueError:
+        return None
+
+
+def is_built_in(name: str) -> bool:
+    return name in ("host", "pinned", "cuda") or name.startswith("cuda:")
+
+
+def check_backing(kind: str | None, backing: str | None) -> None:
+    if kind is not None and kind not in tuple(BACKINGS):
+        raise ValueError(f'kind must be "device", "pinned" or "host", not {kind!r}')
+    allowed = BACKINGS[kind] if kind else ("virtual", "memfd", "mempool")
+    if backing is not None and backing not in allowed:
+        choices = " or ".join(f'"{name}"' for name in allowed)
+        raise ValueError(f"backing must be {choices}{f' for a {kind} pool' if kind else ''}, not {backing!r}")
+
+
+def pool_settings(
+    name: object,
+    kind: str | None = None,
+    capacity: object = None,
+    device: str | None = None,
+    uuid: object = None,
+    backing: str | None = None,
+    ticket_ttl: object = None,
+) -> PoolSettings:
+    name = check_name(name, "pool")
+    if as_uuid(name):
+        raise ValueError(f"pool name {name!r} reads as a UUID: pass that as uuid=")
+    if name.startswith("cuda") and is_built_in(name):
+        raise ValueError(f'pool name {name!r} is taken by the built-in pools: use client.pool("cuda:N")')
+    check_backing(kind, backing)
+    if device is not None and kind not in (None, "device"):
+        raise ValueError(f"device is a setting of device pools, and this one is {kind}")
+    identity = as_uuid(uuid) if isinstance(uuid, str) else uuid
+    if uuid is not None and not isinstance(identity, UUID):
+        raise ValueError(f"uuid {uuid!r} is not a UUID")
+    ttl = None
+    if ticket_ttl is not None:
+        if isinstance(ticket_ttl, bool) or not isinstance(ticket_ttl, numbers.Real):
+            raise TypeError(f"ticket_ttl must be a number of seconds, not {ticket_ttl!r}")
+        ttl = float(ticket_ttl)
+        if not ttl >= 0:
+            raise ValueError(f"ticket_ttl must be zero or more seconds, not {ticket_ttl!r}")
+    size = None if capacity is None else parse_size(capacity, "capacity")
+    return PoolSettings(
+        name, kind, size, device, identity if isinstance(identity, UUID) else None, backing, ttl
+    )

@@ -1,0 +1,172 @@
+import functools
+import shutil
+import tempfile
+import uuid
+
+import pytest
+from hypothesis import settings
+from support import Children, MiB, assert_nothing_leaked
+
+import ipcmem
+from ipcmem import driver
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
+settings.load_profile("seeded")
+
+gpu = pytest.mark.gpu
+GPU_BACKINGS = [
+    pytest.param((kind, backing), id=f"{kind}-{backing}", marks=gpu)
+    for kind, backing in [
+        ("device", "virtual"),
+        ("device", "mempool"),
+        ("pinned", "memfd"),
+        ("pinned", "mempool"),
+    ]
+]
+
+
+def pytest_addoption(parser):
+    parser.addoption("--require-gpu", action="store_true", help="fail the GPU tests instead of skipping them")
+
+
+@functools.cache
+def why_no_gpu():
+    try:
+        driver.uuid_of(0)
+    except ipcmem.CudaUnavailable as error:
+        return str(error)
+    return None
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and why_no_gpu():
+        if item.config.getoption("--require-gpu"):
+            pytest.fail(f"--require-gpu: {why_no_gpu()}", pytrace=False)
+        pytest.skip(f"needs a GPU: {why_no_gpu()}")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item, call):
+    report = yield
+    item.failed = getattr(item, "failed", False) or report.failed
+    if report.skipped and item.get_closest_marker("gpu") and item.config.getoption("--require-gpu"):
+        report.outcome, report.longrepr = "failed", f"--require-gpu: {report.longrepr[2]}"
+    return report
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_runtime_directory():
+    """Keeps every test away from the daemon of the user who runs them."""
+    with pytest.MonkeyPatch.context() as patch, tempfile.TemporaryDirectory(dir="/tmp") as directory:
+        patch.setenv("XDG_RUNTIME_DIR", directory)
+        patch.delenv("IPCMEM_ADDRESS", raising=False)
+        yield
+
+
+@pytest.fixture
+def short_path():
+    """A directory whose name leaves room for a socket's."""
+    directory = tempfile.mkdtemp(dir="/tmp")
+    yield directory
+    shutil.rmtree(directory)
+
+
+@pytest.fixture(scope="session")
+def shared_daemons():
+    daemons = []
+    yield daemons
+    for daemon in daemons:
+        daemon.__exit__()
+
+
+@pytest.fixture
+def daemon(shared_daemons, request):
+    """Tests take turns on one daemon, and each must leave it empty. After a failure the next gets a new one."""
+    daemon = shared_daemons.pop() if shared_daemons else ipcmem.Daemon()
+    yield daemon
+    try:
+        if not request.node.failed:
+            client = ipcmem.connect(daemon.address)
+            assert_nothing_leaked(client)
+            for pool in client.pools():
+                client.remove_pool(pool)
+            shared_daemons.append(daemon)
+    finally:
+        if daemon not in shared_daemons:
+            daemon.__exit__()
+
+
+@pytest.fixture
+def own_daemon():
+    """For a test that stops it, or counts what it has."""
+    with ipcmem.Daemon() as daemon:
+        yield daemon
+
+
+@pytest.fixture
+def client(daemon):
+    return ipcmem.connect(daemon.address)
+
+
+@pytest.fixture
+def children(daemon):
+    children = Children()
+    yield children
+    children.end()
+
+
+@pytest.fixture(params=[pytest.param(("host", "memfd"), id="host"), *GPU_BACKINGS])
+def backing(request):
+    return request.param
+
+
+@pytest.fixture(params=GPU_BACKINGS)
+def gpu_backing(request):
+    return request.param
+
+
+def _register(client, backing, capacity=64 * MiB, **settings):
+    return client.register_pool(
+        f"p-{uuid.uuid4()}", kind=backing[0], backing=backing[1], capacity=capacity, **settings
+    )
+
+
+@pytest.fixture
+def make_pool(client, backing):
+    return functools.partial(_register, client, backing)
+
+
+@pytest.fixture
+def make_gpu_pool(client, gpu_backing):
+    return functools.partial(_register, client, gpu_backing)
+
+
+@pytest.fixture
+def pool(make_pool):
+    """Each of the five backings in turn."""
+    return make_pool()
+
+
+@pytest.fixture
+def gpu_pool(make_gpu_pool):
+    return make_gpu_pool()
+
+
+@pytest.fixture
+def host(client):
+    return client.pool("host")
+
+
+@pytest.fixture
+def device(client):
+    return client.pool("cuda:0")
+
+
+@pytest.fixture
+def torch():
+    return pytest.importorskip("torch")
+
+
+@pytest.fixture
+def cupy():
+    return pytest.importorskip("cupy")

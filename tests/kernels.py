@@ -1,0 +1,91 @@
+"""Slow and faulty kernels. None runs for more than a few seconds."""
+
+import functools
+
+import numpy as np
+
+SOURCE = r"""
+__device__ unsigned long long now() {
+    unsigned long long time;
+    asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(time));
+    return time;
+}
+__device__ void pause(unsigned long long nanoseconds) {
+    for (unsigned long long start = now(); now() - start < nanoseconds;) __nanosleep(1000);
+}
+extern "C" __global__ void fill_late(unsigned char *bytes, size_t size, int value, unsigned long long wait) {
+    pause(wait);
+    for (size_t i = threadIdx.x; i < size; i += blockDim.x) bytes[i] = value;
+}
+extern "C" __global__ void copy_late(unsigned char *to, const unsigned char *from, size_t size, unsigned long long wait) {
+    pause(wait);
+    for (size_t i = threadIdx.x; i < size; i += blockDim.x) to[i] = from[i];
+}
+extern "C" __global__ void scribble(volatile unsigned char *bytes, size_t size, int value, unsigned long long wait) {
+    for (unsigned long long start = now(); now() - start < wait;)
+        for (size_t i = threadIdx.x; i < size; i += blockDim.x) bytes[i] = value;
+}
+extern "C" __global__ void fault_late(unsigned long long wait) {
+    pause(wait);
+    __trap();
+}
+"""
+
+
+@functools.cache
+def _kernels():
+    from cuda.core import Device, Program, ProgramOptions
+
+    Device(0).set_current()
+    code = Program(SOURCE, code_type="c++", options=ProgramOptions(arch=f"sm_{Device(0).arch}")).compile(
+        "cubin"
+    )
+    kernels = {name: code.get_kernel(name) for name in ("fill_late", "copy_late", "scribble", "fault_late")}
+    for kernel in kernels.values():
+        kernel.attributes.num_regs()  # loading a kernel at its first launch could wait for a running one
+    return kernels
+
+
+def side_stream():
+    from cuda.core import Device
+
+    _kernels()
+    Device(0).set_current()
+    return Device(0).create_stream()
+
+
+def _launch(name, stream, *arguments, seconds):
+    from cuda.core import LaunchConfig, launch
+
+    assert seconds <= 5
+    stream = stream or side_stream()
+    launch(stream, LaunchConfig(grid=1, block=256), _kernels()[name], *arguments, np.uint64(seconds * 1e9))
+    return stream
+
+
+def fill_late(buffer, value, seconds, stream=None):
+    return _launch(
+        "fill_late", stream, buffer.cuda_core(), np.uint64(buffer.nbytes), np.int32(value), seconds=seconds
+    )
+
+
+def copy_late(target, source, seconds, stream=None):
+    return _launch(
+        "copy_late", stream, target.cuda_core(), source.cuda_core(), np.uint64(source.nbytes), seconds=seconds
+    )
+
+
+def scribble(buffer, value, seconds):
+    return _launch(
+        "scribble", None, buffer.cuda_core(), np.uint64(buffer.nbytes), np.int32(value), seconds=seconds
+    )
+
+
+def fault_late(seconds):
+    return _launch("fault_late", None, seconds=seconds)
+
+
+def is_busy(stream):
+    from cuda.bindings import driver
+
+    return driver.cuStreamQuery(stream.handle)[0] == driver.CUresult.CUDA_ERROR_NOT_READY

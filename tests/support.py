@@ -1,0 +1,130 @@
+"""What tests, and the processes that they start, have in common."""
+
+import multiprocessing
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+
+from ipcmem.sizes import GiB, KiB, MiB
+
+__all__ = ["GiB", "KiB", "MiB"]
+
+ROOT = Path(__file__).parent.parent
+PATIENCE = 60  # seconds; no test depends on anything being faster
+spawn = multiprocessing.get_context("spawn")
+
+
+def wait_until(condition, seconds=PATIENCE):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "the condition never came true"
+        time.sleep(0.005)
+    return result
+
+
+def pattern(seed, size=4 * KiB):
+    return np.random.default_rng(seed).integers(0, 256, size, dtype=np.uint8)
+
+
+def holds(buffer, seed):
+    return np.array_equal(buffer.copy_to_host(), pattern(seed, buffer.nbytes))
+
+
+def churn(pool, size=4 * KiB, count=80):
+    """Overwrites whichever blocks of that size are free, as a premature free would let anyone do."""
+    return [pool.zeros(size) for _ in range(count)]
+
+
+def receive(connection):
+    assert connection.poll(PATIENCE), "the other process said nothing"
+    return connection.recv()
+
+
+def linger():
+    time.sleep(2 * PATIENCE)
+
+
+def is_running(pid):
+    try:
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
+    except (FileNotFoundError, ProcessLookupError):
+        return False
+
+
+def is_stopped(pid):
+    return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] == "T"
+
+
+def descriptors(pid="self"):
+    return len(os.listdir(f"/proc/{pid}/fd"))
+
+
+def python(code, *arguments, flags=(), env=None, check=True, **options):
+    """Runs a program that has nothing in common with this one."""
+    return run(sys.executable, *flags, "-c", code, *arguments, env=env, check=check, **options)
+
+
+def cli(*arguments, check=True, **options):
+    return run(sys.executable, "-m", "ipcmem", *arguments, check=check, **options)
+
+
+def run(*command, env=None, check=True, **options):
+    options = {"text": True, "timeout": 100, **options}
+    env = {**os.environ, **(env or {})}
+    done = subprocess.run([str(part) for part in command], capture_output=True, env=env, **options)
+    assert not check or done.returncode == 0, f"{done.stdout}\n{done.stderr}"
+    return done
+
+
+class Children:
+    """Starts processes for one test, and ends those that are left."""
+
+    def __init__(self):
+        self.started = []
+
+    def start(self, target, *arguments, method="spawn"):
+        process = multiprocessing.get_context(method).Process(target=target, args=arguments)
+        process.start()
+        self.started.append(process)
+        return process
+
+    def talk(self, target, *arguments, method="spawn"):
+        """The target gets one end of a pipe as its first argument."""
+        ours, theirs = multiprocessing.Pipe()
+        process = self.start(target, theirs, *arguments, method=method)
+        theirs.close()
+        return process, ours
+
+    def end(self):
+        for process in self.started:
+            process.kill()
+            process.join()
+            process.close()
+        self.started.clear()
+
+
+def finish(process):
+    process.join(PATIENCE)
+    assert process.exitcode == 0
+
+
+def kill(process):
+    process.kill()
+    process.join()
+
+
+def assert_nothing_leaked(client, seconds=20):
+    import gc
+
+    def in_use():
+        return {pool.name: used for pool in client.pools() if (used := pool.stats().used)}
+
+    deadline = time.monotonic() + seconds
+    while leaked := in_use():
+        assert time.monotonic() < deadline, f"bytes still in use: {leaked}"
+        gc.collect()
+        time.sleep(0.01)

@@ -1,0 +1,83 @@
+"""The parts that need no daemon: sizes, size classes, free space and the memory limit."""
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from support import GiB, KiB, MiB
+
+from ipcmem.backing import headroom
+from ipcmem.ledger.keeper import MAX_BLOCK_BYTES, class_size, size_class
+from ipcmem.server.space import FreeSpace
+from ipcmem.sizes import format_size, parse_size
+
+
+@pytest.mark.parametrize(
+    "text", ["8GiB", "8 gib", "8GB", "8G", " 8192 MiB ", "8589934592", 8 * GiB, 8.0 * GiB]
+)
+def test_sizes_as_people_write_them(text):
+    assert parse_size(text) == 8 * GiB
+
+
+@pytest.mark.parametrize("text", ["", "GiB", "1,5G", "1.5", "-1G", "8 Gbit", "1e9", "0.1B"])
+def test_an_unclear_size_is_refused(text):
+    with pytest.raises(ValueError, match="size"):
+        parse_size(text)
+
+
+def test_sizes_are_printed_short():
+    assert [format_size(n) for n in (0, 1023, KiB, 100 * MiB, 3 * GiB // 2)] == [
+        *("0 B", "1023 B", "1 KiB", "100 MiB", "1.5 GiB")
+    ]
+
+
+@given(st.integers(0, 42).flatmap(lambda bits: st.integers(1, 1 << bits)))
+def test_a_size_gets_the_smallest_class_that_fits_with_little_waste(size):
+    number = size_class(size)
+    block = class_size(number)
+    assert size <= block <= MAX_BLOCK_BYTES and block % 512 == 0
+    assert number == 0 or class_size(number - 1) < size
+    assert block - size < max(512, size / 8)
+
+
+@given(st.lists(st.tuples(st.integers(1, 40), st.integers(1, 4)) | st.integers(0, 100), max_size=80))
+def test_free_space_never_overlaps_and_merges_whole(steps):
+    space, taken = FreeSpace(200), []
+    for step in steps:
+        if isinstance(step, tuple):
+            fits = space.largest_gap >= step[0]
+            offsets = space.take(*step)
+            assert bool(offsets) == fits
+            taken += [(offset, step[0]) for offset in offsets]
+        elif taken:
+            space.give_back(*taken.pop(step % len(taken)))
+        used = [byte for start, size in taken for byte in range(start, start + size)]
+        assert len(used) == len(set(used)) == 200 - space.free and all(0 <= byte < 200 for byte in used)
+    for block in taken:
+        space.give_back(*block)
+    assert space.largest_gap == 200
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {
+            "proc/self/cgroup": "0::/a/b\n",
+            "sys/fs/cgroup/a/b/memory.max": "max\n",
+            "sys/fs/cgroup/a/memory.max": "1000\n",
+            "sys/fs/cgroup/a/memory.current": "700\n",
+            "sys/fs/cgroup/a/memory.stat": "shmem 400\ninactive_file 100\n",
+        },
+        {
+            "proc/self/cgroup": "5:cpu:/x\n4:memory:/docker/unseen\n",
+            "sys/fs/cgroup/memory/memory.limit_in_bytes": "1000\n",
+            "sys/fs/cgroup/memory/memory.usage_in_bytes": "700\n",
+            "sys/fs/cgroup/memory/memory.stat": "total_active_file 100\n",
+        },
+    ],
+    ids=["v2", "v1"],
+)
+def test_every_enclosing_cgroup_limits_the_headroom(tmp_path, files):
+    for name, text in {"proc/meminfo": "MemTotal: 8 kB\nMemAvailable: 4 kB\n", **files}.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    assert list(headroom.limits(tmp_path)) == [(8192, 4096), (1000, 400)]

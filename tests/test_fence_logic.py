@@ -1,0 +1,111 @@
+"""A fence is a word in shared memory, so here a process writes its counter where the GPU would."""
+
+import os
+import pickle
+import signal
+import threading
+
+import pytest
+from support import holds, kill, pattern, python, receive, wait_until
+
+import ipcmem
+from ipcmem import protocol
+
+
+def send_fenced(pipe, pool):
+    session = pool._session
+    counter = session.link.call(protocol.GrantCounter())
+    while True:
+        promised, reached = pipe.recv()
+        buffer = pool.copy_from(pattern(promised))
+        buffer._hold.add_fences((session.write_counter(counter, promised, reached),))
+        pipe.send(buffer)
+
+
+@pytest.fixture
+def pool(own_daemon):
+    return ipcmem.connect(own_daemon.address).pool("host")
+
+
+class Sender:
+    def __init__(self, children, pool):
+        self.process, self._pipe = children.talk(send_fenced, pool, method="fork")
+
+    def send(self, promised, reached):
+        self._pipe.send((promised, reached))
+        return receive(self._pipe)
+
+
+def test_the_first_access_waits_for_the_fence(pool, children):
+    sender = Sender(children, pool)
+    first, second = sender.send(1, 0), sender.send(2, 0)
+    assert not first.ready and not first.wait(0.02)
+    seen = []
+    reader = threading.Thread(target=lambda: seen.append(holds(first, 1)))
+    reader.start()
+    reader.join(0.05)
+    assert not seen
+    sender.send(2, 1)
+    reader.join()
+    assert seen == [True] and first.ready and not second.ready
+
+
+def test_a_pending_fence_is_forwarded_and_a_passed_one_is_not(pool, children):
+    sender = Sender(children, pool)
+    buffer = sender.send(1, 0)
+    assert not pickle.loads(pickle.dumps(buffer)).ready
+    sender.send(1, 1)
+    assert pickle.loads(pickle.dumps(buffer))._hold.fences is None
+
+
+def test_a_death_fails_only_the_fences_that_were_pending(pool, children):
+    sender = Sender(children, pool)
+    done, cut_short = sender.send(1, 0), sender.send(2, 1)
+    kill(sender.process)
+    for buffer in (cut_short, cut_short, pickle.loads(pickle.dumps(cut_short))):
+        with pytest.raises(ipcmem.IncompleteBuffer):
+            buffer.numpy()
+    assert holds(done, 1)
+
+
+def test_a_later_client_cannot_pass_a_failed_fence(pool, children):
+    sender = Sender(children, pool)
+    cut_short = sender.send(1, 0)
+    kill(sender.process)
+    wait_until(lambda: cut_short.ready)
+    assert holds(Sender(children, pool).send(5, 5), 5)
+    with pytest.raises(ipcmem.IncompleteBuffer):
+        cut_short.numpy()
+
+
+def test_a_stopped_sender_has_not_failed(pool, children):
+    sender = Sender(children, pool)
+    buffer = sender.send(1, 0)
+    os.kill(sender.process.pid, signal.SIGSTOP)
+    pool.stats()
+    assert not buffer.wait(0.1)
+    os.kill(sender.process.pid, signal.SIGCONT)
+    sender.send(1, 1)
+    assert holds(buffer, 1)
+
+
+def test_the_daemons_death_ends_the_wait(own_daemon, pool, children):
+    buffer = Sender(children, pool).send(1, 0)
+    os.kill(own_daemon.pid, signal.SIGKILL)
+    with pytest.raises(ipcmem.DaemonUnavailable):
+        buffer.wait()
+
+
+def test_ctrl_c_ends_the_wait(pool, children):
+    buffer = Sender(children, pool).send(1, 0)
+    code = """
+import pickle, signal, sys
+buffer = pickle.load(sys.stdin.buffer)
+signal.signal(signal.SIGALRM, signal.default_int_handler)
+try:
+    signal.setitimer(signal.ITIMER_REAL, 0.1)
+    buffer.numpy()
+except KeyboardInterrupt:
+    print("interrupted")
+"""
+    assert python(code, input=pickle.dumps(buffer), text=False).stdout == b"interrupted\n"

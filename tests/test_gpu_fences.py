@@ -1,0 +1,219 @@
+"""Promises 3 and 4, with real kernels."""
+
+import os
+import pickle
+import threading
+import time
+
+import kernels
+import numpy as np
+import pytest
+from support import KiB, MiB, finish, is_running, kill, linger, pattern, receive, spawn, wait_until
+
+import ipcmem
+
+pytestmark = pytest.mark.gpu
+SIZE = 64 * KiB
+
+
+def all_are(buffer, value):
+    return bool((buffer.copy_to_host() == value).all())
+
+
+def send_while_writing(queue, pool):
+    buffer = pool.zeros(SIZE)
+    kernels.fill_late(buffer, 7, seconds=1.5)
+    queue.put(buffer)  # and exit at once
+
+
+def test_the_receiver_sees_what_a_slow_side_stream_writes(gpu_pool, children):
+    gpu_pool.zeros(SIZE).copy_to_host()
+    queue = spawn.Queue()
+    sender = children.start(send_while_writing, queue, gpu_pool)
+    assert all_are(queue.get(timeout=60), 7)
+    finish(sender)
+
+
+def test_loading_and_forwarding_do_not_wait_but_looking_does(gpu_pool):
+    buffer = gpu_pool.zeros(SIZE)
+    stream = kernels.fill_late(buffer, 8, seconds=2)
+    forwarded = pickle.loads(pickle.dumps(pickle.loads(pickle.dumps(buffer))))
+    assert not forwarded.ready and kernels.is_busy(stream)
+    assert all_are(forwarded, 8)
+
+
+def test_a_dropped_block_is_not_reused_while_a_kernel_reads_it(make_gpu_pool, device):
+    pool = make_gpu_pool(capacity=SIZE)
+    result = device.zeros(SIZE)
+    stream = kernels.copy_late(result, pool.copy_from(pattern(1, SIZE)), seconds=1)
+    pool.zeros(SIZE)  # the only block: it must wait, though its timeout is 0
+    assert not kernels.is_busy(stream)
+    assert np.array_equal(result.copy_to_host(), pattern(1, SIZE))
+
+
+@pytest.mark.parametrize("backing", ["memfd", "mempool"])
+def test_a_pinned_block_is_not_reused_during_an_asynchronous_copy(client, torch, backing):
+    pool = client.register_pool("p", kind="pinned", backing=backing, capacity=MiB)
+    target = torch.zeros(MiB, dtype=torch.uint8, device="cuda")
+    source = pool.copy_from(pattern(2, MiB)).torch()
+    assert source.is_pinned()
+    with torch.cuda.stream(stream := torch.cuda.Stream()):
+        torch.cuda._sleep(2_000_000_000)
+        target.copy_(source, non_blocking=True)
+    del source
+    assert not stream.query()
+    pool.zeros(MiB)
+    assert stream.query()
+    assert np.array_equal(target.cpu().numpy(), pattern(2, MiB))
+
+
+def test_thousands_of_drops_behind_a_slow_kernel_do_not_block(device):
+    buffers = [device.zeros(16) for _ in range(3000)]
+    stream = kernels.fill_late(buffers[0], 1, seconds=3)
+    buffers.clear()
+    assert kernels.is_busy(stream) and device.stats().buffers >= 2800
+    wait_until(lambda: device.stats().used == 0)
+
+
+def drop_and_fall_silent(pipe, pool):
+    kernels.fill_late(pool.zeros(SIZE), 1, seconds=0.3)
+    pipe.send("dropped")
+    linger()
+
+
+def test_a_process_that_makes_no_more_calls_still_releases(device, children):
+    _, pipe = children.talk(drop_and_fall_silent, device)
+    receive(pipe)
+    wait_until(lambda: device.stats().used == 0)
+
+
+def scribble_and_send(pipe, pool, fork):
+    kernels.side_stream()
+    pool.zeros(SIZE)
+    child = os.fork() if fork else None
+    if child == 0:
+        pipe.recv()
+        os._exit(0)
+    buffer = pool.zeros(SIZE)
+    kernels.scribble(buffer, 9, seconds=5)
+    pipe.send((buffer, child))
+    linger()
+
+
+@pytest.mark.parametrize("fork", [False, True])
+def test_a_sender_killed_in_mid_kernel_gives_an_error_and_writes_no_more(make_gpu_pool, children, fork):
+    pool = make_gpu_pool(capacity=SIZE)
+    pool.zeros(SIZE).copy_to_host()
+    ipcmem.synchronize()
+    sender, pipe = children.talk(scribble_and_send, pool, fork)
+    buffer, child = receive(pipe)
+    time.sleep(0.1)  # lets the kernel start; the outcome is the same if it has not
+    sender.kill()
+    with pytest.raises(ipcmem.IncompleteBuffer):
+        buffer.wait()
+    del buffer
+    reused = pool.zeros(SIZE, timeout=30)
+    for _ in range(20):
+        time.sleep(0.01)
+        assert all_are(reused, 0)
+    if fork:
+        assert is_running(child)
+        pipe.send("exit")
+
+
+def fault_and_send(pipe, pool):
+    buffer = pool.zeros(SIZE)
+    kernels.fill_late(buffer, 1, seconds=0, stream=kernels.fault_late(seconds=0.3))
+    pipe.send(buffer)
+    pipe.recv()
+    pipe.send(buffer)
+    del buffer
+    linger()
+
+
+def test_a_faulting_kernel_gives_an_error_while_its_process_lives(device, children):
+    sender, pipe = children.talk(fault_and_send, device)
+    for _ in range(2):
+        with pytest.raises(ipcmem.IncompleteBuffer):
+            receive(pipe).wait()
+        pipe.send("again")
+    wait_until(lambda: device.stats().used == 0)
+    assert sender.is_alive()
+    kill(sender)
+
+
+def test_synchronize_waits_for_every_stream(device):
+    stream = kernels.fill_late(device.zeros(SIZE), 1, seconds=0.5)
+    ipcmem.synchronize()
+    assert not kernels.is_busy(stream) and device.stats().used == 0
+
+
+def test_a_named_stream_fences_only_that_stream(device):
+    quick = kernels.side_stream()
+    buffer, other = device.zeros(SIZE, stream=quick), device.zeros(SIZE)
+    slow = kernels.fill_late(other, 1, seconds=4)
+    kernels.fill_late(buffer, 5, seconds=0.3, stream=quick)
+    arrived = pickle.loads(pickle.dumps(buffer))
+    arrived.use_stream(quick)
+    assert all_are(arrived, 5)
+    del buffer, arrived
+    wait_until(lambda: device.stats().buffers == 1)
+    assert kernels.is_busy(slow)
+
+
+def test_work_on_an_earlier_named_stream_stays_covered(device):
+    first, second = kernels.side_stream(), kernels.side_stream()
+    buffer = device.zeros(SIZE, stream=first)
+    kernels.fill_late(buffer, 6, seconds=1, stream=first)
+    buffer.use_stream(second)
+    assert all_are(pickle.loads(pickle.dumps(buffer)), 6)
+
+
+@pytest.mark.parametrize("where", ["this thread", "another thread"])
+@pytest.mark.parametrize("own_stream", [False, True])
+def test_a_torch_graph_capture_survives_a_drop_and_a_send(device, torch, where, own_stream):
+    buffers, tickets = [device.zeros(SIZE), device.zeros(SIZE)], []
+    total, graph = torch.zeros(4, device="cuda"), torch.cuda.CUDAGraph()
+
+    def drop_and_send():
+        tickets.append(pickle.dumps(buffers.pop()))
+        buffers.clear()
+
+    undetectable = own_stream and where == "another thread"
+    declared = ipcmem.capturing() if undetectable else threading.Lock()
+    with declared, torch.cuda.graph(graph, stream=torch.cuda.Stream() if own_stream else None):
+        total += 1
+        if where == "this thread":
+            drop_and_send()
+        else:
+            (thread := threading.Thread(target=drop_and_send)).start()
+            thread.join()
+        time.sleep(0.2)  # the background thread gets its chance to ruin it
+        total += 1
+    graph.replay()
+    assert total.tolist() == [2] * 4
+    wait_until(lambda: device.stats().buffers == 1)
+    assert all_are(pickle.loads(tickets[0]), 0)
+
+
+def test_a_cupy_graph_capture_survives_a_drop(device, cupy):
+    buffer, total = device.zeros(SIZE), cupy.zeros(4)
+    total += 1
+    cupy.cuda.Device().synchronize()
+    with cupy.cuda.Stream(non_blocking=True) as stream:
+        stream.begin_capture()
+        total += 1
+        del buffer
+        time.sleep(0.1)
+        stream.end_capture().launch()
+        assert total.tolist() == [2] * 4
+
+
+def test_capturing_postpones_fences_until_it_ends(device):
+    buffer = device.zeros(SIZE)
+    with ipcmem.capturing():
+        arrived = pickle.loads(pickle.dumps(buffer))
+        assert not arrived.wait(0.1)
+        with pytest.raises(RuntimeError, match="capture"):
+            ipcmem.synchronize()
+    assert all_are(arrived, 0)

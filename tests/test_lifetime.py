@@ -1,0 +1,275 @@
+"""Who keeps a buffer alive, and what a death, a stop or a stale pickle changes."""
+
+import json
+import os
+import pickle
+import signal
+import subprocess
+import sys
+import threading
+import time
+
+import pytest
+from support import (
+    KiB,
+    MiB,
+    churn,
+    cli,
+    descriptors,
+    finish,
+    holds,
+    is_stopped,
+    kill,
+    linger,
+    pattern,
+    receive,
+    wait_until,
+)
+
+import ipcmem
+
+
+def allocate_and_wait(pipe, pool):
+    pipe.send(len(held := [pool.zeros(size) for size in (10, 5000, MiB)]))
+    linger()
+    return held
+
+
+def test_a_hundred_kills_between_allocating_and_sending_leak_nothing(own_daemon, children):
+    pool = ipcmem.connect(own_daemon.address).pool("host")
+    pool.zeros(1)
+    before = descriptors(own_daemon.pid)
+    for _ in range(100):
+        process, pipe = children.talk(allocate_and_wait, pool, method="fork")
+        assert receive(pipe) == 3
+        kill(process)
+        children.end()
+    wait_until(lambda: pool.stats().used == 0)
+    wait_until(lambda: descriptors(own_daemon.pid) <= before + 4)
+
+
+def connect_and_die(address):
+    ipcmem.connect(address)
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def test_a_client_killed_right_after_connecting_is_forgotten(own_daemon, children):
+    children.start(connect_and_die, own_daemon.address).join()
+    wait_until(
+        lambda: json.loads(cli("status", "--json", "--address", own_daemon.address).stdout)["clients"] == 0
+    )
+
+
+def check_when_told(pipe, buffer, seed):
+    buffer.numpy()
+    pipe.send("holding")
+    pipe.recv()
+    pipe.send(holds(buffer, seed))
+
+
+def test_a_stopped_holder_loses_nothing(client, children):
+    pool = client.register_pool("p", kind="host", ticket_ttl=0)
+    process, pipe = children.talk(check_when_told, pool.copy_from(pattern(1)), 1)
+    receive(pipe)
+    os.kill(process.pid, signal.SIGSTOP)
+    wait_until(lambda: is_stopped(process.pid))
+    for _ in range(20):
+        churn(pool)
+        assert pool.stats().buffers == 1  # each call sweeps
+    os.kill(process.pid, signal.SIGCONT)
+    pipe.send("now")
+    assert receive(pipe)
+
+
+def test_a_segment_stays_reserved_until_a_stopped_client_has_unmapped_it(host, children):
+    process, pipe = children.talk(map_and_wait, pickle.dumps(host.empty(16 * MiB)))
+    receive(pipe)
+    os.kill(process.pid, signal.SIGSTOP)
+    wait_until(lambda: is_stopped(process.pid))
+    assert host.trim() == 0 and host.stats().reserved == 16 * MiB
+    os.kill(process.pid, signal.SIGCONT)
+    wait_until(lambda: host.stats().reserved == 0)
+
+
+def map_and_wait(pipe, ticket):
+    pickle.loads(ticket).numpy()
+    pipe.send("mapped")
+    linger()
+
+
+def hold_much(pipe, pool):
+    held = [pool.empty(256 * MiB) for _ in range(8)] + [pool.empty(100) for _ in range(50_000)]
+    pipe.send(len(held))
+    linger()
+
+
+def test_others_are_served_while_a_large_holder_is_cleaned_up(client, host, children):
+    large = client.register_pool("large", kind="host", capacity="3GiB")
+    process, pipe = children.talk(hold_much, large)
+    receive(pipe)
+    process.kill()
+    trimming = threading.Thread(
+        target=lambda: wait_until(lambda: large.trim() >= 0 and not large.stats().reserved)
+    )
+    trimming.start()
+    served = 0
+    while trimming.is_alive():
+        served += 1
+        assert holds(host.copy_from(pattern(served, 64 * served % MiB + 1)), served)
+    assert served and large.stats().reserved == 0
+
+
+def test_a_discarded_pickle_shows_in_ls_and_goes_with_gc(daemon, host):
+    ticket = pickle.dumps(host.empty(MiB))
+    (holder,) = json.loads(cli("ls", "--json", "--address", daemon.address).stdout)["holders"]
+    assert (holder["pid"], holder["pickles"], holder["pickled_bytes"]) == (os.getpid(), 1, MiB)
+    assert "collected 0" in cli("gc", "--older-than", "10m", "--address", daemon.address).stdout
+    assert "freed 1 MiB" in cli("gc", "--older-than", "0s", "--address", daemon.address).stdout
+    assert host.stats().used == 0
+    with pytest.raises(ipcmem.StaleBuffer):
+        pickle.loads(ticket).numpy()
+
+
+def pickle_and_wait(pipe, *pools):
+    pipe.send([pickle.dumps(pool.copy_from(pattern(2))) for pool in pools])
+    linger()
+
+
+def test_a_ticket_expires_only_after_its_senders_death(client, children):
+    brief = client.register_pool("brief", kind="host", ticket_ttl=0)
+    patient = client.register_pool("patient", kind="host")
+    living, pipe = children.talk(pickle_and_wait, brief)
+    (kept,) = receive(pipe)
+    doomed, pipe = children.talk(pickle_and_wait, brief, patient)
+    expired, waiting = receive(pipe)
+    kill(doomed)
+    wait_until(lambda: brief.stats().buffers == 1)
+    assert living.is_alive() and holds(pickle.loads(kept), 2) and holds(pickle.loads(waiting), 2)
+    with pytest.raises(ipcmem.StaleBuffer, match="expires"):
+        pickle.loads(expired).numpy()
+
+
+def test_one_pickle_loads_many_times_from_many_threads(host):
+    buffer = host.copy_from(pattern(3))
+    ticket, results = pickle.dumps(buffer), []
+
+    def load_twice():
+        for _ in range(300):
+            first, second = pickle.loads(ticket), pickle.loads(pickle.dumps(pickle.loads(ticket)))
+            del first
+            churn(host, count=2)
+            results.append(holds(second, 3))
+
+    threads = [threading.Thread(target=load_twice) for _ in range(8)]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    assert results == [True] * 2400
+    assert host.stats().buffers == 1 and holds(buffer, 3)
+
+
+def test_a_fanned_out_block_waits_for_its_slowest_reader(client, children):
+    pool = client.register_pool("one block", kind="host", capacity=4 * KiB)
+    buffer = pool.copy_from(pattern(4))
+    readers = [children.talk(check_when_told, buffer, 4) for _ in range(3)]
+    del buffer
+    for process, pipe in readers:
+        receive(pipe)
+        with pytest.raises(ipcmem.PoolExhausted):
+            pool.zeros(4 * KiB)
+        pipe.send("now")
+        assert receive(pipe)
+        finish(process)
+    assert pool.zeros(4 * KiB, timeout=60).nbytes == 4 * KiB
+
+
+def test_a_used_pickle_never_gives_the_blocks_next_life(client):
+    pool = client.register_pool("one block", kind="host", capacity=4 * KiB)
+    ticket = pickle.dumps(pool.empty(4 * KiB))
+    address = pickle.loads(ticket).ptr
+    successor = pool.copy_from(pattern(5))
+    assert successor.ptr == address
+    with pytest.raises(ipcmem.StaleBuffer):
+        pickle.loads(ticket).numpy()
+    assert holds(successor, 5)
+
+
+def test_the_steady_state_needs_no_daemon(own_daemon, children):
+    pool = ipcmem.connect(own_daemon.address).pool("host")
+    _, pipe = children.talk(echo_copies, pool)
+
+    def hop(seed):
+        pipe.send(pool.copy_from(pattern(seed)))
+        assert holds(receive(pipe), seed)
+
+    hop(0)
+    before = descriptors()
+    os.kill(own_daemon.pid, signal.SIGSTOP)
+    try:
+        wait_until(lambda: is_stopped(own_daemon.pid))
+        for seed in range(2000):
+            hop(seed)
+    finally:
+        os.kill(own_daemon.pid, signal.SIGCONT)
+    assert descriptors() <= before
+
+
+def echo_copies(pipe, pool):
+    while True:
+        pipe.send(pool.copy_from(pipe.recv()))
+
+
+def test_ctrl_c_leaks_no_reference(daemon):
+    code = """
+import pickle, signal, sys, ipcmem
+pool = ipcmem.connect(sys.argv[1]).pool("host")
+kept = pool.zeros(100)
+ticket = pickle.dumps(kept)
+pickle.loads(ticket)
+signal.signal(signal.SIGALRM, signal.default_int_handler)
+for _ in range(1000):
+    try:
+        signal.setitimer(signal.ITIMER_REAL, 0.0002)
+        while True:
+            pool.zeros(100).numpy()
+            pickle.loads(ticket).numpy()
+    except KeyboardInterrupt:
+        pass
+del kept
+print(pool.stats().used)
+"""
+    done = subprocess.run(
+        [sys.executable, "-c", code, daemon.address], capture_output=True, text=True, timeout=60
+    )
+    assert (done.stdout, done.stderr) == ("0\n", "")
+
+
+def wait_for_room(pool, outcome):
+    try:
+        pool.empty(MiB, timeout=None)
+    except ipcmem.DaemonUnavailable as error:
+        outcome.append(error)
+
+
+def test_held_buffers_outlive_the_daemon_and_waits_end(own_daemon):
+    pool = ipcmem.connect(own_daemon.address).register_pool("p", kind="host", capacity=MiB)
+    buffer, outcome = pool.copy_from(pattern(6, MiB)), []
+    waiter = threading.Thread(target=wait_for_room, args=(pool, outcome))
+    waiter.start()
+    time.sleep(0.05)  # either order must work; this makes the harder one likely
+    os.kill(own_daemon.pid, signal.SIGKILL)
+    waiter.join()
+    assert len(outcome) == 1
+    with pytest.raises(ConnectionError, match="has stopped"):
+        pool.stats()
+    assert holds(buffer, 6) and holds(pickle.loads(pickle.dumps(buffer)), 6)
+
+    address = f"{buffer.ptr:x}-"
+    del buffer
+    wait_until(lambda: not any(line.startswith(address) and "segment" in line for line in own_mappings()))
+
+
+def own_mappings():
+    with open("/proc/self/maps") as lines:
+        return list(lines)
