@@ -33,6 +33,7 @@ class Way:
     """One way to hand a message over. Both processes get a copy, and `side` is 0 in one and 1 in the other."""
 
     in_flight = 8
+    streams = True
     bounded = False  # the channel itself holds the sender back
 
     def open(self, side):
@@ -98,11 +99,10 @@ def _stream(way, side, count, credits):
 def _play(side, ways, barrier, credits, counts, results):
     for way in ways.values():
         way.open(side)
+    schedule = [(name, measure) for name in ways for measure in (_hops, _stream)[: 1 + ways[name].streams]]
     figures = {}
     for round_number in range(-2, ROUNDS):  # two rounds warm up, and size the rest
-        for slot, (name, measure) in enumerate(
-            (name, measure) for name in ways for measure in (_hops, _stream)
-        ):
+        for slot, (name, measure) in enumerate(schedule):
             barrier.wait()
             count, started = counts[slot], time.perf_counter()
             figure = measure(ways[name], side, count, credits)
@@ -141,7 +141,7 @@ def contest(ways):
         player.start()
     join_all(players)
     figures = results.get()
-    return tuple({name: figures[name, streaming] for name in ways} for streaming in (False, True))
+    return tuple({name: figures.get((name, streaming)) for name in ways} for streaming in (False, True))
 
 
 def interleave(rounds=ROUNDS, **rivals):

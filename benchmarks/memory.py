@@ -30,9 +30,7 @@ def allocation(client):
             numpy=lambda: nanoseconds('np.empty(4096, "uint8")'),
         )
         path = f"empty and drop, 4 KiB, {len(held):,} buffers alive"
-        yield Row(
-            path, found["ours"], "np.empty", found["numpy"], "ns", found["ours"] / found["numpy"], at_most=5
-        )
+        yield Row(path, found["ours"], "np.empty", found["numpy"], "ns", found["ours"] / found["numpy"], at_most=5)
 
 
 def _send_pinned(pools, size, queue):
@@ -58,9 +56,7 @@ def pinned(client):
             return 4 * size / (time.perf_counter() - started) / 1e9
 
         addresses = {"plain": plain, **{name: buffer.ptr for name, buffer in received.items()}}
-        rate = interleave(
-            **{name: functools.partial(gigabytes_per_second, at) for name, at in addresses.items()}
-        )
+        rate = interleave(**{name: functools.partial(gigabytes_per_second, at) for name, at in addresses.items()})
         driver.call("cuMemFree", target)
         driver.call("cuMemFreeHost", plain)
     for name in backings:
@@ -90,9 +86,7 @@ def daemon(_client):
     on_gpu = _gpu_mebibytes() if "cuda:0" in names else 0
     with ipcmem.Daemon() as daemon:
         client = ipcmem.connect(daemon.address)
-        held = [
-            client.pool(name).empty(size) for name in names for size in (4 * KiB, MiB) for _ in range(100)
-        ]
+        held = [client.pool(name).empty(size) for name in names for size in (4 * KiB, MiB) for _ in range(100)]
         before, started = _cpu_seconds(daemon.pid), time.monotonic()
         time.sleep(5)
         cpu = (_cpu_seconds(daemon.pid) - before) / (time.monotonic() - started) * 100

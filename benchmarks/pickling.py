@@ -38,9 +38,7 @@ def host(client):
         path = f"host {format_size(size)}, multiprocessing.Queue, hop"
         yield Row(path, hop[size], "100 bytes", hop["small"], "us", hop[size] / hop["small"], at_most=1.6)
     path = "host 1 MiB, multiprocessing.Queue, hop"
-    yield Row(
-        path, hop[MiB], "torch.multiprocessing", hop["torch"], "us", hop["torch"] / hop[MiB], at_least=20
-    )
+    yield Row(path, hop[MiB], "torch.multiprocessing", hop["torch"], "us", hop["torch"] / hop[MiB], at_least=20)
 
 
 def device(client):
@@ -57,6 +55,4 @@ def device(client):
         )
         peer = "torch.multiprocessing"
         yield Row(f"{path}, hop", hop[ours], peer, hop[torch], "us", hop[torch] / hop[ours], at_least=5)
-        yield Row(
-            f"{path}, streaming", rate[ours], peer, rate[torch], "/s", rate[ours] / rate[torch], at_least=5
-        )
+        yield Row(f"{path}, streaming", rate[ours], peer, rate[torch], "/s", rate[ours] / rate[torch], at_least=5)

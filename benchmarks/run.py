@@ -14,6 +14,8 @@ from pathlib import Path
 
 import memory
 import pickling
+import queues
+import training
 from rich.console import Console
 from rich.progress import track
 
@@ -27,6 +29,12 @@ BENCHMARKS = {
     "pickle-host": (pickling.host, ["torch"]),
     "pickle-device": (pickling.device, ["gpu", "torch"]),
     "pinned": (memory.pinned, ["gpu"]),
+    "queue-host": (queues.host, ["iceoryx2"]),
+    "queue-device": (queues.device, ["gpu", "torch"]),
+    "many": (queues.many, []),
+    "crowded": (queues.crowded, []),
+    "weights": (training.weights, ["gpu", "torch", "safetensors"]),
+    "loader": (training.loader, ["gpu", "torch"]),
 }
 
 
@@ -68,9 +76,7 @@ def main():
     console = Console(stderr=True)
     names = arguments.names or list(BENCHMARKS)
     # No refresh thread: it would compete with what is being measured.
-    for name in track(
-        names, "measuring", auto_refresh=False, console=console, disable=not console.is_terminal
-    ):
+    for name in track(names, "measuring", auto_refresh=False, console=console, disable=not console.is_terminal):
         benchmark, needs = BENCHMARKS[name]
         if missing := [need for need in needs if not has(need)]:
             console.print(f"skipped {name}: needs {', '.join(missing)}")

@@ -18,6 +18,7 @@ from ipcmem.errors import (
     PoolNotFound,
     ProtocolError,
     SettingsConflict,
+    ShutDown,
     StaleBuffer,
 )
 
@@ -28,6 +29,12 @@ if TYPE_CHECKING:
         Client,
         Pool,
         PoolStats,
+        Queue,
+        Shared,
+        Store,
+        Subscription,
+        Topic,
+        buffer_of,
         capturing,
         connect,
         synchronize,
@@ -52,8 +59,15 @@ __all__ = [
     "PoolNotFound",
     "PoolStats",
     "ProtocolError",
+    "Queue",
     "SettingsConflict",
+    "Shared",
+    "ShutDown",
     "StaleBuffer",
+    "Store",
+    "Subscription",
+    "Topic",
+    "buffer_of",
     "capturing",
     "connect",
     "synchronize",
@@ -63,6 +77,8 @@ if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> object:
         """Loads the client at first use, so that the daemon and the command line run without it and numpy."""
+        if name == "torch":
+            return importlib.import_module("ipcmem.torch")
         if name not in __all__ and name != "_load":
             raise AttributeError(f"module 'ipcmem' has no attribute {name!r}")
         module = importlib.import_module("ipcmem.launch" if name == "Daemon" else "ipcmem.client")

@@ -26,9 +26,7 @@ class Address:
             raise TypeError(f'address must be a string like "ipc:///run/ipcmem/ctl", not {address!r}')
         path = text.removeprefix(_SCHEME)
         if "://" in path or not os.path.basename(path) or path[0] in "@*" or "\0" in path:
-            raise ValueError(
-                f'address {text!r} does not name a socket file: write it like "ipc:///run/ipcmem/ctl"'
-            )
+            raise ValueError(f'address {text!r} does not name a socket file: write it like "ipc:///run/ipcmem/ctl"')
         path = os.path.abspath(os.path.expanduser(path))
         if len(os.fsencode(path)) > _LONGEST_PATH:
             raise ValueError(f"address {text!r} is too long: its path can have {_LONGEST_PATH} bytes")

@@ -45,5 +45,13 @@ class ProtocolError(IpcMemError):
     """The other side speaks another version of the protocol, or sent nonsense."""
 
 
+class ShutDown(IpcMemError):
+    """The queue or topic takes no more items, or has none left to give."""
+
+
+class NeverFits(PoolExhausted):
+    """No amount of waiting would make room."""
+
+
 class BufferLost(StaleBuffer, DaemonUnavailable):
     """The buffer went with its daemon before this process had mapped it. Callers catch either base."""

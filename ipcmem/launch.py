@@ -19,9 +19,7 @@ _STOP_SECONDS = 20.0
 _running: set["Daemon"] = set()  # a daemon outlives a forgotten `Daemon` object
 
 
-def _start(
-    address: Address, arguments: list[str], env: dict[str, str], **options: Any
-) -> subprocess.Popen[bytes]:
+def _start(address: Address, arguments: list[str], env: dict[str, str], **options: Any) -> subprocess.Popen[bytes]:
     # The daemon must be this very package, wherever the starter found it.
     path = os.pathsep.join(os.path.abspath(entry) for entry in [*sys.path, os.path.dirname(__file__) + "/.."])
     bootstrap = "import sys; sys.path[:] = sys.argv.pop(1).split(':'); from ipcmem.server.__main__ import main; main()"
@@ -58,9 +56,7 @@ class Daemon:
 
     def __init__(self) -> None:
         base = tempfile.gettempdir()
-        self._directory = tempfile.mkdtemp(
-            prefix="ipcmem-", dir=base if len(os.fsencode(base)) < 80 else "/tmp"
-        )
+        self._directory = tempfile.mkdtemp(prefix="ipcmem-", dir=base if len(os.fsencode(base)) < 80 else "/tmp")
         self._address = Address(os.path.join(self._directory, "ctl"))
         self._owner = os.getpid()
         pidfd = os.pidfd_open(self._owner)

@@ -17,11 +17,13 @@ VERSION = 1
 MAX_MESSAGE_BYTES = 16 * 1024
 PAGE_RECORDS = 512
 COUNTER_BYTES = 64
+MESSAGE_POOL = "(messages)"  # the daemon's own pool, for messages, queues and topics
 
 _MAGIC = b"ipcmem"
 _PREFIX = _MAGIC + VERSION.to_bytes(2, "big")
 
 Kind: TypeAlias = Literal["device", "pinned", "host"]
+Space: TypeAlias = Literal["store", "queue", "topic"]
 Count: TypeAlias = Annotated[int, Meta(ge=0, le=1 << 62)]
 Index: TypeAlias = Annotated[int, Meta(ge=0, lt=1 << 32)]
 Seconds: TypeAlias = Annotated[float, Meta(ge=0)]
@@ -149,12 +151,50 @@ class PoolStatus(Struct):
     holders: list[Holding]
 
 
+class ChannelSettings(Struct, frozen=True):
+    maxsize: Index | None = None
+    max_deliveries: Index | None = None
+    pool: Index | None = None
+
+
+class Named(Struct):
+    block: int
+    generation: int
+    version: int
+    settings: ChannelSettings
+
+
+class ValueStatus(Struct):
+    name: str
+    version: int
+    bytes: int
+
+
+class QueueStatus(Struct):
+    """A queue, or one subscriber's side of a topic."""
+
+    name: str | None
+    maxsize: int
+    waiting: int
+    claimed: int
+    dropped: int
+    shut_down: bool
+
+
+class TopicStatus(Struct):
+    name: str
+    subscribers: list[QueueStatus]
+
+
 class Status(Struct):
     pid: int
     version: int
     uptime_seconds: float
     clients: int
     pools: list[PoolStatus]
+    values: list[ValueStatus]
+    queues: list[QueueStatus]
+    topics: list[TopicStatus]
 
 
 class Collected(Struct):
@@ -210,6 +250,35 @@ class GrantPages(Request[list[int]]):
 
 class GrantCounter(Request[int]):
     pass
+
+
+class Bind(Request[Named]):
+    space: Space
+    name: str
+    block: Index
+    generation: Count
+    settings: ChannelSettings = ChannelSettings()
+
+
+class LookUp(Request[Named | None]):
+    space: Space
+    name: str
+
+
+class Unbind(Request[bool]):
+    space: Space
+    name: str
+
+
+class ListNames(Request[list[str]]):
+    space: Space
+
+
+class DeleteChannel(Request[None]):
+    space: Space
+    name: str | None
+    block: Index
+    generation: Count
 
 
 class GetStatus(Request[Status]):
@@ -273,5 +342,6 @@ def decode(data: bytes, expected: Any) -> Any:
 
 
 @functools.cache
-def reply_type(request: type) -> Any:
-    return Reply[request.__orig_bases__[0].__args__[0]] | Failure  # type: ignore[attr-defined,name-defined]
+def reply_type(request: Any) -> Any:
+    reply: Any = Reply
+    return reply[request.__orig_bases__[0].__args__[0]] | Failure

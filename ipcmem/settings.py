@@ -3,8 +3,9 @@
 import numbers
 from uuid import UUID
 
-from ipcmem.protocol import PoolSettings
-from ipcmem.sizes import parse_size
+from ipcmem.errors import SettingsConflict
+from ipcmem.protocol import MESSAGE_POOL, PoolSettings
+from ipcmem.sizes import format_size, parse_size
 
 MAX_NAME_BYTES = 255
 DEFAULT_TICKET_TTL = 600.0
@@ -21,6 +22,24 @@ def check_name(name: object, what: str) -> str:
     return name
 
 
+def check_same(what: str, setting: str, existing: object, asked: object) -> None:
+    """An omitted setting agrees with anything."""
+    if asked is not None and asked != existing:
+        if setting == "capacity" and isinstance(existing, int) and isinstance(asked, int):
+            existing, asked = (f"{format_size(size)} ({size} bytes)" for size in (existing, asked))
+        raise SettingsConflict(
+            f"{what} exists with {setting} {existing}, not {asked}: ask for the same, or use another name"
+        )
+
+
+def check_count(count: object, what: str, most: int, least: int = 1) -> int:
+    if isinstance(count, bool) or not isinstance(count, numbers.Integral):
+        raise TypeError(f"{what} must be an integer, not {count!r}")
+    if not least <= int(count) <= most:
+        raise ValueError(f"{what} must be from {least} to {most:,}, not {count}")
+    return int(count)
+
+
 def as_uuid(text: str) -> UUID | None:
     try:
         return UUID(text)
@@ -29,7 +48,7 @@ def as_uuid(text: str) -> UUID | None:
 
 
 def is_built_in(name: str) -> bool:
-    return name in ("host", "pinned", "cuda") or name.startswith("cuda:")
+    return name in ("host", "pinned", "cuda", MESSAGE_POOL) or name.startswith("cuda:")
 
 
 def check_backing(kind: str | None, backing: str | None) -> None:
@@ -53,7 +72,7 @@ def pool_settings(
     name = check_name(name, "pool")
     if as_uuid(name):
         raise ValueError(f"pool name {name!r} reads as a UUID: pass that as uuid=")
-    if name.startswith("cuda") and is_built_in(name):
+    if is_built_in(name) and name not in ("host", "pinned"):
         raise ValueError(f'pool name {name!r} is taken by the built-in pools: use client.pool("cuda:N")')
     check_backing(kind, backing)
     if device is not None and kind not in (None, "device"):
@@ -69,6 +88,4 @@ def pool_settings(
         if not ttl >= 0:
             raise ValueError(f"ticket_ttl must be zero or more seconds, not {ticket_ttl!r}")
     size = None if capacity is None else parse_size(capacity, "capacity")
-    return PoolSettings(
-        name, kind, size, device, identity if isinstance(identity, UUID) else None, backing, ttl
-    )
+    return PoolSettings(name, kind, size, device, identity if isinstance(identity, UUID) else None, backing, ttl)

@@ -5,10 +5,11 @@ import uuid
 
 import pytest
 from hypothesis import settings
-from support import Children, MiB, assert_nothing_leaked
+from support import Children, MiB, assert_nothing_leaked, wait_until
 
 import ipcmem
 from ipcmem import driver
+from ipcmem.settings import is_built_in
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
@@ -89,7 +90,10 @@ def daemon(shared_daemons, request):
             client = ipcmem.connect(daemon.address)
             assert_nothing_leaked(client)
             for pool in client.pools():
-                client.remove_pool(pool)
+                if is_built_in(pool.name):
+                    wait_until(lambda pool=pool: pool.trim() >= 0 and not pool.stats().reserved)
+                else:
+                    client.remove_pool(pool)
             shared_daemons.append(daemon)
     finally:
         if daemon not in shared_daemons:
@@ -126,9 +130,7 @@ def gpu_backing(request):
 
 
 def _register(client, backing, capacity=64 * MiB, **settings):
-    return client.register_pool(
-        f"p-{uuid.uuid4()}", kind=backing[0], backing=backing[1], capacity=capacity, **settings
-    )
+    return client.register_pool(f"p-{uuid.uuid4()}", kind=backing[0], backing=backing[1], capacity=capacity, **settings)
 
 
 @pytest.fixture

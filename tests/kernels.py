@@ -17,7 +17,7 @@ extern "C" __global__ void fill_late(unsigned char *bytes, size_t size, int valu
     pause(wait);
     for (size_t i = threadIdx.x; i < size; i += blockDim.x) bytes[i] = value;
 }
-extern "C" __global__ void copy_late(unsigned char *to, const unsigned char *from, size_t size, unsigned long long wait) {
+extern "C" __global__ void copy_late(char *to, const char *from, size_t size, unsigned long long wait) {
     pause(wait);
     for (size_t i = threadIdx.x; i < size; i += blockDim.x) to[i] = from[i];
 }
@@ -37,9 +37,7 @@ def _kernels():
     from cuda.core import Device, Program, ProgramOptions
 
     Device(0).set_current()
-    code = Program(SOURCE, code_type="c++", options=ProgramOptions(arch=f"sm_{Device(0).arch}")).compile(
-        "cubin"
-    )
+    code = Program(SOURCE, code_type="c++", options=ProgramOptions(arch=f"sm_{Device(0).arch}")).compile("cubin")
     kernels = {name: code.get_kernel(name) for name in ("fill_late", "copy_late", "scribble", "fault_late")}
     for kernel in kernels.values():
         kernel.attributes.num_regs()  # loading a kernel at its first launch could wait for a running one
@@ -64,9 +62,7 @@ def _launch(name, stream, *arguments, seconds):
 
 
 def fill_late(buffer, value, seconds, stream=None):
-    return _launch(
-        "fill_late", stream, buffer.cuda_core(), np.uint64(buffer.nbytes), np.int32(value), seconds=seconds
-    )
+    return _launch("fill_late", stream, buffer.cuda_core(), np.uint64(buffer.nbytes), np.int32(value), seconds=seconds)
 
 
 def copy_late(target, source, seconds, stream=None):
@@ -76,9 +72,7 @@ def copy_late(target, source, seconds, stream=None):
 
 
 def scribble(buffer, value, seconds):
-    return _launch(
-        "scribble", None, buffer.cuda_core(), np.uint64(buffer.nbytes), np.int32(value), seconds=seconds
-    )
+    return _launch("scribble", None, buffer.cuda_core(), np.uint64(buffer.nbytes), np.int32(value), seconds=seconds)
 
 
 def fault_late(seconds):

@@ -1,5 +1,6 @@
 """What tests, and the processes that they start, have in common."""
 
+import gc
 import multiprocessing
 import os
 import subprocess
@@ -9,6 +10,8 @@ from pathlib import Path
 
 import numpy as np
 
+from ipcmem.protocol import MESSAGE_POOL
+from ipcmem.settings import is_built_in
 from ipcmem.sizes import GiB, KiB, MiB
 
 __all__ = ["GiB", "KiB", "MiB"]
@@ -117,11 +120,13 @@ def kill(process):
     process.join()
 
 
-def assert_nothing_leaked(client, seconds=20):
-    import gc
+def registered(client):
+    return [pool for pool in client.pools() if not is_built_in(pool.name)]
 
+
+def assert_nothing_leaked(client, seconds=20):
     def in_use():
-        return {pool.name: used for pool in client.pools() if (used := pool.stats().used)}
+        return {pool.name: used for pool in [*client.pools(), client.pool(MESSAGE_POOL)] if (used := pool.stats().used)}
 
     deadline = time.monotonic() + seconds
     while leaked := in_use():

@@ -11,9 +11,7 @@ from ipcmem.server.space import FreeSpace
 from ipcmem.sizes import format_size, parse_size
 
 
-@pytest.mark.parametrize(
-    "text", ["8GiB", "8 gib", "8GB", "8G", " 8192 MiB ", "8589934592", 8 * GiB, 8.0 * GiB]
-)
+@pytest.mark.parametrize("text", ["8GiB", "8 gib", "8GB", "8G", " 8192 MiB ", "8589934592", 8 * GiB, 8.0 * GiB])
 def test_sizes_as_people_write_them(text):
     assert parse_size(text) == 8 * GiB
 

@@ -1,6 +1,7 @@
 """What every backing must do."""
 
 import copy
+import itertools
 import mmap
 import os
 import pickle
@@ -28,7 +29,7 @@ def test_buffers_are_aligned_and_do_not_overlap(pool):
     assert all(buffer.ptr % 512 == 0 for buffer in buffers)
     assert all(holds(buffer, buffer.nbytes) for buffer in buffers)
     spans = sorted((buffer.ptr, buffer.ptr + buffer.nbytes) for buffer in buffers)
-    assert all(left[1] <= right[0] for left, right in zip(spans, spans[1:], strict=False))
+    assert all(left[1] <= right[0] for left, right in itertools.pairwise(spans))
 
 
 def test_zeros_clears_a_recycled_block(make_pool):

@@ -95,7 +95,8 @@ def test_a_successor_replaces_the_leftover_sockets_and_old_pickles_are_stale(add
     options = "--pool", f"name=frames,kind=host,capacity=4KiB,uuid={uuid.uuid4()}"
     with serving(address, *options):
         old = ipcmem.connect(address)
-        code = "import ipcmem, pickle, sys; pickle.dump(ipcmem.connect(sys.argv[1]).pool('frames').zeros(4096), sys.stdout.buffer)"
+        code = "import ipcmem, pickle, sys; pool = ipcmem.connect(sys.argv[1]).pool('frames')\n"
+        code += "pickle.dump(pool.zeros(4096), sys.stdout.buffer)"
         ticket = python(code, address, text=False).stdout
     with serving(address, *options):
         new = ipcmem.connect(address)
@@ -138,9 +139,7 @@ def test_connect_gives_up_on_a_daemon_that_does_not_answer(own_daemon):
         os.kill(own_daemon.pid, signal.SIGCONT)
 
 
-@pytest.mark.parametrize(
-    "bad", ["tcp://127.0.0.1:1", "", "ipc://", "ipc://@abstract", "/tmp/", "/" + "x" * 200, 5]
-)
+@pytest.mark.parametrize("bad", ["tcp://127.0.0.1:1", "", "ipc://", "ipc://@abstract", "/tmp/", "/" + "x" * 200, 5])
 def test_a_bad_address_is_named(bad):
     with pytest.raises((ValueError, TypeError), match="address") as caught:
         ipcmem.connect(bad)
@@ -188,9 +187,7 @@ def test_a_private_daemon_ends_with_its_block_or_its_owner():
     with ipcmem.Daemon() as daemon:
         assert is_running(daemon.pid)
     assert not is_running(daemon.pid)
-    code = (
-        "import ipcmem, os; d = ipcmem.Daemon(); print(d.pid, d.address, flush=True); os.kill(os.getpid(), 9)"
-    )
+    code = "import ipcmem, os; d = ipcmem.Daemon(); print(d.pid, d.address, flush=True); os.kill(os.getpid(), 9)"
     pid, address = python(code, check=False).stdout.split()
     wait_until(lambda: not is_running(int(pid)))
     for gone in (address, daemon.address):

@@ -7,7 +7,7 @@ import sys
 import kernels
 import numpy as np
 import pytest
-from support import ROOT, GiB, KiB, MiB, churn, holds, pattern, python, receive, run, wait_until
+from support import ROOT, GiB, KiB, MiB, churn, holds, pattern, python, receive, registered, run, wait_until
 
 import ipcmem
 from ipcmem import driver
@@ -46,9 +46,7 @@ def test_a_plain_cuda_core_program_imports_a_mempool_handle(client, kind):
     with buffer.allocation_handle() as handle:
         facts = kind, handle.fd, handle.pool_uuid, handle.ipc_descriptor, handle.offset, handle.nbytes
         reader = ROOT / "client" / "plain_cuda_core.py"
-        done = run(
-            sys.executable, reader, "--read", input=pickle.dumps(facts), pass_fds=[handle.fd], text=False
-        )
+        done = run(sys.executable, reader, "--read", input=pickle.dumps(facts), pass_fds=[handle.fd], text=False)
     assert done.stdout == pattern(2).tobytes()
 
 
@@ -110,9 +108,7 @@ def test_a_receiver_finds_the_gpu_by_its_uuid_or_names_it(device):
     gpu, buffer = driver.uuid_of(0), device.copy_from(pattern(5))
 
     def look(visible):
-        return python(
-            LOOK, input=pickle.dumps(buffer), text=False, env={"CUDA_VISIBLE_DEVICES": visible}
-        ).stdout
+        return python(LOOK, input=pickle.dumps(buffer), text=False, env={"CUDA_VISIBLE_DEVICES": visible}).stdout
 
     assert look(gpu).decode() == f"cuda:0 {pattern(5).sum()}\n"
     assert f"cannot reach {gpu} (CUDA_VISIBLE_DEVICES is '')" in look("").decode()
@@ -123,7 +119,7 @@ def test_a_gpu_that_is_not_there_is_named(client):
         client.pool("cuda:99")
     with pytest.raises(ipcmem.CudaUnavailable, match="GPU-00000000"):
         client.register_pool("p", device="GPU-00000000-0000-0000-0000-000000000000")
-    assert not client.pools()
+    assert not registered(client)
 
 
 def test_a_worker_without_a_gpu_fills_pinned_memory(client):
@@ -148,9 +144,7 @@ def use_after_fork(pipe, inherited, pinned):
         except ipcmem.CudaUnavailable as error:
             messages.append(str(error))
     links = [os.path.realpath(f"/proc/self/fd/{fd}") for fd in os.listdir("/proc/self/fd")]
-    pipe.send(
-        (messages, bool((pinned.numpy() == 4).all()), [link for link in links if "/dev/nvidia" in link])
-    )
+    pipe.send((messages, bool((pinned.numpy() == 4).all()), [link for link in links if "/dev/nvidia" in link]))
 
 
 def test_a_child_forked_after_cuda_began_is_told_to_use_spawn(client, device, children):

@@ -55,9 +55,7 @@ def connect_and_die(address):
 
 def test_a_client_killed_right_after_connecting_is_forgotten(own_daemon, children):
     children.start(connect_and_die, own_daemon.address).join()
-    wait_until(
-        lambda: json.loads(cli("status", "--json", "--address", own_daemon.address).stdout)["clients"] == 0
-    )
+    wait_until(lambda: json.loads(cli("status", "--json", "--address", own_daemon.address).stdout)["clients"] == 0)
 
 
 def check_when_told(pipe, buffer, seed):
@@ -108,9 +106,7 @@ def test_others_are_served_while_a_large_holder_is_cleaned_up(client, host, chil
     process, pipe = children.talk(hold_much, large)
     receive(pipe)
     process.kill()
-    trimming = threading.Thread(
-        target=lambda: wait_until(lambda: large.trim() >= 0 and not large.stats().reserved)
-    )
+    trimming = threading.Thread(target=lambda: wait_until(lambda: large.trim() >= 0 and not large.stats().reserved))
     trimming.start()
     served = 0
     while trimming.is_alive():
@@ -239,9 +235,7 @@ for _ in range(1000):
 del kept
 print(pool.stats().used)
 """
-    done = subprocess.run(
-        [sys.executable, "-c", code, daemon.address], capture_output=True, text=True, timeout=60
-    )
+    done = subprocess.run([sys.executable, "-c", code, daemon.address], capture_output=True, text=True, timeout=60)
     assert (done.stdout, done.stderr) == ("0\n", "")
 
 

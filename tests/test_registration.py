@@ -2,7 +2,7 @@ import threading
 import uuid
 
 import pytest
-from support import GiB, MiB, finish, python, spawn
+from support import GiB, MiB, finish, python, registered, spawn
 
 import ipcmem
 
@@ -10,7 +10,7 @@ NO_GPU = {"CUDA_VISIBLE_DEVICES": ""}
 
 
 def snapshot(client):
-    return [(pool.name, pool.uuid, pool.kind, pool.capacity) for pool in client.pools()]
+    return [(pool.name, pool.uuid, pool.kind, pool.capacity) for pool in registered(client)]
 
 
 def test_a_pool_is_found_by_name_and_by_uuid(client):
@@ -98,15 +98,12 @@ with ipcmem.Daemon() as daemon:
 def test_a_bad_setting_is_named(client, name, settings, named):
     with pytest.raises((ValueError, TypeError), match=named):
         client.register_pool(name, **settings)
-    assert not client.pools()
+    assert not registered(client)
 
 
 def test_racing_registrations_agree(client):
     pools = []
-    threads = [
-        threading.Thread(target=lambda: pools.append(client.register_pool("a", kind="host")))
-        for _ in range(8)
-    ]
+    threads = [threading.Thread(target=lambda: pools.append(client.register_pool("a", kind="host"))) for _ in range(8)]
     for thread in threads:
         thread.start()
     for thread in threads:

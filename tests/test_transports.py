@@ -136,7 +136,5 @@ with multiprocessing.get_context({method!r}).Pool(1) as workers:
 assert "libcuda" not in open("/proc/self/maps").read()
 pickle.dump(reply, sys.stdout.buffer)
 """
-    reply = python(
-        code, client.address, input=pickle.dumps(gpu_pool.copy_from(pattern(1))), text=False
-    ).stdout
+    reply = python(code, client.address, input=pickle.dumps(gpu_pool.copy_from(pattern(1))), text=False).stdout
     check(pickle.loads(reply), client, gpu_pool)

@@ -52,9 +52,7 @@ def claim(size: int) -> Iterator[None]:
     with _lock:
         room = min(left - max(32 * MiB, limit // 50) for limit, left in limits()) - _promised
         if size > room:
-            raise PoolExhausted(
-                f"the machine or the daemon's cgroup has {format_size(max(room, 0))} to spare"
-            )
+            raise PoolExhausted(f"the machine or the daemon's cgroup has {format_size(max(room, 0))} to spare")
         _promised += size
     try:
         yield

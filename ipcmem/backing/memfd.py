@@ -38,9 +38,7 @@ def sealed(name: str, size: int) -> int:
     return fd
 
 
-def map_file(
-    fd: int, size: int, *, offset: int = 0, readonly: bool = False, populate: bool = False
-) -> Region:
+def map_file(fd: int, size: int, *, offset: int = 0, readonly: bool = False, populate: bool = False) -> Region:
     protection = mmap.PROT_READ | (0 if readonly else mmap.PROT_WRITE)
     flags = mmap.MAP_SHARED | (mmap.MAP_POPULATE if populate else 0)
     address = _libc.mmap(None, size, protection, flags, fd, offset)

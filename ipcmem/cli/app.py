@@ -8,9 +8,7 @@ import typer
 from ipcmem import __version__
 from ipcmem.errors import IpcMemError
 
-app = typer.Typer(
-    add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None
-)
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 
 AddressOption = Annotated[
     str | None,
@@ -43,9 +41,7 @@ def demo(
     frames: Annotated[int, typer.Option(min=1, help="How many frames to pass.")] = 2000,
     memory: Annotated[
         str | None,
-        typer.Option(
-            metavar="POOL", help='"host", "pinned" or "cuda:N". Default: the best that the machine has.'
-        ),
+        typer.Option(metavar="POOL", help='"host", "pinned" or "cuda:N". Default: the best that the machine has.'),
     ] = None,
 ) -> None:
     """Pass frames through three processes, and check every one."""
@@ -91,9 +87,7 @@ def ls(address: AddressOption = None, json: JsonOption = False) -> None:
 def gc(
     older_than: Annotated[
         str,
-        typer.Option(
-            metavar="AGE", help="Like 90s, 10m or 2h. Loading a collected pickle gives StaleBuffer."
-        ),
+        typer.Option(metavar="AGE", help="Like 90s, 10m or 2h. Loading a collected pickle gives StaleBuffer."),
     ] = "10m",
     address: AddressOption = None,
 ) -> None:

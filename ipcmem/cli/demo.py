@@ -113,9 +113,7 @@ def run(frames: int, memory: str | None) -> int:
         stages = [
             spawn.Process(name="source", target=_source, args=(pool, frames, raw, credits)),
             spawn.Process(name="filter", target=_filter, args=(raw, painted)),
-            spawn.Process(
-                name="sink", target=_sink, args=(client, pool.kind == "device", painted, credits, report)
-            ),
+            spawn.Process(name="sink", target=_sink, args=(client, pool.kind == "device", painted, credits, report)),
         ]
         for stage in stages:
             stage.start()
@@ -123,16 +121,10 @@ def run(frames: int, memory: str | None) -> int:
             return 1
         right, latency, seconds = report.get()
         left = pool.stats().used
-    total, size = _PACED + frames, _HEIGHT * _WIDTH * 4
-    print(
-        f"pipeline  source -> filter -> sink: three processes, {_WIDTH}x{_HEIGHT} frames of {format_size(size)}"
-    )
+    total, size, rate = _PACED + frames, _HEIGHT * _WIDTH * 4, frames / seconds
+    print(f"pipeline  source -> filter -> sink: three processes, {_WIDTH}x{_HEIGHT} frames of {format_size(size)}")
     print(f"memory    {pool.kind} (pool {pool.name!r}), {format_size(left)} still in use at the end")
     print(f"checked   {right} of {total} frames right, in every pixel")
-    print(
-        f"rate      {frames / seconds:,.0f} frames/s, {frames * size / seconds / 1e9:.1f} GB/s, painting and checking included"
-    )
-    print(
-        f"latency   {latency * 1e6:,.0f} us from source to sink (median of {_PACED} frames sent one at a time)"
-    )
+    print(f"rate      {rate:,.0f} frames/s, {rate * size / 1e9:.1f} GB/s, painting and checking included")
+    print(f"latency   {latency * 1e6:,.0f} us from source to sink (median of {_PACED} frames sent one at a time)")
     return 0 if right == total else 1

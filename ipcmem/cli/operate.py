@@ -61,9 +61,7 @@ def _print_json(value: object) -> None:
 
 
 def _describe_pool(pool: protocol.PoolStatus) -> dict[str, Any]:
-    settings = {
-        key: getattr(pool.info, key) for key in ("name", "uuid", "kind", "device", "backing", "ticket_ttl")
-    }
+    settings = {key: getattr(pool.info, key) for key in ("name", "uuid", "kind", "device", "backing", "ticket_ttl")}
     return settings | msgspec.structs.asdict(pool.stats)
 
 
@@ -73,14 +71,10 @@ def status(address: str | None, as_json: bool) -> None:
     if as_json:
         daemon = {"address": str(link.address), "pid": found.pid, "protocol": found.version}
         pools = [_describe_pool(pool) for pool in found.pools]
-        _print_json(
-            daemon | {"uptime_seconds": found.uptime_seconds, "clients": found.clients, "pools": pools}
-        )
+        _print_json(daemon | {"uptime_seconds": found.uptime_seconds, "clients": found.clients, "pools": pools})
         return
     console = _console()
-    console.print(
-        f"{link.address}: pid {found.pid}, up {_format_age(found.uptime_seconds)}, {found.clients} client(s)"
-    )
+    console.print(f"{link.address}: pid {found.pid}, up {_format_age(found.uptime_seconds)}, {found.clients} client(s)")
     rows = [
         (
             pool.info.name,
@@ -91,9 +85,7 @@ def status(address: str | None, as_json: bool) -> None:
         )
         for pool in found.pools
     ]
-    console.print(
-        _table("pool,memory,>used,>reserved,>capacity,>buffers,>in transit", rows) if rows else "no pools"
-    )
+    console.print(_table("pool,memory,>used,>reserved,>capacity,>buffers,>in transit", rows) if rows else "no pools")
 
 
 def ls(address: str | None, as_json: bool) -> None:
@@ -101,9 +93,7 @@ def ls(address: str | None, as_json: bool) -> None:
         found = link.call(protocol.GetStatus())
     holdings = [(pool.info.name, holding) for pool in found.pools for holding in pool.holders]
     if as_json:
-        _print_json(
-            {"holders": [{"pool": name, **msgspec.structs.asdict(holding)} for name, holding in holdings]}
-        )
+        _print_json({"holders": [{"pool": name, **msgspec.structs.asdict(holding)} for name, holding in holdings]})
         return
     rows = [
         (
@@ -126,9 +116,7 @@ def gc(address: str | None, older_than: str) -> None:
     age = _parse_age(older_than)
     with _connect(address) as link:
         collected = link.call(protocol.Collect(age))
-    print(
-        f"collected {collected.pickles} unloaded pickle(s), which freed {format_size(collected.freed_bytes)}"
-    )
+    print(f"collected {collected.pickles} unloaded pickle(s), which freed {format_size(collected.freed_bytes)}")
 
 
 def stop(address: str | None) -> None:

@@ -17,9 +17,7 @@ def _parse_pool(text: str) -> PoolSettings:
         for item in filter(str.strip, text.split(",")):
             key, equals, value = (part.strip() for part in item.partition("="))
             if not equals or key not in _POOL_KEYS:
-                raise ValueError(
-                    f"{item.strip()!r} is not KEY=VALUE with one of the keys {', '.join(_POOL_KEYS)}"
-                )
+                raise ValueError(f"{item.strip()!r} is not KEY=VALUE with one of the keys {', '.join(_POOL_KEYS)}")
             if key in values:
                 raise ValueError(f"{key} is given twice")
             values[key] = value
@@ -41,7 +39,5 @@ def _parse_pool(text: str) -> PoolSettings:
 
 def run(address: str | None, pools: list[str]) -> None:
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
-    options = server.Options(
-        Address.given(address) or Address.per_user(), [_parse_pool(text) for text in pools]
-    )
+    options = server.Options(Address.given(address) or Address.per_user(), [_parse_pool(text) for text in pools])
     server.run(options, ready=lambda: None)

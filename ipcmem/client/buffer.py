@@ -1,10 +1,13 @@
 """An array in shared memory."""
 
+import operator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
+import numpy as np
 import numpy.typing as npt
 
-from ipcmem.client import copying
+from ipcmem.client import copying, interchange
 from ipcmem.client.handle import AllocationHandle
 from ipcmem.client.pool import Pool, pool_by_id
 from ipcmem.errors import IpcMemError
@@ -48,6 +51,57 @@ class Buffer(core.View):
         """A private numpy copy, made after this process's own GPU work on the buffer."""
         return copying.to_host(copying.source(self))
 
+    # Aliases: other windows on the same bytes, which keep them alive and travel as any buffer does.
+
+    def __getitem__(self, index: Any) -> "Buffer":
+        """Integers, slices, None and ..., as in numpy. A single element comes as a buffer of shape ()."""
+        items = [_basic_index(item) for item in (index if isinstance(index, tuple) else (index,))]
+        return self._indexed(tuple(items) if ... in items else (*items, ...))
+
+    def view(self, dtype: Any = None, shape: int | Iterable[int] | None = None) -> "Buffer":
+        """The same bytes with another dtype, another shape, or both. Raises ValueError if that needs a copy."""
+        return self._reinterpreted(dtype, shape)
+
+    def as_readonly(self) -> "Buffer":
+        """An alias that is mapped read-only, here and wherever it is sent.
+
+        numpy raises on a write. torch has no read-only tensors, so an in-place operation crashes the process.
+        """
+        return core.make_view(self._hold, self.shape, self.dtype, self._offset, self.strides, True)
+
+    def __len__(self) -> int:
+        if not self.shape:
+            raise TypeError("a buffer of shape () has no length")
+        return self.shape[0]
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __iter__(self) -> Iterator["Buffer"]:
+        return map(self.__getitem__, range(len(self)))
+
+    # Protocols. The buffer protocol is native.
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> npt.NDArray[Any]:
+        return np.asarray(self.numpy(), dtype, copy=copy)
+
+    def __dlpack__(
+        self,
+        *,
+        stream: int | None = None,
+        max_version: tuple[int, int] | None = None,
+        dl_device: tuple[int, int] | None = None,
+        copy: bool | None = None,
+    ) -> Any:
+        return interchange.to_dlpack(self, stream, max_version, dl_device, copy)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return interchange.dlpack_device(self)
+
+    @property
+    def __cuda_array_interface__(self) -> dict[str, Any]:
+        return interchange.cuda_array_interface(self)
+
     # Ordering
 
     @property
@@ -79,3 +133,30 @@ class Buffer(core.View):
         except IpcMemError as error:
             where = f"({type(error).__name__})"
         return f"<ipcmem.Buffer {self.shape} {self.dtype} {where}{', read-only' * self.readonly}>"
+
+
+def _basic_index(item: Any) -> Any:
+    if item is None or item is ... or isinstance(item, slice):
+        return item
+    if isinstance(item, int | np.integer) and not isinstance(item, bool):
+        return operator.index(item)
+    raise TypeError(f"index a buffer with integers, slices, None or ..., not {item!r}: that would need a copy")
+
+
+def buffer_of(view: Any) -> Buffer:
+    """The buffer under a numpy, torch, CuPy, cuda.core or other view of a pool, with the view's layout.
+
+    Raises ValueError for an array that is not in a pool.
+    """
+    if isinstance(view, Buffer):
+        return view
+    if foreign.is_instance(view, "cuda.core", "Buffer"):
+        array = foreign.Strided(view, int(view.handle), (view.size,), (1,), np.dtype("uint8"))
+    else:
+        array = foreign.describe(view, copying.own_stream)
+    found = core.locate(array.address)
+    if found is None:
+        raise ValueError(f"this {type(view).__name__} does not view an ipcmem pool: use pool.copy_from()")
+    hold, offset, readonly = found
+    readonly = readonly or (isinstance(view, np.ndarray) and not view.flags.writeable)
+    return core.make_view(hold, array.shape, array.dtype, offset, array.strides, readonly)

@@ -1,6 +1,5 @@
 """Connecting, and what a connection offers."""
 
-import os
 import time
 from typing import Any
 from uuid import UUID
@@ -8,8 +7,12 @@ from uuid import UUID
 from ipcmem import driver, launch, protocol
 from ipcmem.address import Address, AddressLike
 from ipcmem.client.link import NoDaemon
-from ipcmem.client.pool import Pool, pool_for
-from ipcmem.client.session import Session, find, open_session
+from ipcmem.client.pool import Pool, chosen_pool, find_pool, pool_for
+from ipcmem.client.queues import Queue, open_queue
+from ipcmem.client.session import Session, open_session
+from ipcmem.client.sharing import Shared
+from ipcmem.client.store import Store
+from ipcmem.client.topics import Topic, open_topic
 from ipcmem.errors import DaemonUnavailable
 from ipcmem.ledger import core
 from ipcmem.settings import check_name, is_built_in, pool_settings
@@ -29,10 +32,7 @@ class Client:
 
     def pool(self, key: str | UUID) -> Pool:
         """A pool by name or UUID. "host", "pinned" and "cuda:N" are made at first use."""
-        name = str(key) if isinstance(key, UUID) else check_name(key, "pool")
-        if name.startswith("cuda") and is_built_in(name):
-            name = f"cuda:{driver.uuid_of(name)}"
-        return pool_for(self._session, self._session.link.call(protocol.FindPool(name)))
+        return find_pool(self._session, key)
 
     def register_pool(
         self,
@@ -67,16 +67,46 @@ class Client:
 
     def remove_pool(self, pool: Pool | str | UUID) -> None:
         """Removes a pool and gives its memory back. Raises PoolInUse while it has buffers."""
-        if not isinstance(pool, Pool):
-            pool = self.pool(pool)
-        if pool._session is not self._session:
-            raise ValueError(f"{pool!r} belongs to another daemon")
+        chosen = chosen_pool(self._session, pool) or self.pool(pool)  # type: ignore[arg-type]
         self._session.collect()
-        self._session.link.call(protocol.RemovePool(pool._info.id))
-        self._session.pools.pop(pool._info.id, None)
+        self._session.link.call(protocol.RemovePool(chosen._info.id))
+        self._session.pools.pop(chosen._info.id, None)
+
+    def share(self, obj: object, *, pool: Pool | str | None = None, timeout: float | None = 0) -> Shared:
+        """Wraps any picklable object, so that it arrives as itself with its arrays in shared memory.
+
+        An array that lives in a pool travels by reference. Any other is copied now, into `pool` or the built-in
+        pool of its device.
+        """
+        return Shared(self._session, obj, chosen_pool(self._session, pool), timeout)
+
+    @property
+    def store(self) -> Store:
+        """Named objects that outlive every client."""
+        return Store(self._session)
+
+    def queue(
+        self,
+        name: str | None = None,
+        *,
+        maxsize: int | None = None,
+        pool: Pool | str | None = None,
+        max_deliveries: int | None = None,
+    ) -> Queue:
+        """The queue of that name, which lasts until `delete()`; or a new one that lasts while it is referred to.
+
+        A setting that is omitted attaches to what exists. A new queue defaults to 8 items and 3 deliveries.
+        """
+        name = None if name is None else check_name(name, "queue")
+        return open_queue(self._session, name, maxsize, chosen_pool(self._session, pool), max_deliveries)
+
+    def topic(self, name: str | None = None, *, pool: Pool | str | None = None) -> Topic:
+        """The topic of that name, or a new nameless one."""
+        name = None if name is None else check_name(name, "topic")
+        return open_topic(self._session, name, chosen_pool(self._session, pool))
 
     def __reduce__(self) -> Any:
-        return _load_client, (self._session.identity, os.fsencode(self._session.link.address.path))
+        return _client_of, (self._session,)
 
     def __repr__(self) -> str:
         return f"<ipcmem.Client of {self.address}>"
@@ -85,10 +115,6 @@ class Client:
 def _client_of(session: Session) -> Client:
     client: Client = vars(session).setdefault("client", Client(session))
     return client
-
-
-def _load_client(identity: bytes, path: bytes) -> Client:
-    return _client_of(find(identity, path, DaemonUnavailable))
 
 
 def connect(address: "AddressLike | None" = None, *, timeout: float | None = 5) -> Client:

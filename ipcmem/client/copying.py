@@ -18,9 +18,7 @@ own_stream = functools.cache(driver.new_stream)
 
 def strided(buffer: View) -> Strided:
     device = buffer._hold.expose(buffer.readonly).device
-    return Strided(
-        buffer, buffer.ptr, buffer.shape, buffer.strides, buffer.dtype, None if device < 0 else device
-    )
+    return Strided(buffer, buffer.ptr, buffer.shape, buffer.strides, buffer.dtype, None if device < 0 else device)
 
 
 def for_kernels(buffer: View) -> Strided:
@@ -33,9 +31,7 @@ def for_kernels(buffer: View) -> Strided:
         found.device = driver.current_device()
         driver.primary_context(found.device)
         if not buffer._hold.expose(buffer.readonly).device_address:
-            raise CudaUnavailable(
-                "the driver would not pin this buffer's segment, so kernels cannot reach it"
-            )
+            raise CudaUnavailable("the driver would not pin this buffer's segment, so kernels cannot reach it")
         found.address += mapping.device_address - mapping.address
     return found
 
@@ -67,11 +63,11 @@ def _on_host(array: Strided) -> npt.NDArray[Any]:
 
 def to_host(array: Strided) -> npt.NDArray[Any]:
     result = np.empty(array.shape, array.dtype)
-    _fill_host(result, array)
+    fill_host(result, array)
     return result
 
 
-def _fill_host(target: npt.NDArray[Any], array: Strided) -> None:
+def fill_host(target: npt.NDArray[Any], array: Strided) -> None:
     if array.device is not None and array.nbytes and array.contiguous:
         _transfer(foreign.from_numpy(target).address, array.address, array.nbytes, array.device, array.stream)
     else:
@@ -84,7 +80,7 @@ def fill(buffer: View, array: Strided) -> None:
         return
     gpu = buffer._hold.expose(False).device
     if gpu < 0:
-        _fill_host(buffer.numpy(), array)
+        fill_host(buffer.numpy(), array)
         return
     if array.device not in (None, gpu) or not array.contiguous:
         array = foreign.from_numpy(to_host(array))

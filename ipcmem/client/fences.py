@@ -60,18 +60,17 @@ class Fences:
             fencer = self._narrow.get((handle, gpu))
             if fencer is None:
                 self.wide(gpu)
-                idle = next(
-                    (key for key, old in self._narrow.items() if not old.users and not old.busy), None
-                )
+                idle = next((key for key, old in self._narrow.items() if not old.users and not old.busy), None)
                 fencer = self._new_fencer(gpu) if idle is None else self._narrow.pop(idle)
                 fencer.bind(int(driver.primary_context(gpu)), handle, stream, False)
                 self._narrow[handle, gpu] = fencer
             hold.use_fencer(fencer)
 
-    def finish(self, hold: core.Hold) -> None:
-        """Waits for this process's own GPU work on a buffer."""
+    def finish(self, hold: core.Hold, quietly: bool = False) -> None:
+        """Waits for this process's own GPU work on a buffer. With `quietly`, its failure will do as an end."""
         if fencer := hold.fencer():
-            self._holder.wait_for_fence(fencer.fence(), math.inf)
+            with contextlib.suppress(*[IpcMemError] * quietly):
+                self._holder.wait_for_fence(fencer.fence(), math.inf)
 
     def tend(self) -> bool:
         """The background thread's round. Returns whether anything is still pending."""
@@ -83,7 +82,7 @@ class Fences:
         elif now - self._last_capture >= _QUIET_SECONDS:
             for fencer in busy:
                 self._tend(fencer, now)
-        return bool(busy)
+        return bool(busy or self._holder.draining)
 
     def _tend(self, fencer: core.Fencer, now: float) -> None:
         reached, since = self._progress.get(fencer, (-1, now))
@@ -97,9 +96,7 @@ class Fences:
             self._progress[fencer] = fencer.reached, now
             error = self._device_error()
         if error and not fencer.broken:
-            log.error(
-                "this process's GPU work failed with CUDA error %d, so its buffers arrive incomplete", error
-            )
+            log.error("this process's GPU work failed with CUDA error %d, so its buffers arrive incomplete", error)
         if error or fencer.broken:
             fencer.fail(_await_contexts)
 
@@ -168,6 +165,7 @@ def _await_sent() -> None:
             if fencer.last_sent:
                 with contextlib.suppress(IpcMemError):
                     holder.wait_for_fence(fencer.last_sent, math.inf)
+        holder.collect()
 
 
 def _finish_before_exit() -> None:
@@ -178,6 +176,4 @@ def _finish_before_exit() -> None:
         util.Finalize(None, _await_sent, exitpriority=-100)
 
     register()
-    util.register_after_fork(
-        _await_sent, register
-    )  # a spawned child clears its hooks after loading its arguments
+    util.register_after_fork(_await_sent, register)  # a spawned child clears its hooks after loading its arguments

@@ -36,9 +36,7 @@ class AllocationHandle:
             grant.pool.uuid,
             grant.pool.device,
         )
-        self.segment_size = (
-            int.from_bytes(grant.descriptor, "big") if self.backing == "virtual" else grant.size
-        )
+        self.segment_size = int.from_bytes(grant.descriptor, "big") if self.backing == "virtual" else grant.size
         self.ipc_descriptor = mempool.ipc_descriptor(grant) if self.backing == "mempool" else None
         self._fence_own_mapping()
 

@@ -21,6 +21,7 @@ T = TypeVar("T")
 
 _REACH_SECONDS = 10.0
 _IDLE_SOCKETS = 4
+_NOTICE = protocol.Unmap | protocol.Adopted
 
 
 class NoDaemon(DaemonUnavailable):
@@ -128,8 +129,7 @@ class Link:
             os.close(pidfd)
 
     def notice(self, until: float = math.inf) -> protocol.Unmap | protocol.Adopted:
-        notice: protocol.Unmap | protocol.Adopted
-        notice, _ = self._receive(self.connection, protocol.Unmap | protocol.Adopted, until)
+        notice: protocol.Unmap | protocol.Adopted = self._receive(self.connection, _NOTICE, until)[0]
         return notice
 
     def tell(self, message: protocol.Message) -> None:
@@ -198,9 +198,7 @@ class Link:
                 if self.has_ended():
                     raise self._gone() from None
                 if time.monotonic() > until and not os.path.exists(self.address.path):
-                    raise DaemonUnavailable(
-                        f"the daemon's socket {self.address.path} has been removed"
-                    ) from None
+                    raise DaemonUnavailable(f"the daemon's socket {self.address.path} has been removed") from None
                 dealer.poll(50, zmq.POLLOUT)
         # ZeroMQ says nothing when its peer dies; the standing connection does.
         while not dealer.poll(50):

@@ -1,7 +1,6 @@
 """A source of buffers."""
 
 import functools
-import os
 import time
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any, NoReturn
@@ -9,9 +8,10 @@ from uuid import UUID
 
 from ipcmem import driver, protocol
 from ipcmem.client import copying
-from ipcmem.client.session import Session, find
-from ipcmem.errors import CudaUnavailable, DaemonUnavailable, PoolExhausted
+from ipcmem.client.session import Session
+from ipcmem.errors import CudaUnavailable, NeverFits, PoolExhausted
 from ipcmem.ledger import core
+from ipcmem.settings import check_name, is_built_in
 from ipcmem.sizes import format_size
 
 if TYPE_CHECKING:
@@ -78,6 +78,16 @@ class Pool(core.Allocator):
         copying.fill(buffer, source)
         return buffer
 
+    def memory_resource(self) -> Any:
+        """A cuda.core MemoryResource that allocates here. `ipcmem.buffer_of` makes its buffers travel."""
+        return self._resource
+
+    @functools.cached_property
+    def _resource(self) -> Any:
+        from ipcmem.interop.resource import PoolResource
+
+        return PoolResource(self)
+
     def stats(self) -> protocol.PoolStats:
         self._session.collect()
         return self._session.link.call(protocol.GetStats(self._info.id))
@@ -96,7 +106,7 @@ class Pool(core.Allocator):
             why = f'the "mempool" backing cannot share a buffer over {limit}. Use the default backing.'
         else:
             why = f"its whole capacity is {limit}. Register a larger pool."
-        raise PoolExhausted(f'cannot allocate {format_size(size)} from "{self.name}": {why}')
+        raise NeverFits(f'cannot allocate {format_size(size)} from "{self.name}": {why}')
 
     def _make_room(self, size: int, timeout: float | None) -> core.Hold:
         session, until = self._session, core.deadline(timeout)
@@ -119,7 +129,7 @@ class Pool(core.Allocator):
                 return hold
 
     def __reduce__(self) -> Any:
-        return _load_pool, (self._session.identity, os.fsencode(self._session.link.address.path), self._info)
+        return pool_for, (self._session, self._info)
 
     def __repr__(self) -> str:
         return f"<ipcmem.Pool {self.name!r}: {self.kind}, {format_size(self.capacity)}, {self.uuid}>"
@@ -135,5 +145,27 @@ def pool_by_id(session: Session, pool_id: int) -> Pool:
     return session.pools.get(pool_id) or pool_for(session, session.link.call(protocol.FindPool(pool_id)))
 
 
-def _load_pool(identity: bytes, path: bytes, info: protocol.PoolInfo) -> Pool:
-    return pool_for(find(identity, path, DaemonUnavailable), info)
+def named_pool(session: Session, name: str) -> Pool:
+    """Asks the daemon, except for a built-in pool that this process has met before. A GPU is named by its UUID."""
+    pool: Pool | None = session.pools.get(name)
+    if pool is None:
+        pool = pool_for(session, session.link.call(protocol.FindPool(name)))
+        if is_built_in(name):
+            session.pools[name] = pool
+    return pool
+
+
+def find_pool(session: Session, key: object) -> Pool:
+    name = str(key) if isinstance(key, UUID) else check_name(key, "pool")
+    if name.startswith("cuda") and is_built_in(name):
+        name = f"cuda:{driver.uuid_of(name)}"
+    return named_pool(session, name)
+
+
+def chosen_pool(session: Session, pool: object) -> Pool | None:
+    """What a `pool=` argument names."""
+    if not isinstance(pool, Pool):
+        return None if pool is None else find_pool(session, pool)
+    if pool._session is not session:
+        raise ValueError(f"{pool!r} belongs to another daemon")
+    return pool

@@ -18,8 +18,9 @@ log = logging.getLogger("ipcmem")
 class Mapped(core.Mapping):
     def __init__(self, region: Region, grant: protocol.SegmentGrant, readonly: bool) -> None:
         on_gpu = region.gpu if grant.pool.kind == "device" else None
-        super().__init__(region.address, grant.size, -1 if on_gpu is None else on_gpu, region.gpu is not None)
-        self.region, self.kind, self.readonly = region, grant.pool.kind, readonly
+        device, protected = -1 if on_gpu is None else on_gpu, readonly and BACKINGS[grant.pool.backing].maps_readonly
+        super().__init__(region.address, grant.size, device, region.gpu is not None, protected)
+        self.region, self.kind = region, grant.pool.kind
         self.pinned_on = 0
         self.pinnable = self.kind == "pinned" and region.gpu is None
 
@@ -78,9 +79,7 @@ class Segments:
                 mapped.pinned_on = driver.current_device()
                 self._fences.wide(mapped.pinned_on)
                 try:
-                    mapped.device_address = memfd.pin(
-                        mapped.address, mapped.size, mapped.pinned_on, mapped.readonly
-                    )
+                    mapped.device_address = memfd.pin(mapped.address, mapped.size, mapped.pinned_on, mapped.readonly)
                 except IpcMemError as error:
                     log.warning("cannot pin a segment, so copies from it will be slow: %s", error)
                 mapped.pinnable = False

@@ -5,6 +5,7 @@ import os
 import select
 import threading
 import time
+from collections.abc import Callable
 from typing import Any
 
 from ipcmem import protocol
@@ -24,12 +25,12 @@ class Session(core.Holder):
     def __init__(self, link: Link) -> None:
         super().__init__(link.ledger_fd, link.welcome.identity, os.fsencode(link.address.path))
         self.add_pages(link.welcome.pages)
-        self.pools: dict[int, Any] = {}
+        self.pools: dict[int | str, Any] = {}  # by id, and the built-in ones by name too
         self.attach(link)
 
     def attach(self, link: Link) -> None:
         """Sets up all that a forked child cannot take over from its parent."""
-        self.link = link
+        self.link, self.taker = link, link.welcome.number + 1
         self.fences = Fences(self, link)
         self.segments = Segments(self, link, self.fences)
         self.doorbell = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
@@ -40,6 +41,9 @@ class Session(core.Holder):
         if doorbell >= 0:
             os.close(doorbell)
         self.link.close()
+
+    def __reduce__(self) -> Any:
+        return find, (self.identity, os.fsencode(self.link.address.path), DaemonUnavailable)
 
     # What the native core calls
 
@@ -113,15 +117,15 @@ def find(identity: bytes, path: bytes, missing: type[IpcMemError] = StaleBuffer)
     if identity in core.holders:
         return core.holders[identity]  # type: ignore[no-any-return]
     refusal: IpcMemError | None = None
-    for place in (lambda: Address(os.fsdecode(path)), lambda: Address.given(None), Address.per_user):
+    places: list[Callable[[], Address | None]]
+    places = [lambda: Address(os.fsdecode(path)), lambda: Address.given(None), Address.per_user]
+    for place in places:
         try:
             address = place()
             if address is None:
                 continue
             # Ask first, so as not to become a client of every daemon on the way.
-            with contextlib.closing(
-                Link(address, time.monotonic() + _FIND_SECONDS, protocol.Hello())
-            ) as link:
+            with contextlib.closing(Link(address, time.monotonic() + _FIND_SECONDS, protocol.Hello())) as link:
                 if link.welcome.identity != identity:
                     continue
             session = open_session(address, time.monotonic() + _FIND_SECONDS)

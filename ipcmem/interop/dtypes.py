@@ -47,9 +47,7 @@ def resolve(spec: Any) -> tuple[DType, str | DType, tuple[int, ...] | None]:
     except (TypeError, ValueError, SyntaxError) as error:
         raise TypeError(f'dtype {spec!r} is not understood: name it like "float32" ({error})') from None
     if dtype.hasobject:
-        raise TypeError(
-            f"dtype {dtype} holds pointers to Python objects, which another process cannot follow"
-        )
+        raise TypeError(f"dtype {dtype} holds pointers to Python objects, which another process cannot follow")
     if not dtype.itemsize:
         raise TypeError(f'dtype {spec!r} has no size: give it one, like "S16"')
     wire: str | DType = dtype
@@ -59,6 +57,14 @@ def resolve(spec: Any) -> tuple[DType, str | DType, tuple[int, ...] | None]:
         elif np.dtype(dtype.str) == dtype and dtype.type.__module__ == "numpy":
             wire = dtype.str
     return dtype, wire, dtype.shape or None
+
+
+@functools.cache
+def of_torch(dtype: Any) -> DType | None:
+    try:
+        return resolve(dtype)[0]
+    except TypeError:
+        return None
 
 
 @functools.cache

@@ -46,9 +46,7 @@ class Strided:
     @property
     def contiguous(self) -> bool:
         packed = packed_strides(self.shape, self.dtype.itemsize)
-        return all(
-            extent <= 1 or a == b for extent, a, b in zip(self.shape, self.strides, packed, strict=True)
-        )
+        return all(extent <= 1 or a == b for extent, a, b in zip(self.shape, self.strides, packed, strict=True))
 
     def bounds(self) -> tuple[int, int]:
         """The addresses of its first byte and of the one after its last."""
@@ -80,12 +78,18 @@ def from_numpy(array: npt.NDArray[Any]) -> Strided:
     return Strided(array, array.__array_interface__["data"][0], array.shape, array.strides, array.dtype)
 
 
+def is_plain_tensor(tensor: Any) -> bool:
+    """Whether it is a strided array, of a type that numpy has, in memory that we can reach."""
+    if tensor.layout is not sys.modules["torch"].strided or tensor.is_quantized or tensor.is_nested:
+        return False
+    return bool(tensor.is_cpu or tensor.is_cuda) and dtypes.of_torch(tensor.dtype) is not None
+
+
 def from_torch(tensor: Any) -> Strided:
-    torch = sys.modules["torch"]
-    if tensor.layout is not torch.strided or tensor.is_quantized or not (tensor.is_cpu or tensor.is_cuda):
+    torch, dtype = sys.modules["torch"], dtypes.of_torch(tensor.dtype)
+    if dtype is None or not is_plain_tensor(tensor):
         raise TypeError(f"cannot copy a {tensor.layout} {tensor.dtype} tensor on {tensor.device}")
     tensor = tensor.resolve_conj().resolve_neg()
-    dtype = dtypes.resolve(tensor.dtype)[0]
     strides = tuple(stride * dtype.itemsize for stride in tensor.stride())
     found = Strided(tensor, tensor.data_ptr(), tuple(tensor.shape), strides, dtype)
     if tensor.is_cuda:
@@ -160,6 +164,9 @@ def compacted(array: Strided) -> Strided:
     """The same elements in C order, if the array's own library can gather them on the GPU."""
     if array.device is None or array.contiguous:
         return array
+    if array.stream is not None:  # the library gathers on this thread's stream, which may be another
+        with driver.context(array.device):
+            driver.call("cuStreamSynchronize", array.stream)
     if is_instance(array.owner, "torch", "Tensor"):
         return from_torch(array.owner.detach().contiguous())
     if is_instance(array.owner, "cupy", "ndarray"):

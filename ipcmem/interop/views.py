@@ -19,11 +19,6 @@ def _library(name: str) -> Any:
         raise ModuleNotFoundError(f"this view needs {name}, which is not installed", name=name) from error
 
 
-def dlpack_device(device: int) -> tuple[int, int]:
-    # Pinned memory goes as CPU memory: torch and CuPy refuse kDLCUDAHost, and torch sees the pinning anyway.
-    return (CPU, 0) if device < 0 else (CUDA, device)
-
-
 @functools.cache
 def _torch_recipe(dtype: DType) -> tuple[Any, int, Any]:
     """torch's importer, the DLPack code to give it, and the dtype to view the result as, if any."""
@@ -38,13 +33,18 @@ def _torch_recipe(dtype: DType) -> tuple[Any, int, Any]:
 
 def to_torch(buffer: View) -> Any:
     importer, code, dtype = _torch_recipe(buffer.dtype)
-    if not buffer._contiguous and any(
-        n > 1 and s < 0 for n, s in zip(buffer.shape, buffer.strides, strict=True)
-    ):
+    if not buffer._contiguous and any(n > 1 and s < 0 for n, s in zip(buffer.shape, buffer.strides, strict=True)):
         raise ValueError(f"torch cannot view negative strides {buffer.strides}: copy the buffer first")
-    device = dlpack_device(buffer._hold.expose(buffer.readonly).device)
-    tensor = importer(capsule.pack(buffer, buffer.ptr, device, code))
+    gpu = buffer._hold.expose(buffer.readonly).device
+    tensor = importer(capsule.pack(buffer, buffer.ptr, (CPU, 0) if gpu < 0 else (CUDA, gpu), code))
     return tensor if dtype is None else tensor.view(dtype)
+
+
+def numpy_to_torch(array: Any) -> Any:
+    torch = _library("torch")
+    if not dtypes.is_extra(array.dtype):
+        return torch.from_numpy(array)
+    return torch.from_numpy(array.view(f"i{array.itemsize}")).view(getattr(torch, array.dtype.name))
 
 
 def to_cupy(array: Strided) -> Any:

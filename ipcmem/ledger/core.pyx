@@ -8,25 +8,27 @@ reference back. The GIL guards the private state, so nothing here takes a lock.
 cimport cython
 cimport numpy as cnp
 from cpython.buffer cimport PyObject_GetBuffer
+from cpython.bytearray cimport PyByteArray_FromStringAndSize
 from cpython.bytes cimport PyBytes_AS_STRING, PyBytes_FromStringAndSize
 from cpython.exc cimport PyErr_CheckSignals
 from cpython.ref cimport Py_INCREF, Py_XDECREF, PyObject
 from libc.stdint cimport uintptr_t
 from libc.stdlib cimport free, malloc, realloc
-from libc.string cimport memcmp, memcpy
+from libc.string cimport memcmp, memcpy, memset
 from posix.mman cimport munmap
 from posix.time cimport nanosleep, timespec
 from posix.unistd cimport write
 
 from ipcmem.ledger.layout cimport *
 from ipcmem.ledger.mapping cimport map_sparse
+from ipcmem.ledger.queue_steps cimport *
 from ipcmem.ledger.steps cimport *
 
 import copy
 import operator
 import sys
 
-from ipcmem.errors import CudaUnavailable, DaemonUnavailable, IncompleteBuffer, StaleBuffer
+from ipcmem.errors import CudaUnavailable, DaemonUnavailable, IncompleteBuffer, ShutDown, StaleBuffer
 
 cnp.import_array()
 
@@ -52,3 +54,7 @@ include "fork.pxi"
 include "view.pxi"
 include "tickets.pxi"
 include "allocator.pxi"
+include "parcel.pxi"
+include "message.pxi"
+include "channel.pxi"
+include "topic.pxi"

@@ -118,7 +118,8 @@ cdef let_go(Hold hold, error):
 
 cdef start_afresh(Holder holder):
     holder.spare_count = holder.ticket_count = holder.record_count = holder.draining = 0
-    holder.fencer, holder.fencers = None, []
+    holder.incarnation += 1
+    holder.fencer, holder.fencers, holder.claims = None, [], []
     for key, mapping in list(holder.mappings.items()):
         mapping.device_address, mapping.pinnable = 0, mapping.pinnable and not cuda_lost
         if mapping.needs_cuda:

@@ -49,6 +49,7 @@ cdef class Hold:
     cdef Span spans[2]
     cdef readonly Fencer narrow
     cdef public bint mapped_by_user
+    cdef Message* message  # if the block is one, and this process has it mapped
 
     def __dealloc__(self):
         self.forget_addresses()
@@ -58,7 +59,11 @@ cdef class Hold:
             return
         self.holder.unlink(&self.ref)
         cdef Fencer fencer = self.fencer()
-        if fencer is None:
+        if self.message:
+            subtract_message(self.holder.t, self.ref.block, self.ref.generation, self.message)
+            erase_record(self.holder.t, self.ref.record)
+            self.holder.return_record(self.ref.record)
+        elif fencer is None:
             drop(self.holder.t, self.ref.record, self.ref.block, self.ref.generation)
             self.holder.return_record(self.ref.record)
         elif not Py_IsFinalizing():  # CUDA may be half shut down; the daemon reaps the record
@@ -149,21 +154,24 @@ cdef class Hold:
         outcomes = [outcome_of(self.holder.t, fence) for fence in self.fences]
         return FAILED in outcomes or PENDING not in outcomes
 
+    cpdef bint is_mapped(self, bint readonly):
+        return self.error is not None or 2 * <uint64_t>self.block().segment + readonly in self.holder.mappings
+
     # Every access to the bytes comes through here.
-    cpdef Mapping expose(self, bint readonly):
+    cpdef Mapping expose(self, bint readonly, bint indexed=True):
         if not self.complete:
             self.wait(1e300)
         cdef Mapping mapping = self.protected if readonly else self.writable
         if mapping is None:
             mapping = self.holder.mapping(self.block().segment, readonly)
-            self.remember(mapping, readonly)
+            self.remember(mapping, readonly, indexed)
         if mapping.pinnable and find_contexts():
             self.holder._pin(mapping)
         return mapping
 
-    cdef int remember(self, Mapping mapping, bint readonly) except -1:
+    cdef int remember(self, Mapping mapping, bint readonly, bint indexed) except -1:
         cdef Span* span = &self.spans[readonly]
-        if not span.hold:
+        if indexed and not span.hold:
             span.start = mapping.address + self.block().offset
             span.end = span.start + min(size_of(self.block().key), mapping.size - self.block().offset)
             if not tsearch(span, &spans, compare_spans):
@@ -190,4 +198,19 @@ cpdef tuple locate(uintptr_t address):
         return None
     cdef Span* span = node[0]
     cdef Hold hold = <Hold>span.hold
-    return hold, address - span.start, span == &hold.spans[1]
+    cdef bint readonly = span == &hold.spans[1] and hold.protected.readonly
+    cdef uintptr_t offset = address - span.start
+    if hold.narrow is not None and has_rival(hold):
+        hold = hold.holder.acquire(hold.ref.block, hold.ref.generation)
+        hold.expose(readonly)
+    return hold, offset, readonly
+
+
+# An address does not tell which hold it came from. If they name different streams, only a wide fence is safe.
+cdef bint has_rival(Hold hold) noexcept:
+    cdef Ref* ref = hold.holder.refs.after
+    while ref != &hold.holder.refs:
+        if ref.block == hold.ref.block and (<Hold>ref.hold).narrow is not hold.narrow:
+            return True
+        ref = ref.after
+    return False

@@ -21,11 +21,13 @@ cdef class Mapping:
     cdef readonly size_t size
     cdef readonly int device  # the GPU that the bytes are on, or -1 for the host
     cdef readonly bint needs_cuda
+    cdef readonly bint readonly
     cdef public uintptr_t device_address  # where kernels find the bytes; 0 until CUDA knows them
     cdef public bint pinnable  # to be registered as soon as this process uses CUDA
 
-    def __init__(self, uintptr_t address, size_t size, int device, bint needs_cuda):
+    def __init__(self, uintptr_t address, size_t size, int device, bint needs_cuda, bint readonly):
         self.address, self.size, self.device, self.needs_cuda = address, size, device, needs_cuda
+        self.readonly = readonly
 
 
 cdef class Holder:
@@ -40,7 +42,10 @@ cdef class Holder:
     cdef public bint dead
     cdef public int doorbell  # an eventfd that wakes the background thread
     cdef public bint dozing  # that thread waits with no timeout
-    cdef readonly size_t draining
+    cdef readonly size_t draining  # releases and claims that wait for a fence
+    cdef list claims
+    cdef public uint64_t taker  # this client's number plus one
+    cdef readonly uint64_t incarnation  # goes up in a forked child
     cdef Ref refs  # the head of a ring
     cdef readonly size_t ref_count
     cdef uint32_t* spare  # erased records
@@ -50,7 +55,7 @@ cdef class Holder:
 
     def __cinit__(self):
         self.refs.before = self.refs.after = &self.refs
-        self.mappings, self.fencers, self.doorbell = {}, [], -1
+        self.mappings, self.fencers, self.claims, self.doorbell = {}, [], [], -1
 
     def __init__(self, int ledger_fd, bytes identity, bytes path):
         if len(identity) != 16 or self.t:
@@ -170,10 +175,12 @@ cdef class Holder:
 
     # Fences
 
-    cpdef void collect(self) noexcept:
-        """Drops the references whose release fence has passed."""
+    cpdef collect(self):
+        """Drops the references, and acknowledges the claims, whose fence has passed."""
         for fencer in self.fencers:
             (<Fencer>fencer).collect()
+        if self.claims:
+            collect_claims(self)
 
     cdef void rouse(self) noexcept:
         cdef uint64_t one = 1

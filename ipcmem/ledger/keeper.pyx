@@ -3,11 +3,16 @@
 Clients can write anything into the ledger, so every index read from it is masked or checked before use.
 """
 
+cimport cython
+from libc.stdint cimport uintptr_t
 from posix.mman cimport munmap
 
 from ipcmem.ledger.layout cimport *
 from ipcmem.ledger.mapping cimport map_sparse
+from ipcmem.ledger.queue_steps cimport *
 from ipcmem.ledger.steps cimport *
+
+include "containers.pxi"
 
 LEDGER_BYTES = sizeof(Tables)
 MAX_SHELVES = SHELVES
@@ -33,12 +38,17 @@ cdef class Keeper:
     cdef uint32_t* visits  # per block, the last pass that met it
     cdef uint32_t visit
     cdef uint32_t shelves_used
+    cdef dict named  # by block: how many of the daemon's names it has
+    cdef Containers containers
+    cdef uint32_t message_pool
 
     def __cinit__(self, int fd):
         self.t = <Tables*>map_sparse(fd, sizeof(Tables))
         self.carved = <uint64_t*>map_sparse(-1, SHELVES * sizeof(uint64_t))
         self.keys = <uint32_t*>map_sparse(-1, SHELVES * sizeof(uint32_t))
         self.visits = <uint32_t*>map_sparse(-1, BLOCKS * sizeof(uint32_t))
+        self.named, self.containers = {}, Containers()
+        self.containers.t, self.containers.segments = self.t, {}
 
     def __dealloc__(self):
         if self.t:
@@ -117,7 +127,7 @@ cdef class Keeper:
         cdef bint tickets = False
         for record in range(page * PAGE_RECORDS, (page + 1) * PAGE_RECORDS):
             kind = kind_of(load(&self.t.records[record]))
-            if kind == TICKET:
+            if kind == TICKET and not load(&self.t.stamps[record]) & 1:
                 tickets = True
             elif kind != ERASED:
                 erase_record(self.t, record)
@@ -142,7 +152,7 @@ cdef class Keeper:
         return tickets
 
     cdef double age(self, uint32_t record) noexcept:
-        return max(0, <double>coarse_milliseconds() - <double>load(&self.t.stamps[record])) / 1000
+        return max(0, <double>coarse_milliseconds() - <double>(load(&self.t.stamps[record]) >> 1)) / 1000
 
     def tally(self, pages, uint32_t kind):
         """Per pool id, for the records of one kind: their number, their blocks' bytes, the oldest's age."""
@@ -169,6 +179,114 @@ cdef class Keeper:
                     total[2] = max(<double>total[2], self.age(record))
         return totals
 
+    # Names
+
+    def add_name(self, uint32_t block, uint64_t generation):
+        """Takes a reference for the daemon itself. Returns False if the block has moved on."""
+        if block >= BLOCKS or not self.exists(block) or not add_one(self.t, block, generation):
+            return False
+        self.named[block] = self.named.get(block, 0) + 1
+        wake(&self.t.names)
+        return True
+
+    def remove_name(self, uint32_t block, uint64_t generation):
+        self.named[block] -= 1
+        if not self.named[block]:
+            del self.named[block]
+        subtract_one(self.t, block, generation)
+        wake(&self.t.names)
+
+    # Messages and queues
+
+    def add_message_segment(self, uint32_t pool_id, uint32_t segment, uintptr_t address, size_t size):
+        self.message_pool = pool_id
+        self.containers.segments[segment] = address, size
+
+    def remove_message_segment(self, uint32_t segment):
+        self.containers.segments.pop(segment, None)
+
+    cdef list live_containers(self):
+        cdef uint32_t shelf, index
+        cdef list found = []
+        for shelf in range(self.shelves_used if self.message_pool else 0):
+            if self.keys[shelf] >> 8 == self.message_pool:
+                for index in range(shelf * 64, shelf * 64 + 64):
+                    if self.exists(index) and is_live(load(&self.t.blocks[index].word)):
+                        found.append(index)
+        return found
+
+    # Before writing to a queue, count ourselves in, so that its block cannot become something else.
+    cdef Queue* enter_queue(self, uint32_t index, uint64_t generation, uint64_t kind) except? NULL:
+        if not self.exists(index) or not add_one(self.t, index, generation):
+            return NULL
+        cdef Queue* queue = <Queue*>self.containers.find(index, self.keys[index >> 6], kind)
+        if not queue:
+            subtract_one(self.t, index, generation)
+        return queue
+
+    def reap_taker(self, uint32_t number):
+        """Returns a dead client's claims to their queues. By queue, how many items that dropped."""
+        cdef uint32_t index
+        cdef uint64_t generation
+        cdef Queue* queue
+        dropped = {}
+        for index in self.live_containers():
+            generation = self.generation(index)
+            if load(&self.t.blocks[index].tag) & 3 == QUEUE and (queue := self.enter_queue(index, generation, QUEUE)):
+                if count := reap_queue(self.t, queue, checked_size(queue, self.keys[index >> 6]), number + 1):
+                    dropped[index] = count
+                subtract_one(self.t, index, generation)
+        return dropped
+
+    def delete_channel(self, uint32_t index, uint64_t generation, bint topic):
+        cdef Queue* queue = self.enter_queue(index & BLOCK_MASK, generation, TOPIC if topic else QUEUE)
+        if queue:
+            delete_queue(self.t, queue, 0 if topic else checked_size(queue, self.keys[index >> 6]))
+            subtract_one(self.t, index, generation)
+
+    def channels(self):
+        """By block: a queue's size, its waiting, claimed and dropped items, and whether it is closed."""
+        cdef uint32_t index
+        cdef uint64_t i, cell, size, waiting, claimed
+        cdef Queue* queue
+        found = {}
+        for index in self.live_containers():
+            if queue := <Queue*>self.containers.find(index, self.keys[index >> 6], QUEUE):
+                size, waiting, claimed = checked_size(queue, self.keys[index >> 6]), 0, 0
+                for i in range(size):
+                    cell = load(&cells_of(queue)[i])
+                    waiting += is_waiting(cell)
+                    claimed += cell & FILLED != 0 and not is_waiting(cell)
+                if load(&queue.state) != DELETED:
+                    found[index] = size, waiting, claimed, load(&queue.dropped), load(&queue.state) != OPEN
+        return found
+
+    def subscribers(self, uint32_t index):
+        """The blocks of a topic's subscribers' queues."""
+        cdef Queue* topic = <Queue*>self.containers.find(index, self.keys[index >> 6], TOPIC)
+        cdef uint64_t i, cell
+        found = []
+        for i in range(checked_size(topic, self.keys[index >> 6]) if topic else 0):
+            cell = load(&cells_of(topic)[i])
+            if cell and self.generation(cell & BLOCK_MASK) == cell >> KIND_SHIFT:
+                found.append(cell & BLOCK_MASK)
+        return found
+
+    def listed(self):
+        """By block, for every message: the pool id and the size of each block that it lists."""
+        cdef uint32_t index, block
+        cdef uint64_t i
+        cdef Message* message
+        found = {}
+        for index in self.live_containers():
+            if message := <Message*>self.containers.find(index, self.keys[index >> 6], MESSAGE):
+                found[index] = blocks = []
+                for i in range(checked_list(message, self.keys[index >> 6])):
+                    block = load(&entries_of(message)[i].index) & BLOCK_MASK
+                    if self.exists(block):
+                        blocks.append((self.keys[block >> 6] >> 8, size_of(self.keys[block >> 6])))
+        return found
+
     # Fences
 
     def close_counter(self, uint32_t index):
@@ -192,13 +310,20 @@ cdef class Keeper:
         A first look picks the suspects, so that busy blocks are not written to. They are marked, everything
         is read again, and those still marked and still unnamed go: any new reference clears the mark.
         """
-        self.visit_named(pages)
-        cdef list suspects = self.mark_unvisited()
-        if not suspects:
-            return 0
-        self.visit_named(pages)
-        return self.free_marked(suspects)
+        cdef uint64_t freed, total = 0
+        for _ in range(16):  # a freed queue leaves its messages unnamed, and they their buffers
+            self.visit_named(pages)
+            suspects = self.mark_unvisited()
+            if not suspects:
+                break
+            self.visit_named(pages)
+            freed = self.free_marked(suspects)
+            total += freed
+            if not freed or not self.message_pool:
+                break
+        return total
 
+    # Records before cells: a message is put into its cell before its writer's record goes.
     cdef visit_named(self, list pages):
         cdef uint32_t page, record
         cdef uint64_t word
@@ -208,6 +333,21 @@ cdef class Keeper:
                 word = load(&self.t.records[record])
                 if kind_of(word) != ERASED:
                     self.visits[word & BLOCK_MASK] = self.visit
+        for block in self.named:
+            self.visits[<uint32_t>block] = self.visit
+        for block in self.live_containers():
+            self.visit_contents(block, self.keys[<uint32_t>block >> 6])
+
+    cdef visit_contents(self, uint32_t index, uint32_t key):
+        cdef uint64_t i, cell
+        cdef Queue* queue = <Queue*>self.containers.find(index, key, QUEUE)
+        cdef Message* message = NULL if queue else <Message*>self.containers.find(index, key, MESSAGE)
+        for i in range(checked_size(queue, key) if queue else 0):
+            cell = load(&cells_of(queue)[i])
+            if cell & FILLED:
+                self.visits[message_of(cell)] = self.visit
+        for i in range(checked_list(message, key) if message else 0):
+            self.visits[load(&entries_of(message)[i].index) & BLOCK_MASK] = self.visit
 
     cdef list mark_unvisited(self):
         cdef uint32_t index

@@ -79,10 +79,11 @@ cdef struct Hints:
 cdef struct Tables:
     Counter counters[COUNTERS]  # first, so that a counter's offset in the file is easy to tell
     Signal room[POOL_SLOTS]
+    Signal names
     uint64_t shelves[SHELVES]
     Block blocks[BLOCKS]
     uint64_t records[RECORDS]
-    uint64_t stamps[RECORDS]  # when each ticket was written
+    uint64_t stamps[RECORDS]  # per ticket: {milliseconds when it was written, whether it dies with its sender}
     Hints hints[POOL_SLOTS * CLASSES]
 
 
@@ -117,3 +118,65 @@ cdef inline uint64_t size_of(uint32_t key) noexcept nogil:
     if size_class < 8:
         return (size_class + 1) * ALIGNMENT
     return (9 + size_class % 8) << (8 + size_class // 8)
+
+
+# Messages, queues and topics are blocks of the daemon's own host pool. A block's tag says which it is:
+# {generation, type: 2}, written once its header is in place and void when the generation ends.
+
+cdef enum:
+    MESSAGE = 1
+    QUEUE = 2
+    TOPIC = 3
+
+    OPEN = 0
+    CLOSED = 1  # takes no more items
+    DELETED = 2  # and has given up those that it had
+
+    # A queue's cell is {sequence: 29, message: 22, filled: 1, taker: 12}, where the taker is a client's number
+    # plus one. With a taker and no message, it is reserved.
+    EMPTY = 0
+    SEALED = 0xFFF
+    TAKER_MASK = 0xFFF
+    FILLED = 0x1000
+    MESSAGE_SHIFT = 13
+    SEQUENCE_SHIFT = 35
+
+cdef struct Entry:
+    uint64_t index  # a listed block, or the place in that list of the block that a fence belongs to
+    uint64_t value  # its generation, or the fence
+
+# Then the listed blocks, the fences, the table of parts, and the object's pickle.
+cdef struct Message:
+    uint64_t listed
+    uint32_t fence_count
+    uint32_t table_size
+    uint64_t body_size
+    uint64_t padding
+
+# Then `size` cells, and as many words {sequence: 29, deliveries: 35} beside them.
+# A topic is the same header, and its cells name its subscribers' queues: {generation, block}.
+cdef struct Queue:
+    uint64_t size
+    uint64_t state
+    uint64_t max_deliveries
+    uint64_t subscriber  # the taker whose death deletes this queue, or 0
+    uint64_t drop_oldest
+    uint64_t dropped
+    uint64_t padding[2]
+    uint64_t sequence  # of a topic: how many of its cells have ever been used
+    uint64_t more_padding[7]
+    Signal items
+    Signal room
+
+
+cdef inline Entry* entries_of(Message* message) noexcept nogil:
+    return <Entry*>(message + 1)
+
+cdef inline uint64_t* cells_of(Queue* queue) noexcept nogil:
+    return <uint64_t*>(queue + 1)
+
+cdef inline uint32_t message_of(uint64_t cell) noexcept nogil:
+    return (cell >> MESSAGE_SHIFT) & BLOCK_MASK
+
+cdef inline bint is_waiting(uint64_t cell) noexcept nogil:
+    return cell & (FILLED | TAKER_MASK) == FILLED

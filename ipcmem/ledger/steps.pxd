@@ -113,18 +113,19 @@ cdef inline void announce_free(Tables* t, uint32_t block, uint32_t key) noexcept
     set_hint(t, block, key)
     wake(&t.room[(key >> 8) & 0xFF])
 
-# Read the key first: once the count is 0 the daemon may carve the block anew.
-cdef inline void subtract_one(Tables* t, uint32_t block, uint64_t generation) noexcept nogil:
+# Read the key first: once the count is 0 the daemon may carve the block anew. Returns whether it is 0.
+cdef inline bint subtract_one(Tables* t, uint32_t block, uint64_t generation) noexcept nogil:
     cdef uint64_t word
     cdef uint32_t key = load32(&t.blocks[block].key)
     while True:
         word = load(&t.blocks[block].word)
         if generation_of(word) != generation or not is_live(word):
-            return
+            return False
         if cas(&t.blocks[block].word, word, (word & ~(<uint64_t>MARK)) - 1):
             break
     if count_of(word) == 1:
         announce_free(t, block, key)
+    return count_of(word) == 1
 
 # The record, then the count. Returns the record's word, or 0 if the block has moved on.
 cdef inline uint64_t acquire(

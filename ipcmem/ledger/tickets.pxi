@@ -10,7 +10,7 @@ cdef struct Ticket:
 cdef Holder last_holder = None  # spares the usual case a lookup
 
 
-cdef write_ticket(Hold hold):
+cdef write_ticket(Hold hold, bint transient):
     if hold.error is not None:
         return copy.copy(hold.error)  # it travels on, and is raised where the bytes are wanted
     cdef Holder holder = hold.holder
@@ -28,7 +28,7 @@ cdef write_ticket(Hold hold):
     ticket.record = holder.take_record()
     holder.tickets[holder.ticket_count] = ticket.record
     holder.ticket_count += 1
-    publish(&holder.t.stamps[ticket.record], coarse_milliseconds())
+    publish(&holder.t.stamps[ticket.record], coarse_milliseconds() << 1 | transient)
     ticket.word = acquire(holder.t, ticket.record, TICKET, hold.ref.block, hold.ref.generation)
     if not ticket.word:
         raise OverflowError(f"a buffer cannot have more than {ABSENT - 1} references")

@@ -79,6 +79,7 @@ cdef class View:
     cdef readonly int64_t nbytes
     cdef readonly bint readonly
     cdef readonly int64_t _offset
+    cdef public bint _transient  # its tickets die with this process
     cdef tuple explicit_strides  # None for C order
     cdef object wire_dtype
     cdef object __weakref__
@@ -165,7 +166,7 @@ cdef class View:
         return make_view(self._hold, layout.shape, layout.dtype, self._offset + moved, layout.strides, self.readonly)
 
     def __reduce_ex__(self, protocol):
-        return load_ticket, (write_ticket(self._hold),) + self.describe()
+        return load_ticket, (write_ticket(self._hold, self._transient),) + self.describe()
 
     cdef tuple describe(self):
         if self._offset or self.readonly or self.explicit_strides is not None:

@@ -114,9 +114,7 @@ class Arena:
             size = self._block_size(number)
             for index, shelf in list(group.shelves.items()):
                 for block in self._keeper.reclaim(index, spared):
-                    self.segments[shelf.segments[block % _SHELF]].give_back(
-                        shelf.offsets[block % _SHELF], size
-                    )
+                    self.segments[shelf.segments[block % _SHELF]].give_back(shelf.offsets[block % _SHELF], size)
                     self._promised.pop(block, None)
                     shelf.blocks -= 1
                     group.blocks -= 1

@@ -59,7 +59,7 @@ class Control:
         if len(frames) != 1:
             raise ProtocolError(f"a request is one frame, not {len(frames)}")
         call = protocol.decode(frames[0].bytes, protocol.Call[AnyRequest])
-        uid = int(str(frames[0].get("Peer-Address")).rsplit(":", 3)[1])  # type: ignore[arg-type]
+        uid = int(str(frames[0].get("Peer-Address")).rsplit(":", 3)[1])
         member = self._service.roster.member(call.token, uid)
         if member.calls >= _MAX_CALLS_EACH:
             raise ProtocolError(f"a client can have {_MAX_CALLS_EACH} requests in progress")

@@ -39,9 +39,7 @@ class Guests:
         groups = {gid}
         if self.gids:
             with contextlib.suppress(OSError):
-                groups.update(
-                    array.array("I", connection.getsockopt(socket.SOL_SOCKET, _SO_PEERGROUPS, 1024))
-                )
+                groups.update(array.array("I", connection.getsockopt(socket.SOL_SOCKET, _SO_PEERGROUPS, 1024)))
         if uid != os.geteuid() and uid not in self.uids and not groups & self.gids:
             raise AccessDenied(
                 f"the daemon belongs to uid {os.geteuid()} and does not admit uid {uid}: "

@@ -5,6 +5,7 @@ import itertools
 import logging
 import time
 import uuid
+from collections import Counter
 from collections.abc import Coroutine
 from dataclasses import dataclass, field
 from typing import Any, cast
@@ -12,17 +13,18 @@ from typing import Any, cast
 from msgspec.structs import replace
 
 from ipcmem import driver
-from ipcmem.backing import BACKINGS
-from ipcmem.backing.base import Backing, Memory
+from ipcmem.backing import BACKINGS, memfd
+from ipcmem.backing.base import Backing, Memory, Region
 from ipcmem.errors import PoolExhausted, PoolInUse, StaleBuffer
 from ipcmem.ledger import keeper as ledger
-from ipcmem.protocol import Kind, PoolInfo, PoolSettings, PoolStats, Room
+from ipcmem.protocol import MESSAGE_POOL, Kind, PoolInfo, PoolSettings, PoolStats, Room
 from ipcmem.server.arena import Arena
-from ipcmem.server.registry import Registry, check_same
+from ipcmem.server.names import Names
+from ipcmem.server.registry import Registry
 from ipcmem.server.roster import Member, Roster
 from ipcmem.server.space import Numbers
 from ipcmem.settings import BACKINGS as BACKING_NAMES
-from ipcmem.settings import DEFAULT_TICKET_TTL, check_backing, is_built_in
+from ipcmem.settings import DEFAULT_TICKET_TTL, check_backing, check_same, is_built_in
 from ipcmem.sizes import format_size
 
 log = logging.getLogger("ipcmem")
@@ -44,12 +46,13 @@ class Segment:
     pool: Pool
     size: int
     memory: Memory
+    region: Region | None = None  # the daemon reads messages and queues, and no other bytes
 
 
 class Pools:
-    def __init__(self, keeper: ledger.Keeper, roster: Roster) -> None:
+    def __init__(self, keeper: ledger.Keeper, roster: Roster, names: Names) -> None:
         self.registry = Registry()
-        self._keeper, self._roster = keeper, roster
+        self._keeper, self._roster, self._names = keeper, roster, names
         self._pools: dict[int, Pool] = {}
         self._segments: dict[int, Segment] = {}
         self._unmapping: set[int] = set()
@@ -70,6 +73,8 @@ class Pools:
             return self.registry.get(key)
         if key in ("host", "pinned"):
             return await self.register(PoolSettings(key))
+        if key == MESSAGE_POOL:
+            return await self.register(PoolSettings(key, "host"))
         device = driver.parse_device(key)
         if isinstance(device, int):
             raise ValueError("a request names a GPU by its UUID")
@@ -97,9 +102,7 @@ class Pools:
             ttl = DEFAULT_TICKET_TTL if settings.ticket_ttl is None else settings.ticket_ttl
             largest = min(capacity, backing.largest_segment)
             identity = settings.uuid or uuid.uuid4()
-            info = PoolInfo(
-                self.registry.new_id(), identity, settings.name, kind, capacity, device, name, ttl, largest
-            )
+            info = PoolInfo(self.registry.new_id(), identity, settings.name, kind, capacity, device, name, ttl, largest)
             self.registry.add(info)
             self._pools[info.id] = Pool(info, backing, Arena(self._keeper, self._shelves, info.id, capacity))
         finally:
@@ -111,6 +114,8 @@ class Pools:
     async def remove(self, pool_id: int) -> None:
         async with self[pool_id].changing:
             pool = self[pool_id]
+            if is_built_in(pool.info.name):
+                raise ValueError(f'"{pool.info.name}" is built in and cannot be removed: trim() gives its memory back')
             self.sweep()
             pool.arena.reclaim(spared=set())  # first: a client can allocate any block that is left
             self._retire_empty(pool)
@@ -183,6 +188,9 @@ class Pools:
         segment = next(self._segment_ids)
         self._segments[segment] = Segment(pool, size, memory)
         pool.arena.add_segment(segment, size)
+        if pool.info.name == MESSAGE_POOL:
+            self._segments[segment].region = region = memfd.map_file(memory.fd, size)
+            self._keeper.add_message_segment(pool.info.id, segment, region.address, size)
 
     def segment(self, segment: int) -> Segment:
         found = self._segments.get(segment)
@@ -223,6 +231,9 @@ class Pools:
 
     async def _destroy(self, segment: int) -> None:
         gone = self._segments.pop(segment)
+        if gone.region is not None:
+            self._keeper.remove_message_segment(segment)
+            gone.region.unmap()
         try:
             await asyncio.to_thread(gone.memory.destroy)
         finally:
@@ -249,20 +260,26 @@ class Pools:
     def stats(self) -> dict[int, PoolStats]:
         self.sweep()
         tickets = self._keeper.tally(self._roster.pages(), ledger.KIND_TICKET)
+        listed = self._keeper.listed()
+        stored = {named.block for named in self._names["store"].values()}
+        queued = Counter(pool for block, blocks in listed.items() if block not in stored for pool, _ in blocks)
         stats = {}
         for pool_id, pool in self._pools.items():
             buffers, used = pool.arena.usage()
-            in_transit = tickets[pool_id][0] if pool_id in tickets else 0
+            in_transit = queued[pool_id] + (tickets[pool_id][0] if pool_id in tickets else 0)
             stats[pool_id] = PoolStats(pool.info.capacity, pool.arena.reserved, used, buffers, in_transit)
         return stats
 
     def _describe_use(self, pool: Pool) -> str:
         holders = self._roster.holdings().get(pool.info.id, [])
-        parts = [f"pid {holder.pid} holds {format_size(holder.bytes)}" for holder in holders if holder.bytes][
-            :3
-        ]
+        parts = [f"pid {holder.pid} holds {format_size(holder.bytes)}" for holder in holders if holder.bytes][:3]
         if pickled := sum(holder.pickled_bytes for holder in holders):
             parts.append(f"{format_size(pickled)} is in pickles that nobody has loaded")
+        listed = (
+            size for blocks in self._keeper.listed().values() for pool_id, size in blocks if pool_id == pool.info.id
+        )
+        if in_messages := sum(listed):
+            parts.append(f"{format_size(in_messages)} is in queues and stored values")
         if retired := sum(pool.arena.retired.values()):
             parts.append(f"{format_size(retired)} waits for a client to unmap it")
         use = f"{format_size(pool.arena.usage()[1])} of {format_size(pool.info.capacity)} in use"

@@ -5,21 +5,10 @@ from uuid import UUID
 
 from ipcmem.errors import PoolExhausted, PoolNotFound, SettingsConflict
 from ipcmem.ledger.keeper import MAX_POOLS
-from ipcmem.protocol import PoolInfo, PoolSettings
-from ipcmem.settings import as_uuid
-from ipcmem.sizes import format_size
+from ipcmem.protocol import MESSAGE_POOL, PoolInfo, PoolSettings
+from ipcmem.settings import as_uuid, check_same
 
 _LAST_ID = (1 << 24) - 1
-
-
-def check_same(what: str, setting: str, existing: object, asked: object) -> None:
-    """An omitted setting agrees with anything."""
-    if asked is not None and asked != existing:
-        if setting == "capacity" and isinstance(existing, int) and isinstance(asked, int):
-            existing, asked = (f"{format_size(size)} ({size} bytes)" for size in (existing, asked))
-        raise SettingsConflict(
-            f"{what} exists with {setting} {existing}, not {asked}: ask for the same, or use another name"
-        )
 
 
 class Registry:
@@ -42,7 +31,7 @@ class Registry:
             return pool
         if isinstance(key, int):
             raise PoolNotFound("this pool has been removed")
-        names = ", ".join(f'"{pool.name}"' for pool in self) or "none"
+        names = ", ".join(f'"{pool.name}"' for pool in self if pool.name != MESSAGE_POOL) or "none"
         raise PoolNotFound(f'there is no pool "{key}": register it first (the daemon has {names})')
 
     def match(self, settings: PoolSettings) -> PoolInfo | None:
@@ -51,9 +40,7 @@ class Registry:
         if pool is None:
             other = settings.uuid and self.find(settings.uuid)
             if other:
-                raise SettingsConflict(
-                    f'uuid {other.uuid} belongs to pool "{other.name}", not "{settings.name}"'
-                )
+                raise SettingsConflict(f'uuid {other.uuid} belongs to pool "{other.name}", not "{settings.name}"')
             return None
         for setting in ("uuid", "kind", "capacity", "device", "backing", "ticket_ttl"):
             check_same(f'pool "{pool.name}"', setting, getattr(pool, setting), getattr(settings, setting))

@@ -48,7 +48,7 @@ class Roster:
         return [page for member in self for page in member.pages]
 
     def admit(self, uid: int, pages: int) -> Member:
-        member = Member(uid, *self._numbers.take())
+        member = Member(uid, self._numbers.take()[0])
         try:
             self.grant_pages(member, pages)
         except PoolExhausted:
@@ -118,9 +118,7 @@ class Roster:
             for pool in {*held, *draining, *sent}:
                 kept, dropped, pickled = (tally.get(pool, (0, 0, 0.0)) for tally in (held, draining, sent))
                 counts = kept[0] + dropped[0], kept[1] + dropped[1], *pickled
-                found.setdefault(pool, []).append(
-                    Holding(member.pid, member.name, member.died is None, *counts)
-                )
+                found.setdefault(pool, []).append(Holding(member.pid, member.name, member.died is None, *counts))
         for holders in found.values():
             holders.sort(key=lambda holding: -holding.bytes - holding.pickled_bytes)
         return found

@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import os
 import secrets
 import time
 from typing import Any, TypeAlias
@@ -13,6 +12,8 @@ from ipcmem import protocol as p
 from ipcmem.backing import memfd
 from ipcmem.errors import ProtocolError
 from ipcmem.ledger.keeper import LEDGER_BYTES, Keeper
+from ipcmem.server import report
+from ipcmem.server.names import Names
 from ipcmem.server.pools import Pools
 from ipcmem.server.roster import Member, Roster
 from ipcmem.settings import pool_settings
@@ -31,6 +32,11 @@ AnyRequest: TypeAlias = (
     | p.GrantSegment
     | p.GrantPages
     | p.GrantCounter
+    | p.Bind
+    | p.LookUp
+    | p.Unbind
+    | p.ListNames
+    | p.DeleteChannel
     | p.GetStatus
     | p.Collect
     | p.Stop
@@ -46,7 +52,8 @@ class Service:
         self.ledger_fd = memfd.sealed("ipcmem-ledger", LEDGER_BYTES)
         self.keeper = Keeper(self.ledger_fd)
         self.roster = Roster(self.keeper)
-        self.pools = Pools(self.keeper, self.roster)
+        self.names = Names(self.keeper)
+        self.pools = Pools(self.keeper, self.roster, self.names)
         self.stopping = asyncio.Event()
         self._started = self._last_used = time.monotonic()
 
@@ -69,13 +76,29 @@ class Service:
             case p.FindPool(key):
                 return await self.pools.find(key)
             case p.ListPools():
-                return list(self.pools.registry)
+                return [pool for pool in self.pools.registry if pool.name != p.MESSAGE_POOL]
             case p.RemovePool(pool):
                 return await self.pools.remove(pool)
             case p.GetStats(pool):
                 return self.pools.stats()[self.pools.registry.get(pool).id]
             case p.Trim(pool):
                 return await self.pools.trim(pool)
+            case p.Bind():
+                replaces = request.name in self.names[request.space]
+                named = self.names.bind(request)
+                if replaces:
+                    self.pools.sweep()  # the old value's message is free, and the sweep frees what it listed
+                return named
+            case p.LookUp(space, name):
+                return self.names[space].get(name)
+            case p.Unbind(space, name):
+                found = self.names.unbind(space, name)
+                self.pools.sweep()
+                return found
+            case p.ListNames(space):
+                return list(self.names[space])
+            case p.DeleteChannel():
+                return self._delete_channel(request)
             case p.GetStatus():
                 return self.status()
             case p.Collect(older_than):
@@ -91,12 +114,14 @@ class Service:
         return self.pools.segment(int.from_bytes(grant[16:], "big")).memory.fd
 
     def status(self) -> p.Status:
-        stats, holdings = self.pools.stats(), self.roster.holdings()
-        pools = [
-            p.PoolStatus(info, stats[info.id], holdings.get(info.id, [])) for info in self.pools.registry
-        ]
-        clients = sum(member.has_process for member in self.roster.living.values())
-        return p.Status(os.getpid(), p.VERSION, time.monotonic() - self._started, clients, pools)
+        return report.status(self.keeper, self.roster, self.pools, self.names, time.monotonic() - self._started)
+
+    def _delete_channel(self, request: p.DeleteChannel) -> None:
+        self.keeper.delete_channel(request.block, request.generation, request.space == "topic")
+        named = self.names[request.space].get(request.name or "")
+        if named and (named.block, named.generation) == (request.block, request.generation):  # not its successor
+            self.names.unbind(request.space, request.name or "")
+        self.pools.sweep()
 
     def _collect(self, older_than: float) -> p.Collected:
         self.pools.sweep()
@@ -109,6 +134,11 @@ class Service:
         self.pools.destroy_unmapped()
 
     def bury(self, member: Member) -> None:
+        if member.died is not None:
+            return
+        for block, count in self.keeper.reap_taker(member.number).items() if member.pages else ():
+            name = next((name for name, named in self.names["queue"].items() if named.block == block), None)
+            log.warning("queue %r dropped %d item(s) whose last delivery ended with %s", name, count, member)
         self.roster.bury(member, time.monotonic())
         if member.has_process:
             self._last_used = time.monotonic()
@@ -128,7 +158,8 @@ class Service:
             if expired:
                 log.warning("%d pickles expired unloaded, and %s came back", expired, format_size(freed))
             if idle_seconds is not None:
-                if self.roster.living or any(stats.buffers for stats in self.pools.stats().values()):
+                blocks = sum(stats.buffers for stats in self.pools.stats().values())
+                if self.roster.living or blocks > len(self.names["queue"]) + len(self.names["topic"]):
                     self._last_used = now
                 elif now - self._last_used >= idle_seconds:
                     log.info("stopping: empty and unused")

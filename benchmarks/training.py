@@ -1,0 +1,112 @@
+"""Attaching to shared weights, and loading batches."""
+
+import tempfile
+import time
+from pathlib import Path
+
+from harness import Row, interleave, join_all, spawn
+
+LAYERS, WIDTH = 72, 2048  # 1.13 GiB of float32
+BATCH, WORKERS, BATCHES = 256, 8, 48
+
+
+def _model():
+    import torch
+
+    return torch.nn.Sequential(*(torch.nn.Linear(WIDTH, WIDTH) for _ in range(LAYERS)))
+
+
+def _time_weights(client, checkpoint, results):
+    """CUDA is up beforehand on both sides. Each round attaches to a new copy, so nothing is mapped yet."""
+    import safetensors.torch
+    import torch
+
+    from ipcmem.torch import load_module, share_module
+
+    torch.ones(1, device="cuda").sum().item()
+    original = _model()
+    safetensors.torch.save_file(original.state_dict(), checkpoint)
+    original.cuda()
+
+    def milliseconds(load):
+        started = time.perf_counter()
+        model = load()
+        torch.cuda.synchronize()
+        elapsed = (time.perf_counter() - started) * 1e3
+        assert all(torch.equal(a, b) for a, b in zip(model.parameters(), original.parameters(), strict=True))
+        return elapsed
+
+    def from_disk():
+        with torch.device("meta"):
+            model = _model()
+        model.load_state_dict(safetensors.torch.load_file(checkpoint, device="cuda:0"), assign=True)
+        return model
+
+    def attach():
+        client.store.clear()
+        torch.cuda.synchronize()
+        client.pool("cuda:0").trim()
+        share_module(client, "model", original)  # maps it for writing; a reader's mapping is a separate import
+        return milliseconds(lambda: load_module(client, "model"))
+
+    results.put(interleave(rounds=5, ours=attach, disk=lambda: milliseconds(from_disk)))
+
+
+def _in_a_fresh_process(function, *arguments):
+    results = spawn.SimpleQueue()
+    process = spawn.Process(target=function, args=(*arguments, results))
+    process.start()
+    join_all([process])
+    return results.get()
+
+
+def weights(client):
+    with tempfile.TemporaryDirectory() as directory:
+        took = _in_a_fresh_process(_time_weights, client, Path(directory, "model.safetensors"))
+    path, peer = "attach to a 1.13 GiB model on the GPU", "safetensors, warm cache"
+    yield Row(path, took["ours"], peer, took["disk"], "ms", took["disk"] / took["ours"], at_least=10)
+
+
+class Images:
+    def __init__(self, image):
+        self.image = image
+
+    def __len__(self):
+        return BATCH * BATCHES
+
+    def __getitem__(self, index):
+        return self.image, index
+
+
+def _time_loaders(client, results):
+    import torch
+
+    from ipcmem.torch import DataLoader
+
+    images = Images(torch.rand(3, 224, 224))
+    options = {
+        "num_workers": WORKERS,
+        "pin_memory": True,
+        "persistent_workers": True,
+        "multiprocessing_context": "fork",
+    }
+    ours, theirs = (
+        DataLoader(images, BATCH, client=client, **options),
+        torch.utils.data.DataLoader(images, BATCH, **options),
+    )
+    expected = images.image.cuda()
+
+    def batches_per_second(loader):
+        started, labels = time.perf_counter(), 0
+        for batch, indices in loader:
+            on_gpu, labels = batch.cuda(non_blocking=True), labels + indices.cuda(non_blocking=True).sum()
+        assert labels.item() == sum(range(len(images))) and (on_gpu == expected).all()
+        return BATCHES / (time.perf_counter() - started)
+
+    results.put(interleave(rounds=3, ours=lambda: batches_per_second(ours), torch=lambda: batches_per_second(theirs)))
+
+
+def loader(client):
+    rate = _in_a_fresh_process(_time_loaders, client)
+    path = f"{BATCH}x3x224x224 float32 batches to the GPU, {WORKERS} workers"
+    yield Row(path, rate["ours"], "torch, pin_memory", rate["torch"], "/s", rate["ours"] / rate["torch"], at_least=2)

@@ -1,0 +1,198 @@
+# Any object, split into a pickle and the arrays in it. Arrays that live in a pool are found here; the Python
+# side copies the others, and knows torch and CuPy.
+#
+# A part is (kind, source, shape, dtype, offset, strides, readonly, storage). Its source is a place in the list
+# of holds, or a bytearray that rides in the message.
+
+from io import BytesIO
+from pickle import Pickler, Unpickler, dumps, loads
+
+cpdef enum Part:
+    PLAIN = 0  # not a part: pickled as usual
+    SPECIAL = 1  # not a part, but the Python side reduces it
+    BUFFER = 2
+    NUMPY = 3
+    TORCH = 4
+    CUPY = 5
+    CHANNEL = 6
+
+cdef enum:
+    INLINE_LIMIT = 4096
+
+INLINE_BYTES = INLINE_LIMIT
+
+cdef dict kinds = {}  # by type
+cdef object arrays = None  # the Python side
+
+
+def install_arrays(module):
+    global arrays
+    arrays = module
+
+
+cdef inline int kind_of_type(type cls) except -1:
+    kind = kinds.get(cls)
+    if kind is None:
+        if len(kinds) > 4096:
+            kinds.clear()  # it keeps classes alive
+        kind = kinds[cls] = int(arrays.classify(cls))
+    return kind
+
+
+class _Pickler(Pickler):
+    __slots__ = ("parcel",)
+
+    def persistent_id(self, obj):
+        cdef type cls = type(obj)
+        if cls is str or cls is int or cls is float or cls is dict or cls is list or cls is tuple:
+            return None
+        cdef int kind = kind_of_type(cls)
+        return None if kind <= SPECIAL else (<Parcel>self.parcel).add(obj, kind)
+
+    def reducer_override(self, obj):
+        cdef int kind = kind_of_type(type(obj))
+        return arrays.reduce_special(obj) if kind == SPECIAL or kind == TORCH else NotImplemented
+
+
+class _Unpickler(Unpickler):
+    __slots__ = ("parts",)
+
+    def persistent_load(self, index):
+        return (<list>self.parts)[index]
+
+
+@cython.final
+cdef class Parcel:
+    """Pickles the object at once. Before it can travel, `place` must be called for each of `private`."""
+
+    cdef Holder holder
+    cdef readonly bytes body  # empty if the object is itself the only part
+    cdef readonly list holds
+    cdef readonly list private  # (index, kind, layout) of the arrays that are not in a pool
+    cdef list parts
+    cdef dict seen  # by id: the object, so that its id stays its own, and its index
+    cdef dict places  # of the holds
+
+    def __cinit__(self, Holder holder, obj):
+        cdef int kind = kind_of_type(type(obj))
+        self.holder, self.holds, self.parts, self.body = holder, [], [], b""
+        if kind > SPECIAL and self.add_part(obj, kind) is not None:
+            return
+        self.seen = {}
+        file = BytesIO()
+        pickler = _Pickler(file, 5)
+        pickler.parcel = self
+        pickler.dump(obj)
+        self.body, self.seen = file.getvalue(), None
+
+    cdef add(self, obj, int kind):
+        known = self.seen.get(<uintptr_t><void*>obj)
+        if known is None:
+            known = self.seen[<uintptr_t><void*>obj] = obj, self.add_part(obj, kind)
+        return (<tuple>known)[1]
+
+    # Returns the part's index, or None to leave the object to pickle.
+    cdef add_part(self, obj, int kind):
+        cdef Hold hold
+        if kind == BUFFER or kind == CHANNEL:
+            hold = (<View>obj)._hold if kind == BUFFER else (<Channel>obj)._hold
+            if hold.holder is not self.holder or hold.error is not None:
+                return None
+            if kind == BUFFER:
+                part = self.part_of(BUFFER, <View>obj, None)
+            else:
+                part = CHANNEL, self.place_of(hold), *obj._description()
+        elif kind == NUMPY:
+            if obj.dtype.hasobject or not cnp.PyArray_ITEMSIZE(obj):
+                return None
+            part = self.find_in_pool(
+                NUMPY, <uintptr_t>cnp.PyArray_DATA(obj), obj.shape, obj.dtype,
+                None if cnp.PyArray_IS_C_CONTIGUOUS(obj) else obj.strides, not cnp.PyArray_ISWRITEABLE(obj),
+            )
+        else:
+            obj = arrays.layout_of(obj, kind)
+            if obj is None:
+                return None
+            part = self.find_in_pool(kind, obj.address, obj.shape, obj.dtype, obj.strides, False)
+        if part is None:
+            if self.private is None:
+                self.private = []
+            self.private.append((len(self.parts), kind, obj))
+        self.parts.append(part)
+        return len(self.parts) - 1
+
+    cdef tuple find_in_pool(self, int kind, uintptr_t address, shape, dtype, strides, bint readonly):
+        cdef tuple found = locate(address)
+        if found is None or (<Hold>found[0]).holder is not self.holder:
+            return None
+        return self.part_of(kind, make_view(found[0], shape, dtype, found[1], strides, readonly or found[2]), None)
+
+    cdef tuple part_of(self, int kind, View view, storage):
+        return (
+            kind, self.place_of(view._hold), view.shape, view.wire_dtype, view._offset, view.explicit_strides,
+            view.readonly, storage,
+        )
+
+    cdef Py_ssize_t place_of(self, Hold hold) except -1:
+        if not self.holds:
+            self.holds.append(hold)
+        if hold is self.holds[0]:
+            return 0
+        if self.places is None:
+            self.places = {}
+        place = self.places.setdefault(hold, len(self.holds))
+        if place == len(self.holds):
+            self.holds.append(hold)
+        return place
+
+    def place(self, Py_ssize_t index, int kind, source, shape, dtype, offset, strides, storage):
+        """Says where a private array's copy is: in a hold's block, or in a bytearray."""
+        if isinstance(source, Hold):
+            self.parts[index] = self.part_of(kind, make_view(source, shape, dtype, offset, strides), storage)
+        else:
+            self.parts[index] = kind, source, shape, look_up_dtype(dtype)[1], offset, strides, False, None
+
+    cpdef bint place_inline(self) except -1:
+        """Deals with the commonest private array, a lone small one. Returns whether none is left."""
+        if self.private is not None and len(self.private) == 1:
+            index, kind, array = self.private[0]
+            if kind == NUMPY and cnp.PyArray_NBYTES(array) <= INLINE_LIMIT and cnp.PyArray_IS_C_CONTIGUOUS(array):
+                data = PyByteArray_FromStringAndSize(cnp.PyArray_BYTES(array), cnp.PyArray_NBYTES(array))
+                self.parts[index] = kind, data, array.shape, look_up_dtype(array.dtype)[1], 0, None, False, None
+                self.private = None
+        return self.private is None
+
+    cpdef bytes table(self):
+        self.private = None
+        return dumps(self.parts, 5) if self.parts else b""
+
+
+cpdef unpack(list parts, bytes body, list holds, bint readonly):
+    """The object that a parcel held. Arrays wait here for their sender's GPU work; buffers do not."""
+    cdef tuple part
+    cdef int kind
+    cdef list built = []
+    cdef dict storages = None
+    for part in parts:
+        kind, source = part[0], part[1]
+        if kind == CHANNEL:
+            built.append(part[2]._restore(holds[source], *part[3:]))
+        elif type(source) is bytearray:
+            array = cnp.ndarray(part[2], look_up_dtype(part[3])[0], source, part[4], part[5])
+            if kind == NUMPY and readonly:
+                cnp.PyArray_CLEARFLAGS(array, cnp.NPY_ARRAY_WRITEABLE)
+            built.append(array if kind == NUMPY else arrays.inline_tensor(array))
+        else:
+            view = make_view(holds[source], part[2], part[3], part[4], part[5], readonly or part[6])
+            if kind == BUFFER or kind == NUMPY:
+                built.append(view if kind == BUFFER else view.as_numpy())
+            else:
+                storages = {} if storages is None else storages
+                built.append(arrays.build(kind, view, part[7], storages))
+    if not body:
+        return built[0]
+    if not built:
+        return loads(body)
+    unpickler = _Unpickler(BytesIO(body))
+    unpickler.parts = built
+    return unpickler.load()

@@ -1,0 +1,163 @@
+# Every step that changes a message or a queue. As in `steps.pxd`, a process may die between any two writes.
+#
+# The cells are unordered, so that one CAS both claims a place and fills it, and nobody can be left waiting for
+# a half-written slot. `size` comes from the caller, who has checked it against the block.
+
+from libc.stdlib cimport free, malloc
+from libc.string cimport memcpy
+
+from ipcmem.ledger.layout cimport *
+from ipcmem.ledger.steps cimport *
+
+
+# The writer holds the block itself throughout, so it is named before the list names it.
+cdef inline bint list_block(Tables* t, Message* message, uint32_t block, uint64_t generation) noexcept nogil:
+    entries_of(message)[message.listed] = Entry(block, generation)
+    if not add_one(t, block, generation):
+        return False
+    publish(&message.listed, message.listed + 1)
+    return True
+
+# Whoever frees a message subtracts 1 from each block that it listed. The list is copied first, since a free
+# message can be written anew at once. To skip this leaves counts too high, which the sweep repairs.
+cdef inline void subtract_message(Tables* t, uint32_t block, uint64_t generation, Message* message) noexcept nogil:
+    cdef Entry few[8]
+    cdef uint32_t key = load32(&t.blocks[block].key)
+    cdef uint64_t i, listed = min(load(&message.listed), size_of(key) // sizeof(Entry) - 2)
+    cdef Entry* entries = &few[0] if listed <= 8 else <Entry*>malloc(listed * sizeof(Entry))
+    if entries:
+        memcpy(entries, entries_of(message), listed * sizeof(Entry))
+    if subtract_one(t, block, generation) and entries:
+        for i in range(listed):
+            subtract_one(t, entries[i].index & BLOCK_MASK, entries[i].value)
+    if entries != &few[0]:
+        free(entries)
+
+
+cdef inline int64_t find_empty(Queue* queue, uint64_t size) noexcept nogil:
+    cdef uint64_t i
+    for i in range(size):
+        if load(&cells_of(queue)[i]) == EMPTY:
+            return i
+    return -1
+
+# The count, then the sequence number, then the cell. `expected` is EMPTY, or the caller's reservation.
+cdef inline bint fill_cell(
+    Tables* t, Queue* queue, uint64_t index, uint64_t expected, uint32_t block, uint64_t generation
+) noexcept nogil:
+    if not add_one(t, block, generation):
+        return False
+    cdef uint64_t cell = fetch_add(&queue.sequence, 1) << SEQUENCE_SHIFT | <uint64_t>block << MESSAGE_SHIFT | FILLED
+    if not cas(&cells_of(queue)[index], expected, cell):
+        subtract_one(t, block, generation)
+        return False
+    wake(&queue.items)
+    return True
+
+cdef inline bint put(Tables* t, Queue* queue, uint64_t size, uint32_t block, uint64_t generation) noexcept nogil:
+    cdef int64_t index
+    while load(&queue.state) == OPEN:
+        index = find_empty(queue, size)
+        if index < 0:
+            break
+        if fill_cell(t, queue, index, EMPTY, block, generation):
+            return True
+    return False
+
+cdef inline int64_t reserve(Queue* queue, uint64_t size, uint64_t taker) noexcept nogil:
+    cdef int64_t index = find_empty(queue, size)
+    while index >= 0 and not cas(&cells_of(queue)[index], EMPTY, taker):
+        index = find_empty(queue, size)
+    return index
+
+
+# How many puts ago a cell was filled. The subtraction wraps with the 29 bits that the cell has.
+cdef inline int64_t age_of(uint64_t cell, uint64_t sequence) noexcept nogil:
+    return <int64_t>((sequence << SEQUENCE_SHIFT) - (cell >> SEQUENCE_SHIFT << SEQUENCE_SHIFT)) >> SEQUENCE_SHIFT
+
+# Read the limit before the cells, and take nothing put since. Otherwise the scan could pass a cell just before
+# a producer fills it, and then meet that producer's next item.
+cdef inline int64_t take(Queue* queue, uint64_t size, uint64_t taker, uint64_t* taken) noexcept nogil:
+    cdef uint64_t i, cell, limit, oldest = 0
+    cdef int64_t age, best_age, best
+    cdef bint newer
+    while True:
+        limit, best, best_age, newer = load(&queue.sequence), -1, 0, False
+        for i in range(size):
+            cell = load(&cells_of(queue)[i])
+            if not is_waiting(cell):
+                continue
+            age = age_of(cell, limit)
+            if age <= 0 and age_of(cell, load(&queue.sequence)) <= 0:
+                age = bit(29)  # not from the future, but claimed for so long that its number has wrapped
+            newer |= age <= 0
+            if age > best_age:
+                best, best_age, oldest = i, age, cell
+        if best >= 0 and cas(&cells_of(queue)[best], oldest, oldest | taker):
+            taken[0] = oldest | taker
+            return best
+        if best < 0 and not newer:
+            return -1
+
+cdef inline void announce_empty(Queue* queue) noexcept nogil:
+    wake(&queue.room)
+    if load(&queue.state) != OPEN:
+        wake(&queue.items)  # consumers wait for the last claim to end
+
+# The cell, then the count. The CAS fails if the queue was deleted meanwhile, which has subtracted already.
+cdef inline bint acknowledge(Tables* t, Queue* queue, uint64_t index, uint64_t cell) noexcept nogil:
+    cdef uint64_t generation = generation_of(load(&t.blocks[message_of(cell)].word))
+    if not cas(&cells_of(queue)[index], cell, EMPTY):
+        return False
+    subtract_one(t, message_of(cell), generation)
+    announce_empty(queue)
+    return True
+
+cdef inline void give_back(Queue* queue, uint64_t index, uint64_t cell) noexcept nogil:
+    if cas(&cells_of(queue)[index], cell, cell & ~(<uint64_t>TAKER_MASK)):
+        wake(&queue.items)
+
+# A delivery has failed. Only the taker, or the daemon once it is dead, writes the cell's count of those.
+# Returns whether that was the last chance, and the item is dropped.
+cdef inline bint fail_delivery(Tables* t, Queue* queue, uint64_t size, uint64_t index, uint64_t cell) noexcept nogil:
+    cdef uint64_t* failures = &cells_of(queue)[size + index]
+    cdef uint64_t word = load(failures), item = cell >> SEQUENCE_SHIFT << SEQUENCE_SHIFT
+    cdef uint64_t count = (word - item if word >> SEQUENCE_SHIFT == cell >> SEQUENCE_SHIFT else 0) + 1
+    if count < load(&queue.max_deliveries):
+        store(failures, item | count)
+        give_back(queue, index, cell)
+        return False
+    store(failures, 0)
+    if not acknowledge(t, queue, index, cell):
+        return False
+    fetch_add(&queue.dropped, 1)
+    return True
+
+
+cdef inline void shut_down(Queue* queue) noexcept nogil:
+    cas(&queue.state, OPEN, CLOSED)
+    wake(&queue.items)
+    wake(&queue.room)
+
+# A put that saw the queue open may still land, so it is drained only once no cell can be filled any more.
+cdef inline bint seal(Queue* queue, uint64_t size) noexcept nogil:
+    cdef uint64_t i
+    cdef bint drained = True
+    for i in range(size):
+        if load(&cells_of(queue)[i]) != SEALED and not cas(&cells_of(queue)[i], EMPTY, SEALED):
+            drained = False
+    return drained
+
+cdef inline void delete_queue(Tables* t, Queue* queue, uint64_t size) noexcept nogil:
+    cdef uint64_t i, cell, generation
+    store(&queue.state, DELETED)
+    for i in range(size):
+        while True:
+            cell = load(&cells_of(queue)[i])
+            generation = generation_of(load(&t.blocks[message_of(cell)].word))
+            if cas(&cells_of(queue)[i], cell, SEALED):
+                break
+        if cell & FILLED:
+            subtract_one(t, message_of(cell), generation)
+    wake(&queue.items)
+    wake(&queue.room)

@@ -1,0 +1,31 @@
+"""The daemon's state, as `ipcmem status` and `ipcmem ls` show it."""
+
+import os
+
+from ipcmem import protocol as p
+from ipcmem.ledger.keeper import Keeper
+from ipcmem.server.names import Names
+from ipcmem.server.pools import Pools
+from ipcmem.server.roster import Roster
+
+
+def status(keeper: Keeper, roster: Roster, pools: Pools, names: Names, uptime: float) -> p.Status:
+    stats, holdings, listed, channels = pools.stats(), roster.holdings(), keeper.listed(), keeper.channels()
+    topics = []
+    for name, topic in names["topic"].items():
+        blocks = [block for block in keeper.subscribers(topic.block) if block in channels]
+        topics.append(p.TopicStatus(name, [p.QueueStatus(None, *channels.pop(block)) for block in blocks]))
+    queue_names = {named.block: name for name, named in names["queue"].items()}
+    return p.Status(
+        pid=os.getpid(),
+        version=p.VERSION,
+        uptime_seconds=uptime,
+        clients=sum(member.has_process for member in roster.living.values()),
+        pools=[p.PoolStatus(info, stats[info.id], holdings.get(info.id, [])) for info in pools.registry],
+        values=[
+            p.ValueStatus(name, value.version, sum(size for _, size in listed.get(value.block, ())))
+            for name, value in names["store"].items()
+        ],
+        queues=[p.QueueStatus(queue_names.get(block), *figures) for block, figures in channels.items()],
+        topics=topics,
+    )

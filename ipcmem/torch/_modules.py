@@ -1,0 +1,86 @@
+"""A module's weights, once in memory for any number of processes."""
+
+import io
+import pickle
+from typing import Any
+
+import torch
+
+from ipcmem.client import Client, Pool
+
+
+def _tensors(module: Any) -> dict[str, Any]:
+    """Under every name, tied or not, and with the buffers that a state dict leaves out."""
+    return dict([*module.named_parameters(remove_duplicate=False), *module.named_buffers(remove_duplicate=False)])
+
+
+class _SkeletonPickler(pickle.Pickler):
+    def __init__(self, file: io.BytesIO, tensors: dict[str, Any]) -> None:
+        super().__init__(file, pickle.HIGHEST_PROTOCOL)
+        self._names = {id(tensor): name for name, tensor in tensors.items()}
+
+    def persistent_id(self, obj: object) -> str | None:
+        return self._names.get(id(obj))
+
+
+class _SkeletonUnpickler(pickle.Unpickler):
+    def __init__(self, skeleton: bytes, tensors: dict[str, Any]) -> None:
+        super().__init__(io.BytesIO(skeleton))
+        self._tensors = tensors
+
+    def persistent_load(self, name: str) -> Any:
+        return self._tensors[name]
+
+
+def share_module(
+    client: Client, name: str, module: Any, *, pool: Pool | str | None = None, timeout: float | None = 0
+) -> int:
+    """Copies a module's parameters and buffers into `client.store[name]`, and returns the value's version.
+
+    They stay on their device unless `pool` says otherwise. The module itself is left as it is.
+    """
+    if not isinstance(module, torch.nn.Module):
+        raise TypeError(f"share_module takes a torch.nn.Module, not a {type(module).__name__}")
+    tensors = _tensors(module)
+    if meta := [key for key, tensor in tensors.items() if tensor.is_meta]:
+        raise ValueError(f"{meta[0]} is on the meta device, so it has no values to share")
+    skeleton: bytes | str
+    try:
+        _SkeletonPickler(file := io.BytesIO(), tensors).dump(module)
+        skeleton = file.getvalue()
+    except (pickle.PicklingError, AttributeError, TypeError, RuntimeError) as error:
+        skeleton = str(error)  # its weights can still be loaded into a module that the reader builds
+    return client.store.put(name, {"tensors": tensors, "skeleton": skeleton}, pool=pool, timeout=timeout)
+
+
+def load_module(
+    client: Client, name: str, module: Any = None, *, timeout: float | None = 0, writable: bool = False
+) -> Any:
+    """The module that was shared under that name, with no copy of its weights. Waits `timeout` for the name.
+
+    Pass `module`, perhaps built on the meta device, to put the weights into that instead. The weights are
+    mapped read-only unless `writable`: an in-place operation on them crashes this process, not the others.
+    """
+    shared = client.store.wait(name, timeout, writable=writable)
+    if not isinstance(shared, dict) or shared.keys() != {"tensors", "skeleton"}:
+        raise TypeError(f'"{name}" was not stored by share_module')
+    tensors, skeleton = shared["tensors"], shared["skeleton"]
+    if module is None:
+        if isinstance(skeleton, str):
+            raise TypeError(f'"{name}" could not be pickled ({skeleton}): build the module, and pass it in')
+        return _SkeletonUnpickler(skeleton, tensors).load()
+
+    own = _tensors(module)
+    problems = [f"{key} is not shared" for key in own if key not in tensors]
+    problems += [f"{key} is not in the module" for key in tensors if key not in own]
+    problems += [
+        f"{key} has shape {tuple(own[key].shape)} here and {tuple(tensor.shape)} there"
+        for key, tensor in tensors.items()
+        if key in own and own[key].shape != tensor.shape
+    ]
+    if problems:
+        raise ValueError(f'the module does not match "{name}": {"; ".join(problems[:5])}')
+    for key, tensor in tensors.items():
+        path, _, attribute = key.rpartition(".")
+        setattr(module.get_submodule(path), attribute, tensor)
+    return module
