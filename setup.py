@@ -16,7 +16,7 @@ def extension(module: str) -> Extension:
         depends=[str(header) for header in LEDGER.glob("*.h")],
         include_dirs=[str(LEDGER), numpy.get_include()],
         define_macros=[("NPY_NO_DEPRECATED_API", "NPY_2_0_API_VERSION")],
-        extra_compile_args=["-O2", "-g0"],
+        extra_compile_args=["-O2", "-g0", "-Werror=implicit-function-declaration"],
         libraries=["dl", "pthread"],
     )
 

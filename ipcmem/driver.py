@@ -60,7 +60,7 @@ def call(function: str, *args: object) -> Any:
 
 
 def attribute(name: str, ordinal: int) -> int:
-    return int(call("cuDeviceGetAttribute", api().CUdevice_attribute[f"CU_DEVICE_ATTRIBUTE_{name}"], ordinal))
+    return int(call("cuDeviceGetAttribute", getattr(api().CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}"), ordinal))
 
 
 @functools.cache

@@ -28,6 +28,7 @@ GPU_BACKINGS = [
 
 def pytest_addoption(parser):
     parser.addoption("--require-gpu", action="store_true", help="fail the GPU tests instead of skipping them")
+    parser.addoption("--offline", action="store_true", help="build models from their config, not from the hub")
 
 
 @functools.cache

@@ -1,5 +1,6 @@
 import os
 import signal
+import subprocess
 import sys
 import threading
 
@@ -130,3 +131,38 @@ def test_a_child_forked_after_the_daemons_death_can_still_read(own_daemon, child
     wait_until(lambda: pool._session.dead)
     _, pipe = children.talk(read_without_a_daemon, pool, buffer, method="fork")
     assert receive(pipe)
+
+
+def test_what_the_child_destroys_before_any_hook_runs_is_not_the_parents_loss(client, host, children):
+    """CPython clears the other threads' locals first thing in the child."""
+    local, topic, q = threading.local(), client.topic(), client.queue()
+    holding, forked, seen = threading.Event(), threading.Event(), []
+    q.put("claimed")
+
+    def keep_in_locals():
+        local.buffer, local.subscription, local.claim = host.copy_from(pattern(5)), topic.subscribe(), q.claim()
+        local.claim.__enter__()
+        holding.set()
+        forked.wait()
+        seen.extend([holds(local.buffer, 5), local.subscription.get(timeout=0)])
+        local.claim.__exit__(None, None, None)
+
+    (thread := threading.Thread(target=keep_in_locals)).start()
+    holding.wait()
+    try:
+        finish(children.start(os.getpid, method="fork"))
+        assert host.stats().buffers == 1 and q.empty()
+        churn(host)
+        topic.publish("still subscribed")
+    finally:
+        forked.set()
+        thread.join()
+    assert seen == [True, "still subscribed"]
+
+
+def test_a_child_that_becomes_another_program_holds_nothing(host):
+    buffer = host.empty(MiB)
+    with subprocess.Popen(["cat"], stdin=subprocess.PIPE, preexec_fn=os.setsid) as program:
+        del buffer
+        wait_until(lambda: host.stats().used == 0)
+        assert program.poll() is None

@@ -281,3 +281,19 @@ def test_a_claim_is_acknowledged_only_once_its_gpu_work_is_done(client, device, 
     time.sleep(0.05)
     kill(worker)
     assert q.get(timeout=60) == "cut short"
+
+
+def test_producers_that_wait_for_memory_do_not_starve_each_other(client):
+    pool = client.register_pool("tight", kind="host", capacity=4 * MiB)
+    q, held = client.queue(pool=pool), [pool.empty(MiB) for _ in range(4)]
+    producers = [threading.Thread(target=q.put, args=([pattern(n, MiB) for n in range(3)],)) for _ in range(3)]
+    for producer in producers:
+        producer.start()
+    while held:
+        time.sleep(0.02)
+        held.pop()
+    assert [len(q.get(timeout=60)) for _ in producers] == [3] * 3
+    for producer in producers:
+        producer.join()
+    with pytest.raises(ipcmem.PoolExhausted, match="whole capacity"):
+        q.put([pattern(n, MiB) for n in range(5)])

@@ -89,3 +89,13 @@ def test_every_subscriber_gets_every_publishers_items_in_order(client, children)
     topic.shutdown()
     for pipe in listeners:
         assert sorted(receive(pipe), key=lambda item: item[0]) == [(p, n) for p in range(2) for n in range(500)]
+
+
+def test_an_item_that_is_being_read_does_not_cost_the_newest_its_place(client):
+    topic = client.topic()
+    with topic.subscribe(maxsize=1, overflow="drop_oldest") as subscription:
+        topic.publish(1)
+        with subscription.claim():
+            topic.publish(2)
+            topic.publish(3)
+        assert subscription.full() and subscription.get_nowait() == 3 and subscription.dropped == 1

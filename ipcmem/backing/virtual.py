@@ -36,7 +36,7 @@ def access(ordinal: int, readonly: bool = False) -> Any:
     description = cu.CUmemAccessDesc()
     description.location.type = cu.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
     description.location.id = ordinal
-    description.flags = cu.CUmemAccess_flags[f"CU_MEM_ACCESS_FLAGS_PROT_{'READ' if readonly else 'READWRITE'}"]
+    description.flags = getattr(cu.CUmemAccess_flags, f"CU_MEM_ACCESS_FLAGS_PROT_{'READ' if readonly else 'READWRITE'}")
     return description
 
 

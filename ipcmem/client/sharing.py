@@ -1,6 +1,6 @@
 """The one rule for objects that hold arrays: those in a pool go by reference, and the others are copied once."""
 
-import pickle
+import random
 import time
 from collections import defaultdict
 from typing import Any
@@ -12,11 +12,13 @@ from ipcmem.client import copying
 from ipcmem.client.buffer import Buffer
 from ipcmem.client.pool import Pool, named_pool
 from ipcmem.client.session import Session
+from ipcmem.errors import NeverFits, PoolExhausted
 from ipcmem.interop import foreign, grouping
 from ipcmem.interop.foreign import Strided
 from ipcmem.interop.grouping import Piece
 from ipcmem.ledger import core
 from ipcmem.ledger.core import Part
+from ipcmem.ledger.keeper import class_size, size_class
 from ipcmem.sizes import KiB
 
 # Smaller copies share a block. A larger one gets its own, so that keeping one array does not keep the others.
@@ -87,12 +89,30 @@ def copy_private(
         start = ends[key]
         blocks[key].append((piece, start))
         ends[key] = start + -(-size // _ALIGNMENT) * _ALIGNMENT
-    for (target, _), pieces in blocks.items():
-        last, start = pieces[-1]
-        left = None if timeout is None else max(until - time.monotonic(), 0)
-        hold = target.empty(start + grouping.padding(last) + last.high - last.low, timeout=left)._hold
+    lasts = [(target, *pieces[-1]) for (target, _), pieces in blocks.items()]
+    sizes = [(target, start + grouping.padding(last) + last.high - last.low) for target, last, start in lasts]
+    for hold, pieces in zip(_allocate_all(sizes, until), blocks.values(), strict=True):
         for piece, start in pieces:
             copier.copy(piece, hold, start)
+
+
+def _allocate_all(sizes: list[tuple[Pool, int]], until: float) -> list[core.Hold]:
+    """All or nothing: producers that each waited with a part in hand could wait for each other forever."""
+    for pool in {pool for pool, _ in sizes} if len(sizes) > 1 else ():
+        total = sum(min(class_size(size_class(size)), pool.capacity) for other, size in sizes if other is pool)
+        if total > pool.capacity:
+            pool._refuse(total)
+    while True:
+        holds: list[core.Hold] = []
+        try:
+            for pool, size in sizes:
+                holds.append(pool.empty(size, timeout=0 if holds else max(until - time.monotonic(), 0))._hold)
+            return holds
+        except PoolExhausted as error:
+            holds.clear()
+            if isinstance(error, NeverFits) or time.monotonic() >= until:
+                raise
+        time.sleep(random.SystemRandom().uniform(0.001, 0.02))
 
 
 def message_pool(session: Session) -> Pool:
@@ -123,4 +143,4 @@ class Shared:
 
 
 def _unshare(table: bytes, body: bytes, carriers: list[Buffer]) -> Any:
-    return core.unpack(pickle.loads(table) if table else [], body, [carrier._hold for carrier in carriers], False)
+    return core.unpack(core.read_table(table), body, [carrier._hold for carrier in carriers], False)

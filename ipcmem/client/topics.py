@@ -58,7 +58,7 @@ class Subscription(Reader, core.Consumer):
         messages, self._topic_label = sharing.message_pool(topic._session), topic._label()
         hold = core.format_channel(messages, maxsize, DEFAULT_DELIVERIES, False, overflow)
         self._open(hold, messages, False, topic, not writable)
-        self._incarnation = hold.holder.incarnation
+        self._incarnation = core.current_incarnation()
         if not topic._enlist(hold):
             raise IpcMemError(f"{topic._label()} has reached its limit of {core.MAX_SUBSCRIBERS} subscribers")
 
@@ -69,7 +69,7 @@ class Subscription(Reader, core.Consumer):
         """Stops holding the publisher back, and gives up the items that wait."""
         incarnation, self._incarnation = self._incarnation, None
         # A forked child inherits the object, but the subscription is its parent's.
-        if incarnation is not None and incarnation == self._hold.holder.incarnation and not self._hold.holder.dead:
+        if incarnation is not None and incarnation == core.current_incarnation() and not self._hold.holder.dead:
             self._delete()
 
     def __enter__(self) -> Self:

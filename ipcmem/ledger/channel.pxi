@@ -70,11 +70,14 @@ cdef time_left(double until):
 
 def format_channel(Allocator pool, uint64_t size, uint64_t max_deliveries, bint topic, overflow=None):
     """A new queue or topic. With `overflow`, it is a subscriber's queue, which its process's death deletes."""
+    cdef uint64_t drop_oldest = size if overflow == "drop_oldest" else 0
+    if drop_oldest:
+        size += 16  # items that are being read keep their cells, and must not cost the newest its place
     cdef Hold hold = pool.allocate(sizeof(Queue) + 16 * size, 0)
     cdef Queue* queue = <Queue*>bytes_of(hold)
     memset(queue, 0, sizeof(Queue) + 16 * size)
     queue.size, queue.max_deliveries = size, max_deliveries
-    queue.subscriber, queue.drop_oldest = 0 if overflow is None else hold.holder.taker, overflow == "drop_oldest"
+    queue.subscriber, queue.drop_oldest = 0 if overflow is None else hold.holder.taker, drop_oldest
     set_tag(hold, TOPIC if topic else QUEUE)
     return hold
 
@@ -178,7 +181,7 @@ cdef class Consumer(Channel):
         cdef int64_t index = take(self.queue, self.size, self.holder.taker, &delivery.cell)
         if index < 0:
             return None
-        delivery.consumer, delivery.index, delivery.incarnation = self, index, self.holder.incarnation
+        delivery.consumer, delivery.index, delivery.owner = self, index, incarnation
         cdef uint32_t block = message_of(delivery.cell)
         delivery.message = self.holder.acquire(block, generation_of(load(&self.holder.t.blocks[block].word)))
         if delivery.message is None or load(&cells_of(self.queue)[index]) != delivery.cell:
@@ -187,7 +190,7 @@ cdef class Consumer(Channel):
         return delivery
 
     def _count(self):
-        """How many items wait, and how many cells are empty."""
+        """How many items wait, and whether there is room for another."""
         cdef uint64_t i, cell, waiting = 0, empty = 0
         self.check()
         self.holder.collect()
@@ -195,7 +198,7 @@ cdef class Consumer(Channel):
             cell = load(&cells_of(self.queue)[i])
             waiting += is_waiting(cell)
             empty += cell == EMPTY or cell == SEALED
-        return waiting, empty
+        return waiting, empty > 0 and waiting < limit_of(self.queue, self.size)
 
     def _delete(self):
         """Frees at once the items that this process can read. The sweep deals with the others."""
@@ -236,7 +239,7 @@ cdef class Delivery:
     """An item that this process has taken. If it is dropped before it is settled, the item goes back."""
 
     cdef Consumer consumer  # None once settled
-    cdef uint64_t index, cell, incarnation
+    cdef uint64_t index, cell, owner
     cdef readonly Hold message
     cdef tuple fences
 
@@ -247,7 +250,7 @@ cdef class Delivery:
     cdef Consumer settle(self):
         cdef Consumer consumer = self.consumer
         self.consumer = None
-        return consumer if consumer is not None and consumer.holder.incarnation == self.incarnation else None
+        return consumer if self.owner == incarnation else None
 
     cpdef give_back(self):
         cdef Consumer consumer = self.settle()

@@ -14,7 +14,16 @@ cdef struct Bequest:
     uint32_t* pages
     size_t record_count
 
+cdef extern from *:
+    """
+    static _Thread_local int forking;
+    static _Thread_local unsigned long long this_fork;
+    """
+    int forking
+    uint64_t this_fork
+
 cdef Bequest* bequests = NULL
+cdef uint64_t forks = 0
 
 
 # A bequest exists only while its thread is in os.fork(), which holds the GIL here. The list is not even read
@@ -23,27 +32,29 @@ cdef void write_bequests() noexcept nogil:
     cdef Bequest* bequest
     cdef Ref* ref
     cdef size_t used
+    global this_fork
+    this_fork = fetch_add(&forks, 1) + 1
     if not forking:
         return
     bequest = bequests
     while bequest:
         ref, used = bequest.refs.after, 0
         while bequest.thread == pthread_self() and ref != bequest.refs:
-            ref.bequeathed = not ref.needs_cuda and used < bequest.record_count
-            if ref.bequeathed:
+            if not ref.needs_cuda and used < bequest.record_count:
+                ref.heir = this_fork
                 ref.heir_record = bequest.pages[used // PAGE_RECORDS] * PAGE_RECORDS + used % PAGE_RECORDS
                 acquire(bequest.t, ref.heir_record, HELD, ref.block, ref.generation)
                 used += 1
             ref = ref.after
         bequest = bequest.next
 
-cdef extern from *:
-    """
-    static _Thread_local int forking;
-    """
-    int forking
 
-pthread_atfork(write_bequests, NULL, NULL)
+cdef void become_child() noexcept nogil:
+    global incarnation
+    incarnation = this_fork
+
+
+pthread_atfork(write_bequests, NULL, become_child)
 
 
 @cython.final
@@ -89,12 +100,13 @@ cdef class Heir:
     def inherit(self, error):
         """In the child: takes over the records. A reference that got none raises `error` from now on."""
         cdef Hold hold
-        for hold in holds_of(self.holder):
+        cdef list holds = holds_of(self.holder)  # none may end before the new lists are in place
+        for hold in holds:
             fence = self.fences.get(hold.fencer())
             if fence is not None:
                 hold.add_fences((fence,))
-            hold.ref.record = hold.ref.heir_record
-            if not hold.ref.bequeathed:
+            hold.ref.record, hold.ref.owner = hold.ref.heir_record, incarnation
+            if hold.ref.heir != incarnation:
                 let_go(hold, error)
             hold.narrow, hold.mapped_by_user = None, False
         start_afresh(self.holder)
@@ -118,7 +130,7 @@ cdef let_go(Hold hold, error):
 
 cdef start_afresh(Holder holder):
     holder.spare_count = holder.ticket_count = holder.record_count = holder.draining = 0
-    holder.incarnation += 1
+    holder.owner = incarnation
     holder.fencer, holder.fencers, holder.claims = None, [], []
     for key, mapping in list(holder.mappings.items()):
         mapping.device_address, mapping.pinnable = 0, mapping.pinnable and not cuda_lost

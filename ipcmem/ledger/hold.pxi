@@ -59,7 +59,10 @@ cdef class Hold:
             return
         self.holder.unlink(&self.ref)
         cdef Fencer fencer = self.fencer()
-        if self.message:
+        if self.ref.owner != incarnation:
+            if self.ref.heir == incarnation:
+                drop(self.holder.t, self.ref.heir_record, self.ref.block, self.ref.generation)
+        elif self.message:
             subtract_message(self.holder.t, self.ref.block, self.ref.generation, self.message)
             erase_record(self.holder.t, self.ref.record)
             self.holder.return_record(self.ref.record)

@@ -1,5 +1,14 @@
 # What one process keeps for one daemon: its records, its references and its mappings.
 
+# Changes inside fork() itself. A child runs destructors before any Python hook, and until `Heir.inherit` the
+# records that they know of are still the parent's.
+cdef uint64_t incarnation = 0
+
+
+def current_incarnation():
+    return incarnation
+
+
 cdef struct Ref:
     Ref* before
     Ref* after
@@ -9,7 +18,8 @@ cdef struct Ref:
     uint32_t record
     uint32_t heir_record
     bint held  # `record` is ours and the count includes us
-    bint bequeathed  # `heir_record` is ready for a forked child
+    uint64_t owner  # the incarnation that `record` belongs to
+    uint64_t heir  # and `heir_record`
     bint needs_cuda  # its bytes are mapped through CUDA, so they would be of no use to such a child
 
 
@@ -45,7 +55,7 @@ cdef class Holder:
     cdef readonly size_t draining  # releases and claims that wait for a fence
     cdef list claims
     cdef public uint64_t taker  # this client's number plus one
-    cdef readonly uint64_t incarnation  # goes up in a forked child
+    cdef uint64_t owner  # the incarnation that the records belong to
     cdef Ref refs  # the head of a ring
     cdef readonly size_t ref_count
     cdef uint32_t* spare  # erased records
@@ -55,6 +65,7 @@ cdef class Holder:
 
     def __cinit__(self):
         self.refs.before = self.refs.after = &self.refs
+        self.owner = incarnation
         self.mappings, self.fencers, self.claims, self.doorbell = {}, [], [], -1
 
     def __init__(self, int ledger_fd, bytes identity, bytes path):
@@ -72,6 +83,11 @@ cdef class Holder:
     cdef inline int check_alive(self) except -1:
         if self.dead:
             raise DaemonUnavailable(f"the daemon at ipc://{self.path.decode(errors='replace')} has stopped")
+        return self.check_owner()
+
+    cdef inline int check_owner(self) except -1:
+        if self.owner != incarnation:
+            raise DaemonUnavailable("this process was forked, and has not become a client of its own")
         return 0
 
     # Records
@@ -131,7 +147,7 @@ cdef class Holder:
     # References
 
     cdef inline void link(self, Ref* ref) noexcept:
-        ref.before, ref.after, ref.held = &self.refs, self.refs.after, True
+        ref.before, ref.after, ref.held, ref.owner = &self.refs, self.refs.after, True, incarnation
         ref.after.before = self.refs.after = ref
         self.ref_count += 1
 
@@ -142,6 +158,7 @@ cdef class Holder:
         self.ref_count -= 1
 
     cdef Hold new_hold(self):
+        self.check_owner()
         if self.draining:
             self.collect()
         cdef Hold hold = Hold.__new__(Hold)
@@ -177,6 +194,7 @@ cdef class Holder:
 
     cpdef collect(self):
         """Drops the references, and acknowledges the claims, whose fence has passed."""
+        self.check_owner()
         for fencer in self.fencers:
             (<Fencer>fencer).collect()
         if self.claims:

@@ -258,7 +258,7 @@ cdef class Keeper:
                     waiting += is_waiting(cell)
                     claimed += cell & FILLED != 0 and not is_waiting(cell)
                 if load(&queue.state) != DELETED:
-                    found[index] = size, waiting, claimed, load(&queue.dropped), load(&queue.state) != OPEN
+                    found[index] = limit_of(queue, size), waiting, claimed, load(&queue.dropped), load(&queue.state) != OPEN
         return found
 
     def subscribers(self, uint32_t index):

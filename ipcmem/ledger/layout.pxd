@@ -160,7 +160,7 @@ cdef struct Queue:
     uint64_t state
     uint64_t max_deliveries
     uint64_t subscriber  # the taker whose death deletes this queue, or 0
-    uint64_t drop_oldest
+    uint64_t drop_oldest  # how many items may wait before the oldest goes, or 0
     uint64_t dropped
     uint64_t padding[2]
     uint64_t sequence  # of a topic: how many of its cells have ever been used
@@ -177,6 +177,9 @@ cdef inline uint64_t* cells_of(Queue* queue) noexcept nogil:
 
 cdef inline uint32_t message_of(uint64_t cell) noexcept nogil:
     return (cell >> MESSAGE_SHIFT) & BLOCK_MASK
+
+cdef inline uint64_t limit_of(Queue* queue, uint64_t size) noexcept nogil:
+    return load(&queue.drop_oldest) or size
 
 cdef inline bint is_waiting(uint64_t cell) noexcept nogil:
     return cell & (FILLED | TAKER_MASK) == FILLED

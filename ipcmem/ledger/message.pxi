@@ -97,7 +97,7 @@ cdef class Contents:
         for i in range(header.listed, count):
             (<Hold>self.holds[entries[i].index]).add_fences((entries[i].value,))
         cdef char* data = <char*>(entries + count)
-        self.parts = loads(data[:header.table_size]) if header.table_size else []
+        self.parts = parts_at(data, header.table_size)
         self.body = data[header.table_size:header.table_size + header.body_size]
 
     cpdef load(self, bint readonly):

@@ -3,6 +3,13 @@
 #
 # A part is (kind, source, shape, dtype, offset, strides, readonly, storage). Its source is a place in the list
 # of holds, or a bytearray that rides in the message.
+#
+# Setting up a pickler costs more than the rest of a hop, so the usual table of parts, and a flat dict of
+# scalars and arrays, go through marshal. A pickle's first byte tells the two apart.
+
+cdef extern from "marshal.h":
+    object PyMarshal_ReadObjectFromString(const char*, Py_ssize_t)
+    bytes PyMarshal_WriteObjectToString(object, int)
 
 from io import BytesIO
 from pickle import Pickler, Unpickler, dumps, loads
@@ -18,6 +25,8 @@ cpdef enum Part:
 
 cdef enum:
     INLINE_LIMIT = 4096
+    MARSHAL_VERSION = 2  # the same in every Python 3, and without the cost of tracking references
+    PICKLE_MARK = 0x80
 
 INLINE_BYTES = INLINE_LIMIT
 
@@ -39,12 +48,27 @@ cdef inline int kind_of_type(type cls) except -1:
     return kind
 
 
+cdef inline bint is_scalar(obj) noexcept:
+    cdef type cls = type(obj)
+    return cls is str or cls is int or cls is float or cls is bool or obj is None
+
+
+cpdef list read_table(bytes table):
+    return parts_at(table, len(table))
+
+
+cdef list parts_at(const char* data, Py_ssize_t size):
+    if not size:
+        return []
+    return loads(data[:size]) if <uint8_t>data[0] == PICKLE_MARK else PyMarshal_ReadObjectFromString(data, size)
+
+
 class _Pickler(Pickler):
     __slots__ = ("parcel",)
 
     def persistent_id(self, obj):
         cdef type cls = type(obj)
-        if cls is str or cls is int or cls is float or cls is dict or cls is list or cls is tuple:
+        if is_scalar(obj) or cls is dict or cls is list or cls is tuple:
             return None
         cdef int kind = kind_of_type(cls)
         return None if kind <= SPECIAL else (<Parcel>self.parcel).add(obj, kind)
@@ -79,11 +103,29 @@ cdef class Parcel:
         if kind > SPECIAL and self.add_part(obj, kind) is not None:
             return
         self.seen = {}
+        if type(obj) is dict and self.add_flat(obj):
+            return
         file = BytesIO()
         pickler = _Pickler(file, 5)
         pickler.parcel = self
         pickler.dump(obj)
         self.body, self.seen = file.getvalue(), None
+
+    # In the flat form, a tuple stands for a part.
+    cdef bint add_flat(self, dict items) except -1:
+        cdef int kind
+        cdef dict flat = items.copy()
+        for key, value in flat.items():
+            if not is_scalar(key):
+                return False
+            if not is_scalar(value):
+                kind = kind_of_type(type(value))
+                index = self.add(value, kind) if kind > SPECIAL else None
+                if index is None:
+                    return False
+                flat[key] = (index,)
+        self.body, self.seen = PyMarshal_WriteObjectToString(flat, MARSHAL_VERSION), None
+        return True
 
     cdef add(self, obj, int kind):
         known = self.seen.get(<uintptr_t><void*>obj)
@@ -106,7 +148,7 @@ cdef class Parcel:
             if obj.dtype.hasobject or not cnp.PyArray_ITEMSIZE(obj):
                 return None
             part = self.find_in_pool(
-                NUMPY, <uintptr_t>cnp.PyArray_DATA(obj), obj.shape, obj.dtype,
+                NUMPY, <uintptr_t>cnp.PyArray_DATA(obj), obj.shape, (<cnp.ndarray>obj).descr,
                 None if cnp.PyArray_IS_C_CONTIGUOUS(obj) else obj.strides, not cnp.PyArray_ISWRITEABLE(obj),
             )
         else:
@@ -164,7 +206,10 @@ cdef class Parcel:
 
     cpdef bytes table(self):
         self.private = None
-        return dumps(self.parts, 5) if self.parts else b""
+        for part in self.parts:
+            if (<tuple>part)[0] == CHANNEL or type((<tuple>part)[3]) is not str:
+                return dumps(self.parts, 5)
+        return PyMarshal_WriteObjectToString(self.parts, MARSHAL_VERSION) if self.parts else b""
 
 
 cpdef unpack(list parts, bytes body, list holds, bint readonly):
@@ -177,8 +222,8 @@ cpdef unpack(list parts, bytes body, list holds, bint readonly):
         kind, source = part[0], part[1]
         if kind == CHANNEL:
             built.append(part[2]._restore(holds[source], *part[3:]))
-        elif type(source) is bytearray:
-            array = cnp.ndarray(part[2], look_up_dtype(part[3])[0], source, part[4], part[5])
+        elif type(source) is not int:
+            array = cnp.ndarray(part[2], look_up_dtype(part[3])[0], bytearray(source), part[4], part[5])
             if kind == NUMPY and readonly:
                 cnp.PyArray_CLEARFLAGS(array, cnp.NPY_ARRAY_WRITEABLE)
             built.append(array if kind == NUMPY else arrays.inline_tensor(array))
@@ -191,6 +236,12 @@ cpdef unpack(list parts, bytes body, list holds, bint readonly):
                 built.append(arrays.build(kind, view, part[7], storages))
     if not body:
         return built[0]
+    if body[0] != PICKLE_MARK:
+        flat = PyMarshal_ReadObjectFromString(body, len(body))
+        for key, value in (<dict?>flat).items():
+            if type(value) is tuple:
+                flat[key] = built[value[0]]
+        return flat
     if not built:
         return loads(body)
     unpickler = _Unpickler(BytesIO(body))

@@ -14,6 +14,7 @@ cdef write_ticket(Hold hold, bint transient):
     if hold.error is not None:
         return copy.copy(hold.error)  # it travels on, and is raised where the bytes are wanted
     cdef Holder holder = hold.holder
+    holder.check_owner()
     cdef tuple fences = hold.fences_to_send()
     cdef size_t i, count = len(fences)
     cdef bytes data = PyBytes_FromStringAndSize(NULL, sizeof(Ticket) + 8 * count + len(holder.path))

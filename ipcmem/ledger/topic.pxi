@@ -49,20 +49,23 @@ cdef class Publisher(Channel):
                     full = subscriber
                     break
             count += 1
+        cdef bint refused = full is not None or load(&self.queue.state) != OPEN
         for i in range(count):
             subscriber = subscribers[i]
             if reserved[i] < 0:
                 continue
-            if full is not None or not fill_cell(
+            if refused or not fill_cell(
                 t, subscriber.queue, reserved[i], taker, message.ref.block, message.ref.generation
             ):
                 cas(&cells_of(subscriber.queue)[reserved[i]], taker, EMPTY)
                 announce_empty(subscriber.queue)
-        if full is None:
-            for subscriber in subscribers:
-                if subscriber.queue.drop_oldest:
-                    push_out_oldest(subscriber, message)
-        return full
+        if refused:
+            self.check_open()
+            return full
+        for subscriber in subscribers:
+            if subscriber.queue.drop_oldest:
+                push_out_oldest(subscriber, message)
+        return None
 
     cpdef list _subscribers(self):
         cdef uint64_t i, cell
@@ -111,17 +114,12 @@ cdef class Publisher(Channel):
             PyErr_CheckSignals()
 
 
-# If every item is claimed, the new one is the one to go.
+# Make room first, so that a race with the reader costs an old item and never the newest.
 cdef push_out_oldest(Consumer subscriber, Hold message):
     cdef Delivery oldest
     cdef Queue* queue = subscriber.queue
-    while not put(subscriber.holder.t, queue, subscriber.size, message.ref.block, message.ref.generation):
-        if load(&queue.state) != OPEN:
-            return
-        oldest = subscriber.try_take()
-        if oldest is not None:
-            oldest.discard()
-            fetch_add(&queue.dropped, 1)
-        elif find_empty(queue, subscriber.size) < 0:
-            fetch_add(&queue.dropped, 1)
-            return
+    while not subscriber._count()[1] and (oldest := subscriber.try_take()) is not None:
+        oldest.discard()
+        fetch_add(&queue.dropped, 1)
+    if not put(subscriber.holder.t, queue, subscriber.size, message.ref.block, message.ref.generation):
+        fetch_add(&queue.dropped, 1)  # every spare cell is claimed, or it has just closed

@@ -57,16 +57,18 @@ cdef tuple checked_shape(shape):
 
 
 cdef int64_t bytes_in(tuple shape, int64_t itemsize) except -1:
-    cdef int64_t size = itemsize
+    cdef int64_t extent, size = itemsize
+    cdef int overflow
     cdef bint empty = False
     if len(shape) > MAX_DIMENSIONS:
         raise ValueError(f"shape has {len(shape)} dimensions, and the limit is {MAX_DIMENSIONS}")
-    for extent in shape:
-        if extent < 0:
+    for item in shape:
+        extent = PyLong_AsLongLongAndOverflow(item, &overflow)
+        if extent < 0 and overflow <= 0:
             raise ValueError(f"shape {shape} has a negative dimension")
         if extent == 0:
             empty = True
-        elif extent > 0x7FFFFFFFFFFFFFFF or multiply_overflows(size, extent, &size):
+        elif overflow or multiply_overflows(size, extent, &size):
             raise ValueError(f"shape {shape} is too large for any array")
     return 0 if empty else size
 
@@ -188,11 +190,15 @@ cdef View new_view(shape, dtype):
     return view
 
 
+cdef inline bint is_inside(Hold hold, int64_t offset, int64_t size) noexcept:
+    return offset >= 0 and <uint64_t>offset + <uint64_t>size <= size_of(hold.block().key)
+
+
 cpdef View make_view(Hold hold, shape, dtype, int64_t offset=0, tuple strides=None, bint readonly=False):
     """A buffer over part of a block. Raises ValueError if any element would lie outside it."""
     cdef View view = new_view(shape, dtype)
     view._hold, view._offset, view.readonly = hold, offset if view.nbytes else 0, readonly
-    if not view.nbytes:
+    if not view.nbytes or (strides is None and hold.error is None and is_inside(hold, offset, view.nbytes)):
         return view
     low, high = offset, <object>offset + view.nbytes
     if strides is not None:

@@ -57,6 +57,16 @@ def _pid_of(pidfd: int) -> int | None:
     raise ProtocolError("that descriptor is not a pidfd")
 
 
+def _has_let_go(pid: int, ledger_inode: int) -> bool:
+    """False if we cannot tell."""
+    try:
+        with open(f"/proc/{pid}/maps", "rb") as maps:
+            inodes = {line.split()[4] for line in maps}
+    except OSError:
+        return False
+    return bool(inodes) and b"%d" % ledger_inode not in inodes
+
+
 class _Connection:
     def __init__(self, service: Service, guests: Guests, connection: socket.socket) -> None:
         self._service, self._guests, self._socket = service, guests, connection
@@ -77,6 +87,7 @@ class _Connection:
         try:
             if not data:
                 self._close()
+                self._check_for_exec()
             elif self._member is None:
                 self._open(data)
             else:
@@ -129,6 +140,14 @@ class _Connection:
         os.close(pidfd)
         self._close()
         self._service.bury(member)
+
+    def _check_for_exec(self) -> None:
+        """A pidfd stays silent through exec. With no GPU work to outlast it, losing the ledger is as good."""
+        member, service = self._member, self._service
+        if member is None or member.died is not None or member.pid is None or member.counters:
+            return
+        check = self._loop.run_in_executor(None, _has_let_go, member.pid, os.fstat(service.ledger_fd).st_ino)
+        check.add_done_callback(lambda done: service.bury(member) if done.result() else None)
 
     def _tell_to_unmap(self, segment: int) -> None:
         self._notices.append(segment)

@@ -1,0 +1,76 @@
+"""Every program in client/, and every Python block of the README and the guide."""
+
+import importlib.util
+import re
+import sys
+
+import pytest
+from support import ROOT, cli, run
+
+gpu = pytest.mark.gpu
+NO_GPU = {"CUDA_VISIBLE_DEVICES": ""}
+
+
+def example(name, *arguments, needs=(), env=None):
+    for module in needs:
+        if importlib.util.find_spec(module) is None:
+            pytest.skip(f"needs {module}")
+    return run(sys.executable, ROOT / "client" / name, *arguments, env=env, timeout=400).stdout
+
+
+def test_no_program_goes_untested():
+    source = (ROOT / "tests" / "test_examples.py").read_text()
+    assert [path.name for path in (ROOT / "client").glob("*.py") if f'"{path.name}"' not in source] == []
+
+
+def test_pipeline():
+    assert example("pipeline.py") == "sum of all first pixels: 45\nbytes still in use: 0\n"
+
+
+def test_asyncio_front_end():
+    assert example("asyncio_front_end.py") == "200 of 200 replies right\n"
+
+
+@gpu
+def test_plain_cuda_core():
+    assert example("plain_cuda_core.py") == "hello from the daemon's pool\n"
+
+
+@gpu
+def test_cuda_core_kernels():
+    assert example("cuda_core_kernels.py").startswith("5 of 5 results right")
+
+
+@pytest.mark.timeout(420)
+@pytest.mark.parametrize("where", ["the host", pytest.param("the GPU", marks=gpu)])
+def test_video_pipeline(where):
+    output = example("video_pipeline.py", "--seed", 1, needs=["cv2"], env=NO_GPU if where == "the host" else None)
+    assert f"400 of 400 frames right, on {where}\n8 kills" in output and "\n0 bytes still in use" in output
+
+
+@pytest.mark.timeout(420)
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda:0", marks=gpu)])
+def test_shared_model(device, request):
+    offline = ["--from-config"] * (device != "cpu" or request.config.getoption("--offline"))
+    output = example("shared_model.py", "--device", device, *offline, needs=["torch", "transformers"])
+    assert "4 of 4 outputs are equal" in output and "replacement: equal True, read checkpoint False" in output
+    assert 0.95 <= float(re.search(r"([\d.]+) copies", output)[1]) <= 1.2
+
+
+def blocks():
+    for page in ("README.md", "docs/guide.md"):
+        for number, code in enumerate(re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)):
+            yield pytest.param(code, id=f"{page}-{number}", marks=[gpu] * ('"cuda' in code))
+
+
+@pytest.mark.parametrize("code", list(blocks()))
+def test_a_documented_block_prints_what_its_comments_say(code, short_path, tmp_path):
+    if "torch" in code:
+        pytest.importorskip("torch")
+    (tmp_path / "block.py").write_text(code)
+    env = {"XDG_RUNTIME_DIR": short_path}
+    try:
+        output = run(sys.executable, tmp_path / "block.py", env=env).stdout
+    finally:
+        cli("stop", env=env, check=False)
+    assert output and output.splitlines() == re.findall(r"print\(.*\)  # (.*)", code)
