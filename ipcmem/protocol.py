@@ -191,6 +191,7 @@ class Status(Struct):
     version: int
     uptime_seconds: float
     clients: int
+    reaped_bytes: int
     pools: list[PoolStatus]
     values: list[ValueStatus]
     queues: list[QueueStatus]

@@ -173,3 +173,8 @@ def torch():
 @pytest.fixture
 def cupy():
     return pytest.importorskip("cupy")
+
+
+@pytest.fixture
+def address(short_path):
+    return f"ipc://{short_path}/ctl"

@@ -1,5 +1,6 @@
 """What tests, and the processes that they start, have in common."""
 
+import contextlib
 import gc
 import multiprocessing
 import os
@@ -133,3 +134,15 @@ def assert_nothing_leaked(client, seconds=20):
         assert time.monotonic() < deadline, f"bytes still in use: {leaked}"
         gc.collect()
         time.sleep(0.01)
+
+
+@contextlib.contextmanager
+def serving(address, *options, **popen):
+    command = [sys.executable, "-m", "ipcmem", "serve", "--address", address, *options]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, **popen) as process:
+        try:
+            while "listening" not in (line := process.stderr.readline()):
+                assert line, "the daemon did not start"
+            yield process
+        finally:
+            process.kill()

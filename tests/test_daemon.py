@@ -1,6 +1,5 @@
 """Starting, finding and stopping daemons."""
 
-import contextlib
 import json
 import os
 import pickle
@@ -13,27 +12,10 @@ from pathlib import Path
 
 import pytest
 import zmq
-from support import MiB, cli, holds, is_running, pattern, python, wait_until
+from support import MiB, cli, holds, is_running, pattern, python, serving, wait_until
 
 import ipcmem
 from ipcmem import protocol
-
-
-@pytest.fixture
-def address(short_path):
-    return f"ipc://{short_path}/ctl"
-
-
-@contextlib.contextmanager
-def serving(address, *options):
-    command = [sys.executable, "-m", "ipcmem", "serve", "--address", address, *options]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
-        try:
-            while "listening" not in (line := process.stderr.readline()):
-                assert line, "the daemon did not start"
-            yield process
-        finally:
-            process.kill()
 
 
 def test_serve_registers_its_pools_and_status_shows_them(address):
@@ -218,7 +200,7 @@ def test_the_control_socket_is_zeromq_and_serves_only_admitted_clients(daemon):
     ("arguments", "code", "said"),
     [
         (["serve", "--pool", "kind=host"], 2, "name is missing"),
-        (["serve", "--pool", "name=a,size=1GiB"], 2, "'size=1GiB' is not KEY=VALUE"),
+        (["serve", "--pool", "name=a,size=1GiB"], 2, "unknown key 'size'"),
         (["serve", "--pool", "name=a,kind=host,capacity=big"], 2, "capacity 'big'"),
         (["serve", "--pool", "name=a,kind=host,ticket_ttl=soon"], 2, "ticket_ttl 'soon'"),
         (

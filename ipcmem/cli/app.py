@@ -1,6 +1,7 @@
 """The commands and their options. Each imports only its own side, so the daemon never loads the client."""
 
 import sys
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -60,27 +61,53 @@ def serve(
             help="A pool to register, like name=frames,kind=device,capacity=8GiB,device=0. Repeatable.",
         ),
     ] = None,
+    config: Annotated[Path | None, typer.Option(metavar="FILE", help="A TOML file. Flags override it.")] = None,
+    allow_uid: Annotated[list[int] | None, typer.Option(metavar="N", help="Admit this user too. Repeatable.")] = None,
+    allow_gid: Annotated[list[int] | None, typer.Option(metavar="N", help="Admit this group too. Repeatable.")] = None,
+    metrics: Annotated[
+        str | None, typer.Option(metavar="HOST:PORT", help="Serve Prometheus metrics at this loopback address.")
+    ] = None,
 ) -> None:
     """Run the daemon in the foreground, until SIGTERM, Ctrl-C or `ipcmem stop`."""
     from ipcmem.cli import serve
+    from ipcmem.cli.config import options
 
-    serve.run(address, pool or [])
+    serve.run(options(config, address, pool or [], allow_uid or [], allow_gid or [], metrics))
 
 
 @app.command()
 def status(address: AddressOption = None, json: JsonOption = False) -> None:
-    """Show the daemon and its pools."""
+    """Show the daemon, its pools and its queues."""
     from ipcmem.cli import operate
 
-    operate.status(address, json)
+    operate.show(address, json, with_holders=False)
 
 
 @app.command()
 def ls(address: AddressOption = None, json: JsonOption = False) -> None:
-    """Show who holds the memory, and the pickles that nobody has loaded."""
+    """Show also who holds the memory: processes, unloaded pickles and stored values."""
     from ipcmem.cli import operate
 
-    operate.ls(address, json)
+    operate.show(address, json, with_holders=True)
+
+
+@app.command()
+def top(
+    address: AddressOption = None,
+    interval: Annotated[float, typer.Option(min=0.1, max=3600, help="Seconds between updates.")] = 1,
+) -> None:
+    """Show the same as ls, live."""
+    from ipcmem.cli import operate
+
+    operate.top(address, interval)
+
+
+@app.command()
+def doctor(address: AddressOption = None) -> None:
+    """Check the kernel, the driver, each backing, the limits and the daemon."""
+    from ipcmem.cli import doctor
+
+    raise typer.Exit(doctor.run(address))
 
 
 @app.command()

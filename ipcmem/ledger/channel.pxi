@@ -18,14 +18,19 @@ cdef enum Want:
     ITEM
     ROOM
 
-cdef double SPIN = 80e-6  # longer than a sleeping peer takes to wake and answer
+cdef double SPIN = 250e-6  # longer than a sleeping peer takes to wake and answer
+cdef double SELFISH_SPIN = 6e-6  # after this, yield: the scheduler likes to wake the peer on our own core
 cdef double NAP = 0.1  # a sleep is cut this short for signals, a dead daemon, and a waker that died half-way
+cdef double SPIN_GAIN = 30e-6  # what a sleep and a wake would have cost
+cdef double SPIN_DEBT = 8e-3
 
-# Spinning pays only while the peer has a core of its own and is about to act. Each spin in vain doubles the
-# number of waits that go straight to sleep.
+# Spin only while waits are short, and while it pays: spins in vain add to a debt, and too much of that buys a
+# rest. Giving up at the first miss would be wrong. Two processes that sleep in turn get packed onto one core,
+# by a hypervisor too, and only some milliseconds of both being busy part them again.
 cdef struct Patience:
-    uint32_t skip
-    uint32_t backoff
+    double debt
+    uint32_t rest  # waits that go straight to sleep
+    bint slow  # the last wait was long
 
 
 cdef bint is_ready(Queue* queue, uint64_t size, Want want) noexcept nogil:
@@ -41,23 +46,35 @@ cdef bint is_ready(Queue* queue, uint64_t size, Want want) noexcept nogil:
     return sealed == size
 
 
-cdef void await_ready(Queue* queue, uint64_t size, Want want, Patience* patience, double seconds) noexcept nogil:
-    cdef double until
-    cdef Signal* signal = &queue.items if want == ITEM else &queue.room
-    if patience and patience.skip:
-        patience.skip -= 1
-    elif patience:
-        until = monotonic() + min(SPIN, seconds)
-        while monotonic() < until:
-            if is_ready(queue, size, want):
-                patience.backoff //= 2
-                return
+cdef bint spin(Queue* queue, uint64_t size, Want want, Patience* patience, double seconds) noexcept nogil:
+    cdef double started = monotonic(), spun = 0
+    while spun < min(SPIN, seconds):
+        if is_ready(queue, size, want):
+            patience.debt = max(patience.debt - SPIN_GAIN, 0)
+            return True
+        if spun < SELFISH_SPIN:
             relax()
-        patience.skip = patience.backoff
-        patience.backoff = min(2 * patience.backoff + 1, 255)
+        else:
+            sched_yield()
+        spun = monotonic() - started
+    patience.debt += spun
+    if patience.debt > SPIN_DEBT:
+        patience.debt, patience.rest = 0, 512
+    return False
+
+
+cdef void await_ready(Queue* queue, uint64_t size, Want want, Patience* patience, double seconds) noexcept nogil:
+    cdef Signal* signal = &queue.items if want == ITEM else &queue.room
+    if patience and patience.rest:
+        patience.rest -= 1
+    elif patience and not patience.slow and spin(queue, size, want, patience, seconds):
+        return
+    cdef double started = monotonic()
     cdef uint32_t token = arm(signal)
     if not is_ready(queue, size, want):
         futex_wait(&signal.word, token, seconds)
+    if patience:
+        patience.slow = monotonic() - started > SPIN
 
 
 cdef inline double deadline_of(bint block, timeout) except? -1:
@@ -118,7 +135,7 @@ cdef class Channel:
         return ShutDown(f"{self._label()} {'was deleted' if load(&self.queue.state) == DELETED else 'is shut down'}")
 
     # Returns False if the time is up.
-    cdef bint wait(self, Want want, double until, bint spin=True) except -1:
+    cdef bint wait(self, Want want, double until, bint eager=True) except -1:
         cdef double seconds = min(until - monotonic(), NAP)
         if seconds <= 0:
             return False
@@ -126,7 +143,7 @@ cdef class Channel:
             self.holder.collect()
             seconds = min(seconds, 2e-4) if self.holder.claims else seconds
         with nogil:
-            await_ready(self.queue, self.size, want, &self.patience[<int>want] if spin else NULL, seconds)
+            await_ready(self.queue, self.size, want, &self.patience[<int>want] if eager else NULL, seconds)
         PyErr_CheckSignals()
         return True
 

@@ -50,7 +50,9 @@ class Arena:
         room = self.capacity - self.reserved
         if block > room:
             return 0, 0
-        step = min(max(self.reserved, _SMALLEST_SEGMENT), _LARGEST_STEP, room)
+        # Doubling by size class, so that one small buffer beside a huge one does not reserve much.
+        popular = self._classes[size_class(size)].blocks * block
+        step = min(max(popular, self.reserved // 32, _SMALLEST_SEGMENT), _LARGEST_STEP, room)
         return max(step // block, 1) * block, block
 
     def add_segment(self, segment: int, size: int) -> None:

@@ -37,6 +37,7 @@ class Pool:
     info: PoolInfo
     backing: Backing
     arena: Arena
+    keeps_memory: bool = False
     changing: asyncio.Lock = field(default_factory=asyncio.Lock)
     shrunk: asyncio.Event = field(default_factory=asyncio.Event)
 
@@ -118,9 +119,10 @@ class Pools:
                 raise ValueError(f'"{pool.info.name}" is built in and cannot be removed: trim() gives its memory back')
             self.sweep()
             pool.arena.reclaim(spared=set())  # first: a client can allocate any block that is left
-            self._retire_empty(pool)
-            if pool.arena.segments:
+            if any(space.free < space.size for space in pool.arena.segments.values()):
                 raise PoolInUse(f'pool "{pool.info.name}" still has buffers: {self._describe_use(pool)}')
+            pool.keeps_memory = False
+            self._retire_empty(pool)
             self.registry.remove(pool.info)
             del self._pools[pool_id]
             self._keeper.wake_waiters(pool_id)
@@ -171,6 +173,17 @@ class Pools:
         )
         return Room(False, soon, why_not)
 
+    async def reserve(self, pool_id: int) -> None:
+        pool = self[pool_id]
+        pool.keeps_memory = True
+        try:
+            while missing := pool.info.capacity - pool.arena.reserved:
+                await self._add_segment(pool, min(missing, pool.info.largest_buffer))
+        except PoolExhausted as error:
+            raise PoolExhausted(
+                f'cannot reserve {format_size(pool.info.capacity)} for "{pool.info.name}": {error}'
+            ) from None
+
     async def _grow(self, pool: Pool, size: int) -> bool:
         best, least = pool.arena.next_segment(size)
         if not best:
@@ -211,7 +224,7 @@ class Pools:
         return sum(size for segment, size in retired.items() if segment not in pool.arena.retired)
 
     def _retire_empty(self, pool: Pool) -> None:
-        for segment in pool.arena.retire_empty():
+        for segment in () if pool.keeps_memory else pool.arena.retire_empty():
             self._unmapping.add(segment)
             for member in self._roster.living.values():
                 if segment in member.mapped:

@@ -9,7 +9,7 @@ from ipcmem.server.pools import Pools
 from ipcmem.server.roster import Roster
 
 
-def status(keeper: Keeper, roster: Roster, pools: Pools, names: Names, uptime: float) -> p.Status:
+def status(keeper: Keeper, roster: Roster, pools: Pools, names: Names, uptime: float, reaped_bytes: int) -> p.Status:
     stats, holdings, listed, channels = pools.stats(), roster.holdings(), keeper.listed(), keeper.channels()
     topics = []
     for name, topic in names["topic"].items():
@@ -21,6 +21,7 @@ def status(keeper: Keeper, roster: Roster, pools: Pools, names: Names, uptime: f
         version=p.VERSION,
         uptime_seconds=uptime,
         clients=sum(member.has_process for member in roster.living.values()),
+        reaped_bytes=reaped_bytes,
         pools=[p.PoolStatus(info, stats[info.id], holdings.get(info.id, [])) for info in pools.registry],
         values=[
             p.ValueStatus(name, value.version, sum(size for _, size in listed.get(value.block, ())))

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from ipcmem.address import Address
 from ipcmem.protocol import PoolSettings
-from ipcmem.server import door, listeners
+from ipcmem.server import door, listeners, metrics
 from ipcmem.server.control import Control
 from ipcmem.server.service import Service
 
@@ -18,10 +18,17 @@ log = logging.getLogger("ipcmem")
 
 
 @dataclass(frozen=True)
+class PoolOptions:
+    settings: PoolSettings
+    reserve: bool = False  # take the whole capacity at start, and keep it
+
+
+@dataclass(frozen=True)
 class Options:
     address: Address
-    pools: Sequence[PoolSettings] = ()
+    pools: Sequence[PoolOptions] = ()
     guests: door.Guests = door.Guests()  # noqa: RUF009  (frozen)
+    metrics: tuple[str, int] | None = None
     owner: int | None = None  # a pidfd: the daemon ends with that process
     idle_seconds: float | None = None
 
@@ -45,9 +52,12 @@ async def _serve(options: Options, ready: Callable[[], None]) -> None:
     with (
         listeners.listen(options.address, shared=bool(options.guests)) as (control_socket, door_socket),
         contextlib.closing(Control(service, options.address, control_socket)) as control,
+        metrics.serving(options.metrics, service.status) if options.metrics else contextlib.nullcontext(),
     ):
-        for settings in options.pools:
-            await service.pools.register(settings)
+        for pool in options.pools:
+            info = await service.pools.register(pool.settings)
+            if pool.reserve:
+                await service.pools.reserve(info.id)
         async with asyncio.TaskGroup() as group:
             tasks = [
                 group.create_task(control.serve()),

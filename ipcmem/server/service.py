@@ -55,6 +55,7 @@ class Service:
         self.names = Names(self.keeper)
         self.pools = Pools(self.keeper, self.roster, self.names)
         self.stopping = asyncio.Event()
+        self._reaped_bytes = 0
         self._started = self._last_used = time.monotonic()
 
     async def handle(self, member: Member, request: AnyRequest) -> Any:
@@ -114,7 +115,9 @@ class Service:
         return self.pools.segment(int.from_bytes(grant[16:], "big")).memory.fd
 
     def status(self) -> p.Status:
-        return report.status(self.keeper, self.roster, self.pools, self.names, time.monotonic() - self._started)
+        return report.status(
+            self.keeper, self.roster, self.pools, self.names, time.monotonic() - self._started, self._reaped_bytes
+        )
 
     def _delete_channel(self, request: p.DeleteChannel) -> None:
         self.keeper.delete_channel(request.block, request.generation, request.space == "topic")
@@ -144,6 +147,7 @@ class Service:
             self._last_used = time.monotonic()
         freed = self.pools.sweep()
         self.pools.destroy_unmapped()
+        self._reaped_bytes += freed
         level = logging.INFO if freed else logging.DEBUG
         log.log(level, "%s ended, and %s came back", member, format_size(freed))
 

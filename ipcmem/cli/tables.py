@@ -1,0 +1,94 @@
+"""The daemon's status as tables and as JSON. Names that users chose are never read as markup."""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from msgspec.structs import asdict
+from rich import box
+from rich.console import RenderableType
+from rich.table import Table
+from rich.text import Text
+
+from ipcmem.protocol import Holding, Status
+from ipcmem.sizes import format_size
+
+TIME_UNITS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
+
+
+def _age(seconds: float) -> str:
+    unit = next((unit for unit, length in TIME_UNITS.items() if seconds >= 2 * length), "s")
+    return f"{math.floor(seconds / TIME_UNITS[unit])}{unit}"
+
+
+def _table(headers: str, rows: Sequence[Sequence[object]]) -> Iterator[RenderableType]:
+    """Nothing if there are no rows. A header that starts with ">" is set to the right."""
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+    for header in headers.split(","):
+        right = header[0] == ">"
+        table.add_column(header.lstrip(">"), justify="right" if right else "left", overflow="fold", no_wrap=right)
+    for row in rows:
+        table.add_row(*(Text(str(cell)) for cell in row))
+    if rows:
+        yield from (Text(), table)
+
+
+def _holdings(status: Status) -> list[tuple[str, Holding]]:
+    found = [(pool.info.name, holding) for pool in status.pools for holding in pool.holders]
+    return sorted(found, key=lambda pair: -pair[1].bytes - pair[1].pickled_bytes)
+
+
+def summary(address: str, status: Status) -> Iterator[RenderableType]:
+    yield Text(f"{address}: pid {status.pid}, up {_age(status.uptime_seconds)}, {status.clients} client(s)")
+    pools = [
+        (
+            pool.info.name,
+            f"{pool.info.kind}/{pool.info.backing}",
+            *(format_size(size) for size in (pool.stats.used, pool.stats.reserved, pool.stats.capacity)),
+            pool.stats.buffers,
+            pool.stats.in_transit,
+        )
+        for pool in status.pools
+    ]
+    yield from _table("pool,memory,>used,>reserved,>capacity,>buffers,>in transit", pools)
+    queues = [(queue.name or "(nameless)", "queue", queue) for queue in status.queues]
+    queues += [(topic.name, "subscriber", queue) for topic in status.topics for queue in topic.subscribers]
+    rows = [
+        (name, kind + " (shut down)" * q.shut_down, f"{q.waiting}/{q.maxsize}", q.claimed, q.dropped)
+        for name, kind, q in queues
+    ]
+    unheard = [(topic.name, "topic, no subscribers", "", "", "") for topic in status.topics if not topic.subscribers]
+    yield from _table("name,type,>waiting,>claimed,>dropped", [*rows, *unheard])
+
+
+def holders(status: Status) -> Iterator[RenderableType]:
+    rows = [
+        (
+            name,
+            holding.pid or "?",
+            holding.process + " (dead)" * (not holding.alive),
+            holding.buffers,
+            format_size(holding.bytes),
+            f"{holding.pickles}, {format_size(holding.pickled_bytes)}" if holding.pickles else "",
+            _age(holding.oldest_pickle_seconds) if holding.pickles else "",
+        )
+        for name, holding in _holdings(status)
+    ]
+    yield from _table("pool,>pid,process,>buffers,>held,>unloaded pickles,>oldest", rows)
+    yield from _table("stored value,>version,>size", [(v.name, v.version, format_size(v.bytes)) for v in status.values])
+
+
+def as_json(address: str, status: Status) -> dict[str, Any]:
+    settings = "name", "uuid", "kind", "device", "backing", "ticket_ttl"
+    return {
+        "address": address,
+        "pid": status.pid,
+        "protocol": status.version,
+        "uptime_seconds": status.uptime_seconds,
+        "clients": status.clients,
+        "pools": [{key: getattr(pool.info, key) for key in settings} | asdict(pool.stats) for pool in status.pools],
+        "holders": [{"pool": name, **asdict(holding)} for name, holding in _holdings(status)],
+        "values": status.values,
+        "queues": status.queues,
+        "topics": status.topics,
+    }

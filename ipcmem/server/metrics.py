@@ -1,0 +1,75 @@
+"""The daemon's status as Prometheus metrics."""
+
+import asyncio
+import contextlib
+from collections import Counter
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from ipcmem.errors import IpcMemError
+from ipcmem.protocol import Status
+
+_POOL_GAUGES = {
+    "capacity": ("ipcmem_pool_capacity_bytes", "What the pool may grow to."),
+    "reserved": ("ipcmem_pool_reserved_bytes", "What it has taken from the machine."),
+    "used": ("ipcmem_pool_used_bytes", "What is referred to."),
+    "buffers": ("ipcmem_pool_buffers", "Blocks that are referred to."),
+    "in_transit": ("ipcmem_pool_in_transit", "References that are sent and not yet received."),
+}
+
+
+def _families(status: Status) -> Iterator[Any]:
+    from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
+
+    yield GaugeMetricFamily("ipcmem_clients", "Connected processes.", status.clients)
+    yield GaugeMetricFamily("ipcmem_stored_values", "Names in the store.", len(status.values))
+    yield CounterMetricFamily("ipcmem_reaped_bytes", "What came back from processes that ended.", status.reaped_bytes)
+    for field, (name, text) in _POOL_GAUGES.items():
+        family = GaugeMetricFamily(name, text, labels=["pool", "kind"])
+        for pool in status.pools:
+            family.add_metric([pool.info.name, pool.info.kind], getattr(pool.stats, field))
+        yield family
+
+    # Nameless queues, and subscribers, come and go: they would give series without end.
+    queues = [(("queue", queue.name), queue) for queue in status.queues if queue.name]
+    queues += [(("topic", topic.name), queue) for topic in status.topics for queue in topic.subscribers]
+    for field in ("waiting", "claimed", "dropped"):
+        totals: Counter[tuple[str, str]] = Counter()
+        for labels, queue in queues:
+            totals[labels] += getattr(queue, field)
+        text = f"Items {field}; for a topic, summed over its present subscribers."
+        family = GaugeMetricFamily(f"ipcmem_items_{field}", text, labels=["type", "name"])
+        for labels, total in totals.items():
+            family.add_metric(labels, total)
+        yield family
+
+
+class _Collector:
+    def __init__(self, status: Callable[[], Status]) -> None:
+        self._status, self._loop = status, asyncio.get_running_loop()
+
+    async def _read(self) -> Status:
+        return self._status()
+
+    def collect(self) -> Iterator[Any]:
+        """Runs on the HTTP server's thread, and the books may be read only on the loop's."""
+        return _families(asyncio.run_coroutine_threadsafe(self._read(), self._loop).result(timeout=30))
+
+
+@contextlib.contextmanager
+def serving(endpoint: tuple[str, int], status: Callable[[], Status]) -> Iterator[None]:
+    try:
+        import prometheus_client
+    except ImportError:
+        raise IpcMemError("metrics need prometheus-client: pip install prometheus-client") from None
+    registry = prometheus_client.CollectorRegistry()
+    registry.register(_Collector(status))
+    try:
+        server, _ = prometheus_client.start_http_server(endpoint[1], endpoint[0], registry)
+    except OSError as error:
+        raise IpcMemError(f"cannot serve metrics at {endpoint[0]}:{endpoint[1]}: {error.strerror}") from None
+    try:
+        yield
+    finally:
+        server.shutdown()
+        server.server_close()
