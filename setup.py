@@ -1,5 +1,6 @@
 """Builds the native core. Everything else is in pyproject.toml."""
 
+import os
 from pathlib import Path
 
 import numpy
@@ -16,7 +17,10 @@ def extension(module: str) -> Extension:
         depends=[str(header) for header in LEDGER.glob("*.h")],
         include_dirs=[str(LEDGER), numpy.get_include()],
         define_macros=[("NPY_NO_DEPRECATED_API", "NPY_2_0_API_VERSION")],
-        extra_compile_args=["-O2", "-g0", "-Werror=implicit-function-declaration"],
+        extra_compile_args=[
+            *([] if "CFLAGS" in os.environ else ["-O2", "-g0"]),
+            "-Werror=implicit-function-declaration",
+        ],
         libraries=["dl", "pthread"],
     )
 

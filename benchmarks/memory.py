@@ -1,5 +1,6 @@
 """Allocation, the rate of pinned memory, and what the daemon itself costs."""
 
+import contextlib
 import functools
 import gc
 import os
@@ -7,6 +8,7 @@ import subprocess
 import time
 import timeit
 from pathlib import Path
+from queue import Empty
 
 import numpy as np
 from harness import Row, interleave, spawn
@@ -87,14 +89,19 @@ def daemon(_client):
     with ipcmem.Daemon() as daemon:
         client = ipcmem.connect(daemon.address)
         held = [client.pool(name).empty(size) for name in names for size in (4 * KiB, MiB) for _ in range(100)]
+        client.queue()
         before, started = _cpu_seconds(daemon.pid), time.monotonic()
-        time.sleep(5)
+        queue, own_before = client.queue(), time.process_time()
+        with contextlib.suppress(Empty):
+            queue.get(timeout=5)
+        blocked = (time.process_time() - own_before) / (time.monotonic() - started) * 100
         cpu = (_cpu_seconds(daemon.pid) - before) / (time.monotonic() - started) * 100
         status = dict(line.split(":") for line in Path(f"/proc/{daemon.pid}/status").read_text().splitlines())
         resident = int(status["VmRSS"].split()[0]) / 1024
         path = f"daemon with {len(held)} buffers in {', '.join(names)}"
         yield Row(f"{path}: resident", resident, "limit", 100, "MiB", resident / 100, at_most=1)
         yield Row(f"{path}: idle CPU", cpu, "limit", 1, "%", cpu, at_most=1)
+        yield Row("a process blocked in get: CPU", blocked, "limit", 1, "%", blocked, at_most=1)
         if "cuda:0" in names:
             extra = _gpu_mebibytes() - on_gpu - client.pool("cuda:0").stats().reserved / MiB
             yield Row(

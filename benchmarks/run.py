@@ -1,6 +1,6 @@
 """Measures ipcmem beside its peers, and says which targets hold.
 
-python benchmarks/run.py [NAME ...] [--json FILE]
+python benchmarks/run.py [NAME ...] [--json FILE] [--chart FILE]
 """
 
 import argparse
@@ -12,6 +12,7 @@ import platform
 import sys
 from pathlib import Path
 
+import chart
 import memory
 import pickling
 import queues
@@ -67,6 +68,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("names", nargs="*", metavar="NAME", help=f"default: all of {', '.join(BENCHMARKS)}")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the rows there")
+    parser.add_argument("--chart", type=Path, metavar="FILE", help="draw the hops there; needs matplotlib")
     arguments = parser.parse_args()
     if unknown := set(arguments.names) - set(BENCHMARKS):
         parser.error(f"no benchmark is called {', '.join(sorted(unknown))}")
@@ -91,6 +93,8 @@ def main():
             failed = True
     if arguments.json:
         arguments.json.write_text(json.dumps([dataclasses.asdict(row) for row in rows], indent=1) + "\n")
+    if arguments.chart:
+        chart.draw(rows, arguments.chart)
     return int(failed or not all(row.met for row in rows))
 
 

@@ -68,7 +68,8 @@ def test_a_pinned_block_is_not_reused_during_an_asynchronous_copy(client, torch,
 
 
 def test_thousands_of_drops_behind_a_slow_kernel_do_not_block(device):
-    buffers = [device.zeros(16) for _ in range(3000)]
+    buffers = [device.empty(16) for _ in range(3000)]
+    assert all(buffer.ptr for buffer in buffers)  # only a buffer whose address was asked for is fenced
     stream = kernels.fill_late(buffers[0], 1, seconds=3)
     buffers.clear()
     assert kernels.is_busy(stream) and device.stats().buffers >= 2800

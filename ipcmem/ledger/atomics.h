@@ -8,15 +8,23 @@
 #include <time.h>
 #include <unistd.h>
 
+#ifdef IPCMEM_CRASH_POINTS
+/* For tests: the process `pid` sends itself `signal` just before its shared write number `countdown`. */
+#include <signal.h>
+struct { int pid, signal, countdown; } ipcmem_crash;
+#define STEP() ((void)(ipcmem_crash.pid == getpid() && !--ipcmem_crash.countdown && raise(ipcmem_crash.signal)))
+#else
+#define STEP() ((void)0)
+#endif
+
 #define load(p) __atomic_load_n((p), __ATOMIC_SEQ_CST)
-#define store(p, v) __atomic_store_n((p), (v), __ATOMIC_SEQ_CST)
+#define store(p, v) (STEP(), __atomic_store_n((p), (v), __ATOMIC_SEQ_CST))
 /* A store that needs no barrier of its own: a later read-modify-write publishes it, or it may come late. */
-#define publish(p, v) __atomic_store_n((p), (v), __ATOMIC_RELEASE)
-#define cas(p, old, new) __sync_bool_compare_and_swap((p), (old), (new))
-#define exchange(p, v) __atomic_exchange_n((p), (v), __ATOMIC_SEQ_CST)
-#define fetch_add(p, v) __atomic_fetch_add((p), (v), __ATOMIC_SEQ_CST)
-#define fetch_or(p, v) __atomic_fetch_or((p), (v), __ATOMIC_SEQ_CST)
-#define fetch_and(p, v) __atomic_fetch_and((p), (v), __ATOMIC_SEQ_CST)
+#define publish(p, v) (STEP(), __atomic_store_n((p), (v), __ATOMIC_RELEASE))
+#define cas(p, old, new) (STEP(), __sync_bool_compare_and_swap((p), (old), (new)))
+#define fetch_add(p, v) (STEP(), __atomic_fetch_add((p), (v), __ATOMIC_SEQ_CST))
+#define fetch_or(p, v) (STEP(), __atomic_fetch_or((p), (v), __ATOMIC_SEQ_CST))
+#define fetch_and(p, v) (STEP(), __atomic_fetch_and((p), (v), __ATOMIC_SEQ_CST))
 
 static inline void futex_wait(uint32_t *word, uint32_t expected, double seconds) {
     struct timespec timeout = {(time_t)seconds, (long)((seconds - (time_t)seconds) * 1e9)};
@@ -24,6 +32,7 @@ static inline void futex_wait(uint32_t *word, uint32_t expected, double seconds)
 }
 
 static inline void futex_wake(uint32_t *word) {
+    STEP();
     syscall(SYS_futex, word, FUTEX_WAKE, INT_MAX, NULL, NULL, 0);
 }
 

@@ -11,7 +11,6 @@ cdef extern from "atomics.h" nogil:
     void publish(uint64_t*, uint64_t)
     bint cas(uint64_t*, uint64_t, uint64_t)
     bint cas32 "cas"(uint32_t*, uint32_t, uint32_t)
-    uint64_t exchange(uint64_t*, uint64_t)
     uint64_t fetch_add(uint64_t*, uint64_t)
     uint64_t fetch_or(uint64_t*, uint64_t)
     uint32_t fetch_or32 "fetch_or"(uint32_t*, uint32_t)

@@ -1,0 +1,311 @@
+"""Kills or stops a real process before each shared write of an operation, and checks what the others see.
+
+A program, since it needs a build with crash points: test_crash_points.py makes one and runs it.
+"""
+
+import contextlib
+import ctypes
+import itertools
+import multiprocessing
+import os
+import pickle
+import queue
+import signal
+import sys
+import traceback
+
+from support import KiB, assert_nothing_leaked, holds, pattern, wait_until
+
+import ipcmem
+from ipcmem import protocol
+from ipcmem.ledger import core
+
+
+def drain(source):
+    """The seeds of the items that can be had now, each checked."""
+    seeds = []
+    with contextlib.suppress(queue.Empty, ipcmem.ShutDown):
+        while True:
+            seeds.append(seed_of(source.get_nowait()))
+    return seeds
+
+
+def seed_of(item):
+    assert holds(item["first"], item["seed"]) and holds(item["second"], item["seed"] + 100), "a wrong byte"
+    return item["seed"]
+
+
+class Case:
+    """`prepare` and `act` run in the victim, and only `act` is interrupted. The rest runs in the survivor.
+
+    `meanwhile` runs while the victim is dead or stopped, and `check` once it has ended, with what it said.
+    """
+
+    def __init__(self, client):
+        self.client, self.pool = client, client.pool("host")
+        self.set_up()
+
+    def item(self, seed):
+        first, second = (self.pool.copy_from(pattern(n)) for n in (seed, seed + 100))
+        return {"seed": seed, "first": first, "second": second}
+
+    def set_up(self):
+        pass
+
+    def prepare(self):
+        pass
+
+    def meanwhile(self):
+        pass
+
+    def check(self, said, killed):
+        pass
+
+
+class Allocate(Case):
+    def act(self, say):
+        first, second = self.pool.copy_from(pattern(1)), self.pool.copy_from(pattern(2))
+        assert holds(first, 1) and holds(second, 2), "a wrong byte"
+
+
+class Pickle(Case):
+    def prepare(self):
+        self.buffers = [self.pool.copy_from(pattern(1))]
+
+    def act(self, say):
+        say(pickle.dumps(self.buffers.pop()))
+
+    def check(self, said, killed):
+        assert all(holds(pickle.loads(ticket), 1) for ticket in said)
+        self.client._session.link.call(protocol.Collect(0))  # a ticket that was written and never sent
+
+
+class Unpickle(Case):
+    def set_up(self):
+        self.ticket = pickle.dumps(self.pool.copy_from(pattern(1)))
+
+    def act(self, say):
+        buffer = pickle.loads(self.ticket)
+        with contextlib.suppress(ipcmem.StaleBuffer):  # the survivor may have used the pickle up
+            assert holds(buffer, 1), "a wrong byte"
+            say("got it")
+
+    def meanwhile(self):
+        self.got = []
+        self.act(self.got.append)
+
+    def check(self, said, killed):
+        assert killed or said or self.got
+
+
+class Fork(Case):
+    def prepare(self):
+        self.buffers = [self.pool.copy_from(pattern(seed)) for seed in range(2)]
+
+    def act(self, say):
+        if not (child := os.fork()):
+            os._exit(not all(holds(buffer, seed) for seed, buffer in enumerate(self.buffers)))
+        self.buffers.clear()
+        assert not os.waitpid(child, 0)[1]
+
+
+class Put(Case):
+    def set_up(self):
+        self.queue = self.client.queue(maxsize=4)
+
+    def act(self, say):
+        for seed in (1, 2):
+            self.queue.put(self.item(seed))
+            say(seed)
+
+    def meanwhile(self):
+        self.queue.put(self.item(9), timeout=0)
+        self.got = drain(self.queue)
+
+    def check(self, said, killed):
+        got = self.got + drain(self.queue)
+        assert got.count(9) == 1
+        got.remove(9)
+        assert got == [1, 2][: len(got)] and len(got) >= len(said)
+
+
+class PutDuringShutdown(Put):
+    def act(self, say):
+        with contextlib.suppress(ipcmem.ShutDown):
+            super().act(say)
+
+    def meanwhile(self):
+        self.queue.put(self.item(9), timeout=0)
+        self.queue.shutdown()
+        self.got = [seed_of(item) for item in self.queue]
+
+    def check(self, said, killed):
+        super().check(said, killed)
+        assert set(said) <= set(self.got), "a put returned, and the consumer had already stopped"
+
+
+class Get(Case):
+    lost_in_a_kill = 1  # once taken, an item is its consumer's
+
+    def set_up(self):
+        self.queue = self.client.queue(max_deliveries=5)
+        for seed in (1, 2):
+            self.queue.put(self.item(seed))
+
+    def act(self, say):
+        with contextlib.suppress(queue.Empty):
+            say(seed_of(self.queue.get_nowait()))
+
+    def meanwhile(self):
+        self.got = drain(self.queue)
+
+    def check(self, said, killed):
+        got = self.got + drain(self.queue) + said
+        assert len(set(got)) >= 2 - killed * self.lost_in_a_kill and 2 in got
+        assert len(got) == len(set(got)) or (killed and not self.lost_in_a_kill)
+        self.queue.shutdown()
+        assert list(self.queue) == []
+
+
+class Claim(Get):
+    lost_in_a_kill = 0
+
+    def act(self, say):
+        with contextlib.suppress(queue.Empty), self.queue.claim(0) as item:
+            say(seed_of(item))
+
+
+class FailedClaim(Claim):
+    def act(self, say):
+        with contextlib.suppress(queue.Empty, ZeroDivisionError), self.queue.claim(0) as item:
+            raise ZeroDivisionError(seed_of(item))
+
+
+class Shutdown(Claim):
+    def act(self, say):
+        self.queue.shutdown()
+        with contextlib.suppress(ipcmem.ShutDown):
+            super().act(say)
+            super().act(say)
+            super().act(say)
+
+
+class Publish(Case):
+    def set_up(self):
+        self.topic = self.client.topic()
+        self.patient = [self.topic.subscribe(maxsize=4) for _ in range(2)]
+        self.latest = self.topic.subscribe(maxsize=1, overflow="drop_oldest")
+        self.topic.publish(self.item(0))
+
+    def act(self, say):
+        self.topic.publish(self.item(1))
+        say(1)
+
+    def meanwhile(self):
+        self.topic.publish(self.item(9), timeout=0)
+
+    def check(self, said, killed):
+        for subscription in self.patient:
+            assert sorted(drain(subscription)) in [[0, 1, 9]] + [[0, 9]] * (not said)
+        assert {1, 9} & set(drain(self.latest))
+        for seed in range(4):  # no cell has been lost to a reservation
+            self.topic.publish(self.item(seed), timeout=0)
+        self.latest.close()
+
+
+class Subscribe(Case):
+    def set_up(self):
+        self.topic = self.client.topic()
+
+    def act(self, say):
+        with self.topic.subscribe(maxsize=3) as subscription:
+            self.topic.publish(self.item(1))
+            self.topic.publish(self.item(2))
+            assert seed_of(subscription.get_nowait()) in (1, 9)
+
+    def meanwhile(self):
+        with self.topic.subscribe() as own:
+            self.topic.publish(self.item(9), timeout=0)
+            assert drain(own) == [9]
+
+    def check(self, said, killed):
+        for seed in range(5):
+            self.topic.publish(self.item(seed), timeout=0)
+        wait_until(lambda: self.pool.stats().buffers == len(self.bystanders))
+
+
+class Store(Case):
+    def set_up(self):
+        self.client.store["value"] = self.item(0)
+
+    def act(self, say):
+        old = self.client.store["value"]
+        self.client.store["value"] = self.item(1)
+        say(seed_of(old))
+
+    def meanwhile(self):
+        self.client.store["value"] = self.client.store["value"]
+
+    def check(self, said, killed):
+        assert seed_of(self.client.store.pop("value")) in [1] + [0] * (not said)
+
+
+CASES = [Allocate, Pickle, Unpickle, Fork, Put, PutDuringShutdown, Get, Claim, FailedClaim, Shutdown]
+CASES += [Publish, Subscribe, Store]
+library = ctypes.CDLL(core.__file__)
+
+
+def be_the_victim(case, say, step, signal_number):
+    crash = (ctypes.c_int * 3).in_dll(library, "ipcmem_crash")
+    try:
+        case.prepare()
+        crash[:] = os.getpid(), signal_number, step
+        case.act(say)
+        os._exit(0)
+    except BaseException:
+        traceback.print_exc()
+        os._exit(1)
+
+
+def interrupt_at(client, kind, step, signal_number):
+    """Returns False if the operation has fewer steps."""
+    case, (heard, spoken) = kind(client), multiprocessing.Pipe(duplex=False)
+    if not (victim := os.fork()):
+        be_the_victim(case, spoken.send, step, signal_number)
+    status = os.waitpid(victim, os.WUNTRACED)[1]
+    stopped, killed = os.WIFSTOPPED(status), os.WIFSIGNALED(status)
+    assert stopped or (os.WTERMSIG(status) == signal.SIGKILL if killed else status == 0)
+    try:
+        case.pool.stats()  # a sweep
+        case.meanwhile()
+        case.pool.stats()
+        case.bystanders = [case.pool.copy_from(pattern(50 + n)) for n in range(16)]
+    finally:
+        if stopped:
+            os.kill(victim, signal.SIGCONT)
+    assert not stopped or os.waitpid(victim, 0)[1] == 0, "the victim saw something wrong"
+    wait_until(lambda: client._session.link.call(protocol.GetStatus()).clients == 1)
+    said = []
+    while heard.poll():
+        said.append(heard.recv())
+    case.check(said, killed)
+    assert all(holds(buffer, 50 + n) for n, buffer in enumerate(case.bystanders)), "a wrong byte"
+    return stopped or killed
+
+
+def main(name, signal_name, *flags):
+    ctypes.c_int.in_dll(library, "ipcmem_reordered").value = "--reordered" in flags
+    (kind,) = (kind for kind in CASES if kind.__name__ == name)
+    with ipcmem.Daemon() as daemon:
+        client = ipcmem.connect(daemon.address)
+        client.pool("host").zeros(4 * KiB)
+        for step in itertools.count(1):
+            print(step - 1, flush=True)
+            interrupted = interrupt_at(client, kind, step, getattr(signal, signal_name))
+            assert_nothing_leaked(client)
+            if not interrupted:
+                break
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,104 @@
+"""The public interface is the documented one, and imports run one way."""
+
+import ast
+import inspect
+import re
+
+import pytest
+from support import ROOT
+
+import ipcmem
+
+# Released names. This list may grow, and never shrinks.
+RELEASED = """
+AccessDenied AllocationHandle Buffer Client CudaUnavailable Daemon DaemonUnavailable IncompleteBuffer IpcMemError Pool
+PoolExhausted PoolInUse PoolNotFound PoolStats ProtocolError Queue SettingsConflict Shared ShutDown StaleBuffer Store
+Subscription Topic buffer_of capturing connect synchronize
+"""
+MEMBERS = {
+    "AllocationHandle": "backing close device_uuid fd ipc_descriptor nbytes offset pool_uuid segment_size",
+    "Buffer": "allocation_handle as_readonly copy_to_host cuda_core cupy dtype nbytes numpy pool ptr readonly ready "
+    "shape strides torch use_stream view wait",
+    "Client": "address pool pools queue register_pool remove_pool share store topic",
+    "Daemon": "address pid",
+    "Pool": "capacity copy_from empty kind memory_resource name stats trim uuid zeros",
+    "PoolStats": "buffers capacity in_transit reserved used",
+    "Queue": "aget aput claim delete dropped empty full get get_nowait maxsize name put put_nowait qsize shutdown",
+    "Shared": "load",
+    "Store": "get put wait watch",
+    "Subscription": "aget claim close dropped empty full get get_nowait qsize",
+    "Topic": "delete name publish shutdown subscribe wait_for_subscribers",
+}
+MAPPING = {"keys", "values", "items", "pop", "popitem", "setdefault", "update", "clear"}
+
+
+def documented(section):
+    """From the first column of a section's tables: each name, and its signature if it has one."""
+    text = (ROOT / "docs/reference.md").read_text().partition(f"\n## {section}\n")[2].partition("\n## ")[0]
+    cells = " ".join(line.split(" | ")[0] for line in text.splitlines() if line.startswith("| `"))
+    return dict(re.findall(r"`(\w+)(\(.*?\))?`", cells))
+
+
+def signature(function):
+    found = inspect.signature(function)
+    parameters = [p.replace(annotation=p.empty) for p in found.parameters.values() if p.name != "self"]
+    return str(found.replace(parameters=parameters, return_annotation=found.empty)).replace("'", '"')
+
+
+def check_signatures(owner, section):
+    for name, written in documented(section).items():
+        assert not written or signature(getattr(owner, name)) == written
+
+
+def test_the_top_level_is_the_released_and_documented_one():
+    assert (
+        sorted(ipcmem.__all__)
+        == RELEASED.split()
+        == sorted([*documented("Functions"), *documented("Errors"), *MEMBERS])
+    )
+    check_signatures(ipcmem, "Functions")
+
+
+@pytest.mark.parametrize("name", MEMBERS)
+def test_each_class_has_exactly_its_released_and_documented_members(name):
+    cls = getattr(ipcmem, name)
+    public = {member for member in [*dir(cls), *inspect.get_annotations(cls)] if not member.startswith("_")}
+    assert sorted(public - MAPPING) == MEMBERS[name].split() == sorted(documented(name))
+    check_signatures(cls, name)
+
+
+def test_the_torch_module_is_the_documented_one():
+    pytest.importorskip("torch")
+    assert sorted(ipcmem.torch.__all__) == ["DataLoader", "load_module", "share_module"]
+    check_signatures(ipcmem.torch, "ipcmem.torch")
+
+
+LAYERS = {
+    "cli": 5,
+    "torch": 5,
+    "__main__": 6,
+    "__init__": 6,
+    "client": 4,
+    "server": 4,
+    "interop": 3,
+    "backing": 2,
+    "ledger": 1,
+}
+
+
+def imports(path):
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.ImportFrom):
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+        elif isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+
+
+def test_imports_run_one_way():
+    wrong = []
+    for path in (ROOT / "ipcmem").rglob("*.py"):
+        own = path.relative_to(ROOT / "ipcmem").parts[0].removesuffix(".py")
+        for other in (name.split(".")[1] for name in imports(path) if name.startswith("ipcmem.")):
+            if other != own and other in LAYERS and LAYERS[other] >= LAYERS.get(own, 0):
+                wrong.append(f"{path.name} in {own} imports {other}")
+    assert not wrong
