@@ -118,9 +118,9 @@ def ordinal_of(device: str) -> int:
 
 def devices_untouched() -> list[str]:
     """As `devices`, but leaves CUDA unstarted if it is, so that this process can still fork GPU workers."""
-    if forking.cuda_began():
+    if _initialized.cache_info().currsize and not forking.cuda_lost:
         return devices()
-    return _ask_another_process(os.environ.get("CUDA_VISIBLE_DEVICES"), os.environ.get("CUDA_DEVICE_ORDER"))
+    return _devices_under(os.environ.get("CUDA_VISIBLE_DEVICES"), os.environ.get("CUDA_DEVICE_ORDER"))
 
 
 _LIST_DEVICES = """
@@ -140,7 +140,9 @@ for ordinal in range(count.value):
 
 
 @functools.cache
-def _ask_another_process(*_environment: str | None) -> list[str]:
+def _devices_under(*_environment: str | None) -> list[str]:
+    if forking.cuda_began():
+        return devices()
     command = [sys.executable, "-I", "-S", "-c", _LIST_DEVICES]
     done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True)
     if done.returncode:

@@ -17,7 +17,8 @@ BACKINGS = {"device": ("virtual", "mempool"), "pinned": ("memfd", "mempool"), "h
 def check_name(name: object, what: str) -> str:
     if not isinstance(name, str):
         raise TypeError(f"a {what} name must be a string, not {name!r}")
-    if not name or not name.isprintable() or len(name.encode()) > MAX_NAME_BYTES:
+    printable = name.replace("\u200c", "").replace("\u200d", "").isprintable()  # some scripts and emoji need joiners
+    if not name or not printable or len(name.encode()) > MAX_NAME_BYTES:
         raise ValueError(f"{what} name {name[:300]!r} must be 1 to {MAX_NAME_BYTES} bytes of printable text")
     return name
 

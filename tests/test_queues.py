@@ -297,3 +297,21 @@ def test_producers_that_wait_for_memory_do_not_starve_each_other(client):
         producer.join()
     with pytest.raises(ipcmem.PoolExhausted, match="whole capacity"):
         q.put([pattern(n, MiB) for n in range(5)])
+
+
+def test_an_item_that_makes_its_consumer_exit_cannot_loop(client):
+    q = client.queue(max_deliveries=1)
+    q.put("poison")
+    with pytest.raises(SystemExit), q.claim():
+        raise SystemExit
+    assert q.empty() and q.dropped == 1
+
+
+def test_a_queue_whose_pool_is_gone_can_still_be_read_and_deleted(client):
+    client.queue("q", pool=client.register_pool("p", kind="host")).put("kept")
+    client.remove_pool("p")
+    q = client.queue("q")
+    with pytest.raises(ipcmem.PoolNotFound):
+        q.put(pattern(1, MiB))
+    assert q.get() == "kept"
+    q.delete()

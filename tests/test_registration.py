@@ -1,5 +1,7 @@
+import os
 import threading
 import uuid
+from pathlib import Path
 
 import pytest
 from support import GiB, MiB, finish, python, registered, spawn
@@ -161,3 +163,36 @@ def test_more_than_the_machine_has_is_refused_at_the_call(client):
     with pytest.raises(ipcmem.PoolExhausted, match="to spare"):
         pool.empty(4000 * GiB)
     assert pool.zeros(100).nbytes == 100
+
+
+@pytest.fixture
+def small_cgroup():
+    """A child of this process's own memory cgroup, with a limit of 256 MiB."""
+    groups = dict(line.split(":", 2)[1:] for line in Path("/proc/self/cgroup").read_text().splitlines())
+    mount, limit = ("memory", "memory.limit_in_bytes") if "memory" in groups else ("", "memory.max")
+    group = Path("/sys/fs/cgroup", mount, groups.get(mount, "").lstrip("/"), f"ipcmem-test-{os.getpid()}")
+    try:
+        group.mkdir()
+    except OSError as error:
+        pytest.skip(f"needs a cgroup of its own: {error}")
+    try:
+        if not (group / limit).exists():
+            pytest.skip("needs the memory controller")
+        (group / limit).write_text(str(256 * MiB))
+        yield group
+    finally:
+        group.rmdir()
+
+
+def test_more_than_the_cgroup_has_is_refused_and_nobody_is_killed(small_cgroup):
+    with ipcmem.Daemon() as daemon:
+        (small_cgroup / "cgroup.procs").write_text(str(daemon.pid))
+        client, held = ipcmem.connect(daemon.address), []
+        assert client.pool("host").capacity == 128 * MiB
+        pool = client.register_pool("greedy", kind="host", capacity="8GiB")
+        with pytest.raises(ipcmem.PoolExhausted, match="cgroup"):
+            while True:
+                held.append(pool.zeros(8 * MiB))
+        assert 16 <= len(held) < 32
+        held.clear()
+        assert client.pool("host").zeros(128 * MiB).nbytes  # the other pool's idle memory makes way

@@ -68,7 +68,9 @@ def serve(
         str | None, typer.Option(metavar="HOST:PORT", help="Serve Prometheus metrics at this loopback address.")
     ] = None,
 ) -> None:
-    """Run the daemon in the foreground, until SIGTERM, Ctrl-C or `ipcmem stop`."""
+    """Run the daemon.
+
+    It stays in the foreground until SIGTERM, Ctrl-C or `ipcmem stop`."""
     from ipcmem.cli import serve
     from ipcmem.cli.config import options
 
@@ -85,7 +87,10 @@ def status(address: AddressOption = None, json: JsonOption = False) -> None:
 
 @app.command()
 def ls(address: AddressOption = None, json: JsonOption = False) -> None:
-    """Show also who holds the memory: processes, unloaded pickles and stored values."""
+    """Show who holds the memory.
+
+    Adds processes, unloaded pickles and stored values to what status shows.
+    """
     from ipcmem.cli import operate
 
     operate.show(address, json, with_holders=True)
@@ -104,7 +109,7 @@ def top(
 
 @app.command()
 def doctor(address: AddressOption = None) -> None:
-    """Check the kernel, the driver, each backing, the limits and the daemon."""
+    """Check the driver, each backing, the limits and the daemon."""
     from ipcmem.cli import doctor
 
     raise typer.Exit(doctor.run(address))

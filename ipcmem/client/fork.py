@@ -1,5 +1,6 @@
 """Makes a forked child a client of its own, which holds the buffers that it inherited."""
 
+import logging
 import math
 import os
 import threading
@@ -10,6 +11,8 @@ from ipcmem.client.link import Link
 from ipcmem.client.session import Session
 from ipcmem.errors import CudaUnavailable, IpcMemError, StaleBuffer
 from ipcmem.ledger import core
+
+log = logging.getLogger("ipcmem")
 
 _SPARE_RECORDS = 2048  # for what other threads take between our hook and the fork itself
 
@@ -26,8 +29,9 @@ def _before() -> None:
             if not session.dead:
                 link = Link(session.link.address, math.inf, protocol.Hello(session.link.welcome.token, pages))
                 prepared[session] = link, core.Heir(session, link.welcome.pages)
-        except (IpcMemError, OSError):
-            continue  # the child deals with it
+        except (IpcMemError, OSError) as error:
+            if session.ref_count and not session.link.has_ended():
+                log.error("the child of this fork must not use the buffers or views that it inherits: %s", error)
 
 
 def _in_parent() -> None:

@@ -142,7 +142,10 @@ def pool_for(session: Session, info: protocol.PoolInfo) -> Pool:
 
 
 def pool_by_id(session: Session, pool_id: int) -> Pool:
-    return session.pools.get(pool_id) or pool_for(session, session.link.call(protocol.FindPool(pool_id)))
+    pool: Pool | None = session.pools.get(pool_id)
+    return pool or pool_for(
+        session, session.segments.pools.get(pool_id) or session.link.call(protocol.FindPool(pool_id))
+    )
 
 
 def named_pool(session: Session, name: str) -> Pool:

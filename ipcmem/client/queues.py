@@ -10,7 +10,7 @@ from ipcmem.client import asynchronous, names, sharing
 from ipcmem.client.buffer import Buffer
 from ipcmem.client.pool import Pool, pool_by_id
 from ipcmem.client.session import Session
-from ipcmem.errors import ShutDown
+from ipcmem.errors import PoolNotFound, SettingsConflict, ShutDown
 from ipcmem.ledger import core
 from ipcmem.settings import check_count, check_same
 
@@ -46,10 +46,10 @@ class Claim:
 
     @staticmethod
     def _abandon(delivery: core.Delivery, error: BaseException) -> None:
-        if isinstance(error, Exception):
-            delivery.fail()
+        if isinstance(error, KeyboardInterrupt):
+            delivery.give_back()  # it says nothing against the item
         else:
-            delivery.give_back()  # Ctrl-C, an exit or a cancellation says nothing against the item
+            delivery.fail()
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         delivery, holds = self._delivery, self._holds
@@ -140,8 +140,10 @@ class Writer:
         self._name, self._settings = name, settings
         self._session: Session = hold.holder
         hold.wait(0)
-        self._pool = None if settings.pool is None else pool_by_id(self._session, settings.pool)
-        self._inlines = self._pool is None or self._pool.kind == "host"
+        try:
+            self._inlines = (pool := self._pool()) is None or pool.kind == "host"
+        except PoolNotFound:  # it can still be read and deleted, and a put that needs the pool says so
+            self._inlines = False
         self._open(hold, sharing.message_pool(self._session), self._inlines)
 
     @classmethod
@@ -160,11 +162,11 @@ class Writer:
             hold, settings = create()
             session.link.call(protocol.Bind(cls._space, name, *hold.name, settings))
         hold, named = found
-        for setting in ("maxsize", "max_deliveries", "pool"):
-            existing, wanted = getattr(named.settings, setting), getattr(asked, setting)
-            if setting == "pool":
-                existing, wanted = (id and pool_by_id(session, id).name for id in (existing, wanted))
-            check_same(f'{cls._space} "{name}"', setting, existing, wanted)
+        label = f'{cls._space} "{name}"'
+        for setting in ("maxsize", "max_deliveries"):
+            check_same(label, setting, getattr(named.settings, setting), getattr(asked, setting))
+        if asked.pool not in (None, named.settings.pool):
+            raise SettingsConflict(f"{label} exists with another pool: omit pool=, or use another name")
         return cls(hold, name, named.settings)
 
     @property
@@ -174,8 +176,11 @@ class Writer:
     def _label(self) -> str:
         return f"a nameless {self._space}" if self._name is None else f'{self._space} "{self._name}"'
 
+    def _pool(self) -> Pool | None:
+        return None if self._settings.pool is None else pool_by_id(self._session, self._settings.pool)
+
     def _copy_private(self, parcel: core.Parcel, timeout: float | None) -> None:
-        sharing.copy_private(self._session, parcel, self._pool, timeout)
+        sharing.copy_private(self._session, parcel, self._pool(), timeout)
 
     def _unbind(self) -> None:
         self._session.link.call(protocol.DeleteChannel(self._space, self._name, *self._hold.name))

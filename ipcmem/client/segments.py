@@ -38,6 +38,7 @@ class Segments:
         self._mappings: dict[int, Mapped] = holder.mappings
         self._holder, self._link, self._fences = holder, link, fences
         self._lock = threading.RLock()
+        self.pools: dict[int, protocol.PoolInfo] = {}  # a mapped buffer must know its pool even with no daemon
 
     def grant(self, segment: int, mapping: bool) -> tuple[protocol.SegmentGrant, int]:
         """A segment's description, and a descriptor that the caller closes."""
@@ -61,7 +62,7 @@ class Segments:
             return self._mappings[key]
 
     def _add(self, key: int, grant: protocol.SegmentGrant, fd: int, readonly: bool) -> None:
-        backing = BACKINGS[grant.pool.backing]
+        backing, self.pools[grant.pool.id] = BACKINGS[grant.pool.backing], grant.pool
         region = backing.map(grant, fd, readonly)
         mapped = Mapped(region, grant, readonly)
         if region.gpu is not None:
