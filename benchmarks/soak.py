@@ -1,0 +1,502 @@
+"""Workers pass checksummed buffers through every transport while they are killed, stopped, interrupted and forked.
+
+    python benchmarks/soak.py --kills 2000 --seed 1 --pool host
+
+It fails on a wrong byte, a leaked byte, a hang, or a daemon that grows. The seed fixes each process's random
+choices, but not how the processes interleave.
+"""
+
+import argparse
+import contextlib
+import ctypes
+import gc
+import multiprocessing
+import os
+import pickle
+import queue
+import random
+import re
+import select
+import signal
+import socket
+import statistics
+import sys
+import time
+import traceback
+import zlib
+from collections import Counter
+from pathlib import Path
+
+import numpy as np
+
+import ipcmem
+from ipcmem.protocol import MESSAGE_POOL
+from ipcmem.sizes import MiB, format_size
+
+sys.path.insert(0, str(Path(__file__).resolve().parent.parent / "tests"))
+import kernels
+from support import descriptors, is_running
+
+PATIENCE = 30  # seconds without progress that count as a hang
+BRIEFLY = 0.002  # how long a worker blocks in a queue or a topic
+TICKET_TTL = 1.0
+LARGEST = 2 * MiB
+KEPT = 6  # buffers that a worker holds on to
+ALLOWED_GROWTH = 4 * MiB  # of the daemon, whose heap and ledger follow their high-water marks
+TARGET_MILLISECONDS = 100
+TRANSPORTS = ("get", "claim", "topic", "store", "pickle")
+COUNTS = (*TRANSPORTS, "bytes", "expired", "incomplete", "interrupts", "forks")
+
+_PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
+prctl = ctypes.CDLL(None).prctl
+
+
+class Board(ctypes.Structure):
+    """What the supervisor and one worker share. It has no lock, which a kill would leave taken."""
+
+    _fields_ = [
+        (name, ctypes.c_int64) for name in ("steps", "failed", "fork_wanted", "forking", "rest", "resting", *COUNTS)
+    ]
+
+
+class Failure(Exception):
+    pass
+
+
+class Rejected(Exception):
+    """Raised inside a claim, so that its item is delivered again."""
+
+
+# The workers
+
+
+class Worker:
+    def __init__(self, address, slot, seed, board, wire):
+        self.random, self.board, self.wire = random.Random(seed), board, wire
+        client = ipcmem.connect(address)
+        self.pool, self.store = client.pool("soak"), client.store
+        self.queue, self.topic = client.queue("soak"), client.topic("soak")
+        self.stream = None if self.pool.kind == "host" else kernels.side_stream()
+        self.noise = np.random.default_rng(seed).integers(0, 256, 2 * LARGEST, dtype=np.uint8)
+        self.ballast = client.pool(f"ballast-{slot}").empty(MiB)  # never sent, so that its return can be timed
+        self.interruptible = False
+        self.subscription = None
+        self.resubscribe()
+        self.kept = [self.make()]
+        self.check(*pickle.loads(pickle.dumps(self.kept[0])))  # does the lazy imports before Ctrl-C can hit them
+
+    def run(self):
+        signal.signal(signal.SIGINT, self.interrupt)
+        sys.unraisablehook = lambda lost: lost.exc_type is KeyboardInterrupt or sys.__unraisablehook__(lost)
+        actions = {
+            self.put: 8,
+            self.publish: 2,
+            self.put_in_store: 1,
+            self.send_pickle: 3,
+            self.get: 4,
+            self.claim: 4,
+            self.read_topic: 6,
+            self.read_store: 2,
+            self.load_pickle: 4,
+            self.resubscribe: 0.3,
+            self.delete_from_store: 0.2,
+        }
+        while not self.board.rest:
+            (action,) = self.random.choices(list(actions), list(actions.values()))
+            with contextlib.suppress(KeyboardInterrupt, queue.Empty, queue.Full, Rejected):
+                try:
+                    self.interruptible = True
+                    self.fork() if self.board.fork_wanted else action()
+                finally:
+                    self.interruptible = False
+            self.board.steps += 1
+        while self.kept:
+            self.check(*self.kept.pop())
+        self.subscription.close()
+
+    def interrupt(self, *_):
+        if self.interruptible:
+            self.interruptible = False
+            self.board.interrupts += 1
+            raise KeyboardInterrupt
+
+    def make(self):
+        size, start = int(LARGEST ** self.random.random()), self.random.randrange(LARGEST)
+        data = self.noise[start : start + size]
+        buffer = self.pool.copy_from(data, timeout=PATIENCE)
+        if self.stream is not None:
+            # The source is dropped, and the target sent, while the kernel has yet to touch either.
+            source, buffer = buffer, self.pool.empty(size, timeout=PATIENCE)
+            kernels.copy_late(buffer, source, self.random.uniform(0.002, 0.02), self.stream)
+        skipped = self.random.choice([0, size // 2])
+        return buffer[skipped:] if skipped else buffer, zlib.crc32(data[skipped:])
+
+    def check(self, buffer, checksum):
+        if zlib.crc32(buffer.copy_to_host()) != checksum:
+            self.interruptible = False
+            raise Failure(f"wrong bytes in {buffer!r}")
+        self.board.bytes += buffer.nbytes
+
+    def keep(self, buffer, checksum):
+        """A buffer is checked again when it is let go: by then a premature free has had time to show."""
+        self.kept.append((buffer, checksum))
+        while len(self.kept) > KEPT:
+            self.check(*self.kept.pop(self.random.randrange(KEPT)))
+
+    def outgoing(self):
+        buffer, checksum = self.random.choice(self.kept) if self.random.random() < 0.3 else self.make()
+        return buffer, checksum, os.getpid(), time.monotonic()
+
+    def receive(self, transport, item):
+        buffer, checksum, sender, sent = item
+        try:
+            self.check(buffer, checksum)
+        except ipcmem.IncompleteBuffer:
+            if self.stream is None or is_running(sender):
+                raise
+            self.board.incomplete += 1
+        except ipcmem.StaleBuffer:
+            if transport != "pickle" or is_running(sender) or time.monotonic() - sent < TICKET_TTL:
+                raise
+            self.board.expired += 1
+        else:
+            setattr(self.board, transport, getattr(self.board, transport) + 1)
+            self.keep(buffer, checksum)
+
+    def put(self):
+        self.queue.put(self.outgoing(), timeout=BRIEFLY)
+
+    def get(self):
+        self.receive("get", self.queue.get(timeout=BRIEFLY))
+
+    def claim(self):
+        with self.queue.claim(BRIEFLY) as item:
+            self.receive("claim", item)
+            if self.random.random() < 0.05:
+                raise Rejected
+
+    def publish(self):
+        self.topic.publish(self.outgoing(), timeout=BRIEFLY)
+
+    def read_topic(self):
+        self.receive("topic", self.subscription.get_nowait())
+
+    def resubscribe(self):
+        self.subscription = self.topic.subscribe(maxsize=4, overflow=self.random.choice(["block", "drop_oldest"]))
+
+    def put_in_store(self):
+        self.store.put(self.random.choice("abcd"), self.outgoing(), timeout=PATIENCE)
+
+    def read_store(self):
+        if item := self.store.get(self.random.choice("abcd")):
+            self.receive("store", item)
+
+    def delete_from_store(self):
+        with contextlib.suppress(KeyError):
+            del self.store[self.random.choice("abcd")]
+
+    def send_pickle(self):
+        data = pickle.dumps(self.outgoing())
+        with contextlib.suppress(BlockingIOError):
+            if self.random.random() > 0.02:  # the rest are lost, and must expire
+                self.wire[0].send(data, socket.MSG_DONTWAIT)
+
+    def load_pickle(self):
+        with contextlib.suppress(BlockingIOError):
+            self.receive("pickle", pickle.loads(self.wire[1].recv(1 << 16, socket.MSG_DONTWAIT)))
+
+    def fork(self):
+        self.board.fork_wanted = False
+        if has_children(-1):
+            return
+        self.board.forking = True
+        if os.fork() == 0:
+            with reporting(self.board):
+                self.be_the_child()
+            os._exit(0)
+        self.board.forks += 1
+        del self.kept[1:]  # the child's references must be its own
+
+    def be_the_child(self):
+        signal.alarm(PATIENCE)
+        self.ballast = None
+        self.board.forking = False
+        time.sleep(self.random.uniform(0, 0.03))  # often outlives its parent
+        # CUDA does not survive a fork, and an interrupt in the fork's own hooks leaves the child without buffers.
+        if self.stream is None and self.interruptible:
+            for item in self.kept:
+                self.check(*item)
+            with contextlib.suppress(queue.Full):
+                self.put()
+
+
+@contextlib.contextmanager
+def reporting(board):
+    """Says so on the board first: a kill may come before the exit status does."""
+    try:
+        yield
+    except BaseException:
+        board.failed = True
+        traceback.print_exc()
+        os._exit(1)
+
+
+def has_children(which):
+    """Reaps those that have ended. `which` is as for waitpid."""
+    try:
+        while (ended := os.waitpid(which, os.WNOHANG))[0]:
+            if code := os.waitstatus_to_exitcode(ended[1]):
+                raise Failure(f"a worker's forked child {'hung' if code == -signal.SIGALRM else f'ended with {code}'}")
+    except ChildProcessError:
+        return False
+    return True
+
+
+def work(address, slot, seed, board, wire):
+    os.setpgid(0, 0)  # so that the supervisor can wait for our orphans
+    prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    with reporting(board):
+        Worker(address, slot, seed, board, wire).run()
+        signal.signal(signal.SIGINT, signal.SIG_IGN)  # its handler referred to the worker
+        gc.collect()
+        board.resting = True
+        while board.rest:
+            time.sleep(0.005)
+
+
+# The supervisor
+
+
+class Supervisor:
+    def __init__(self, daemon, pool, seed):
+        self.daemon, self.client, self.random = daemon, ipcmem.connect(daemon.address), random.Random(seed)
+        where = {"kind": pool} if pool in ("host", "pinned") else {"kind": "device", "device": 0}
+        self.context = multiprocessing.get_context("fork" if pool == "host" else "spawn")
+        slots = range(4 if pool == "host" else 6)  # on a GPU, some are always starting
+        self.pool = self.client.register_pool("soak", capacity=512 * MiB, ticket_ttl=TICKET_TTL, **where)
+        self.ballast = [self.client.register_pool(f"ballast-{slot}", capacity=8 * MiB, **where) for slot in slots]
+        self.pools = [self.pool, *self.ballast, self.client.pool(MESSAGE_POOL)]
+        self.boards = [self.context.RawValue(Board) for _ in slots]
+        self.wire = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)  # whole messages, and no lock
+        self.workers, self.births, self.groups = {}, {}, []
+        self.faults, self.delays = Counter(), []
+
+    def total(self, count):
+        return sum(getattr(board, count) for board in self.boards)
+
+    def wait(self, pending, complaint):
+        """Until `pending()` is empty. Every wait also watches for a worker that has failed."""
+        deadline = time.monotonic() + PATIENCE
+        while True:
+            if self.total("failed"):
+                time.sleep(0.2)  # for its traceback
+                raise Failure("a worker failed")
+            if not (left := pending()):
+                return
+            if time.monotonic() > deadline:
+                raise Failure(f"{complaint}: {left}")
+            for worker in self.workers.values():
+                if worker.exitcode:
+                    raise Failure(f"a worker ended by itself, with {worker.exitcode}")
+            time.sleep(0.0005)
+
+    def start(self, slot):
+        board = self.boards[slot]
+        board.steps = board.fork_wanted = board.forking = board.rest = board.resting = 0
+        arguments = self.daemon.address, slot, self.random.getrandbits(32), board, self.wire
+        worker = self.context.Process(target=work, args=arguments)
+        worker.start()
+        self.workers[slot], self.births[slot] = worker, time.monotonic()
+
+    def running(self):
+        """A worker that takes too long to start counts too, so that it shows as a hang."""
+        overdue = time.monotonic() - PATIENCE
+        return [slot for slot in self.workers if self.boards[slot].steps or self.births[slot] < overdue]
+
+    def await_progress(self, but=None):
+        """Comes before every kill, or killing a worker that hangs would hide it."""
+        steps = {slot: self.boards[slot].steps for slot in self.running() if slot != but}
+        self.wait(lambda: [slot for slot in steps if self.boards[slot].steps == steps[slot]], "workers hang")
+
+    def await_deliveries(self):
+        before = {transport: self.total(transport) for transport in TRANSPORTS}
+        self.wait(lambda: [name for name in before if self.total(name) == before[name]], "transports are jammed")
+
+    def pick(self):
+        self.wait(lambda: len(self.running()) < 3, "workers do not start")  # enough for traffic
+        return self.random.choice(self.running())
+
+    def disturb(self):
+        slot, fault = self.pick(), self.random.choice(["interrupt", "interrupt", "stop", "fork"])
+        pid = self.workers[slot].pid
+        if fault == "interrupt":
+            os.kill(pid, signal.SIGINT)
+        elif fault == "fork":
+            self.boards[slot].fork_wanted = True
+        else:
+            os.kill(pid, signal.SIGSTOP)
+            self.await_progress(but=slot)
+            os.kill(pid, signal.SIGCONT)
+        self.faults[fault] += 1
+
+    def kill(self):
+        slot = self.pick()
+        time.sleep(self.random.uniform(0, 0.004))
+        worker = self.workers.pop(slot)
+        pidfd = os.pidfd_open(worker.pid)
+        worker.kill()
+        ended = select.select([pidfd], [], [], PATIENCE)[0]
+        fired, inherited = time.monotonic(), self.boards[slot].forking
+        os.close(pidfd)
+        if not ended:
+            raise Failure("a killed worker does not end")
+        self.wait(lambda: self.ballast[slot].stats().used, "bytes that a dead worker held are not back")
+        if not inherited:  # a newborn child rightly holds the ballast too
+            self.delays.append(time.monotonic() - fired)
+        self.bury(worker, -signal.SIGKILL)
+        self.faults["kill"] += 1
+        self.start(slot)
+
+    def bury(self, worker, expected):
+        worker.join()
+        if worker.exitcode != expected:
+            raise Failure(f"a worker ended with {worker.exitcode}")
+        self.groups = [group for group in [*self.groups, worker.pid] if has_children(-group)]
+        worker.close()
+
+    def soak(self, kills):
+        """Goes from an empty daemon to an empty daemon."""
+        work_queue, topic = self.client.queue("soak"), self.client.topic("soak")
+        for slot in range(len(self.boards)):
+            self.start(slot)
+        for number in range(kills):
+            for _ in range(self.random.randint(1, 4)):
+                self.disturb()
+            self.await_progress()
+            if number % 20 == 0:
+                self.await_deliveries()
+                self.pool.trim()
+            self.kill()
+        # A kill also cleans up after an interrupt, so the last workers are disturbed and then looked at alive.
+        for _ in range(kills // 4):
+            self.disturb()
+            self.await_progress()
+        self.await_deliveries()
+        for board in self.boards:
+            board.rest = True
+        self.wait(lambda: [slot for slot in self.workers if not self.boards[slot].resting], "workers hang")
+        self.drain(work_queue)
+        work_queue.delete()
+        topic.delete()
+        del work_queue, topic
+        self.client.store.clear()
+        self.wait(self.unexplained, "buffers leaked in living workers")
+        self.dismiss()
+        self.wait(lambda: {pool.name: used for pool in self.pools if (used := pool.stats().used)}, "bytes leaked")
+        self.wait(lambda: [pool.name for pool in self.pools if pool.trim() or pool.stats().reserved], "still reserved")
+
+    def drain(self, work_queue):
+        def undrained():
+            try:
+                while True:
+                    work_queue.get_nowait()
+            except (queue.Empty, ipcmem.ShutDown) as error:
+                return isinstance(error, queue.Empty)
+
+        # A forked child may still want to put.
+        self.wait(lambda: self.children() or self.orphans(), "forked children hang")
+        work_queue.shutdown()
+        self.wait(undrained, "an item stays claimed")
+
+    def children(self):
+        pids = [worker.pid for worker in self.workers.values()]
+        return [pid for pid in map(int, filter(str.isdigit, os.listdir("/proc"))) if is_child(pid, pids)]
+
+    def orphans(self):
+        self.groups = [group for group in self.groups if has_children(-group)]
+        return self.groups
+
+    def unexplained(self):
+        """Only a pickle that nobody loaded may keep a buffer now."""
+        stats = self.pool.stats()
+        return max(stats.buffers - stats.in_transit, 0)
+
+    def dismiss(self):
+        for board in self.boards:
+            board.rest = False
+        self.wait(lambda: [slot for slot, worker in self.workers.items() if worker.is_alive()], "workers do not exit")
+        while self.workers:
+            self.bury(self.workers.popitem()[1], 0)
+        self.wait(self.orphans, "forked children hang")
+
+    def end(self):
+        for worker in self.workers.values():
+            worker.kill()
+            worker.join()
+
+
+def is_child(pid, leaders):
+    with contextlib.suppress(ProcessLookupError):
+        return pid not in leaders and os.getpgid(pid) in leaders and is_running(pid)
+    return False
+
+
+def resident(pid):
+    """Leaves out the pages of files, which come and go with the page cache."""
+    status = dict(line.split(":", 1) for line in Path(f"/proc/{pid}/status").read_text().splitlines())
+    return sum(int(status[name].split()[0]) for name in ("RssAnon", "RssShmem")) * 1024
+
+
+def supervise(supervisor, kills):
+    began, pid, total = time.monotonic(), supervisor.daemon.pid, supervisor.total
+    warm_up = max(kills // 10, 1)
+    supervisor.soak(warm_up)
+    memory, fds = resident(pid), descriptors(pid)
+    supervisor.soak(kills - warm_up)
+    supervisor.wait(lambda: max(descriptors(pid) - fds, 0), "the daemon has gained descriptors")
+
+    faults, delays = supervisor.faults, [1000 * delay for delay in supervisor.delays] or [float("nan")]
+    late = sum(delay > TARGET_MILLISECONDS for delay in delays)
+    print(
+        f"faults: {faults['kill']} kills, {faults['stop']} stops, {total('interrupts')} interrupts, "
+        f"{total('forks')} forks in {time.monotonic() - began:.0f} s",
+        f"received: {', '.join(f'{total(name)} by {name}' for name in TRANSPORTS)}",
+        f"checked: {format_size(total('bytes'))}; {total('expired')} expired pickles and "
+        f"{total('incomplete')} incomplete buffers came from dead senders",
+        f"memory back after the pidfd: median {statistics.median(delays):.1f} ms, maximum {max(delays):.1f} ms; "
+        f"{late} of {len(supervisor.delays)} over {TARGET_MILLISECONDS} ms",
+        f"daemon, from kill {warm_up} to the end: {format_size(memory)} to {format_size(resident(pid))}, "
+        f"{fds} to {descriptors(pid)} descriptors",
+        sep="\n",
+    )
+    if resident(pid) > memory + ALLOWED_GROWTH:
+        raise Failure(f"the daemon has grown by more than {format_size(ALLOWED_GROWTH)}")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--kills", type=int, default=2000)
+    parser.add_argument("--seed", type=int, default=1)
+    parser.add_argument("--pool", default="host", help="host, pinned or cuda:N")
+    options = parser.parse_args()
+    if options.kills < 2:
+        parser.error("--kills must be at least 2: the first only warms the daemon up")
+    if not re.fullmatch(r"host|pinned|cuda:\d+", options.pool):
+        parser.error("--pool must be host, pinned or cuda:N")
+    if gpu := int(options.pool.partition(":")[2] or 0):  # the kernels run on the first GPU that a process sees
+        visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+        os.environ["CUDA_VISIBLE_DEVICES"] = visible.split(",")[gpu] if visible else str(gpu)
+    prctl(_PR_SET_CHILD_SUBREAPER, 1)
+    with ipcmem.Daemon() as daemon:
+        supervisor = Supervisor(daemon, options.pool, options.seed)
+        try:
+            supervise(supervisor, options.kills)
+        except Failure as failure:
+            sys.exit(f"FAILED after {supervisor.faults['kill']} kills: {failure}")
+        finally:
+            supervisor.end()
+    print("passed: no wrong byte, no leaked byte, no hang, a flat daemon")
+
+
+if __name__ == "__main__":
+    main()
