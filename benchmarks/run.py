@@ -16,6 +16,7 @@ import chart
 import memory
 import pickling
 import queues
+import scaling
 import training
 from rich.console import Console
 from rich.progress import track
@@ -34,6 +35,7 @@ BENCHMARKS = {
     "queue-device": (queues.device, ["gpu", "torch"]),
     "many": (queues.many, []),
     "crowded": (queues.crowded, []),
+    "growth": (scaling.growth, []),
     "weights": (training.weights, ["gpu", "torch", "safetensors"]),
     "loader": (training.loader, ["gpu", "torch"]),
 }

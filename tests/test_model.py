@@ -168,6 +168,7 @@ class Program(RuleBasedStateMachine):
     @rule(pick=picks)
     def load(self, pick):
         ticket = choose(self.tickets, pick)
+        self.pool.stats()  # sweeps: a count that a death left too high keeps a buffer loadable until then
         buffer = pickle.loads(ticket.pickled)
         if ticket.window.block in self.living():
             ticket.loaded = True

@@ -41,6 +41,7 @@ cdef class Keeper:
     cdef dict named  # by block: how many of the daemon's names it has
     cdef Containers containers
     cdef uint32_t message_pool
+    cdef readonly uint64_t swept_bytes  # freed by all sweeps so far
 
     def __cinit__(self, int fd):
         self.t = <Tables*>map_sparse(fd, sizeof(Tables))
@@ -62,6 +63,9 @@ cdef class Keeper:
 
     cdef inline bint exists(self, uint32_t block) noexcept:
         return self.carved[block >> 6] & bit(block) != 0
+
+    cdef inline uint64_t generation_at(self, uint32_t block) noexcept:
+        return generation_of(load(&self.t.blocks[block & BLOCK_MASK].word))
 
     # Blocks
 
@@ -114,7 +118,7 @@ cdef class Keeper:
         return live, free
 
     def generation(self, uint32_t block):
-        return generation_of(load(&self.t.blocks[block & BLOCK_MASK].word))
+        return self.generation_at(block)
 
     def wake_waiters(self, uint32_t pool_id):
         wake(&self.t.room[pool_id & 0xFF])
@@ -217,7 +221,7 @@ cdef class Keeper:
 
     # Before writing to a queue, count ourselves in, so that its block cannot become something else.
     cdef Queue* enter_queue(self, uint32_t index, uint64_t generation, uint64_t kind) except? NULL:
-        if not self.exists(index) or not add_one(self.t, index, generation):
+        if index >= BLOCKS or not self.exists(index) or not add_one(self.t, index, generation):
             return NULL
         cdef Queue* queue = <Queue*>self.containers.find(index, self.keys[index >> 6], kind)
         if not queue:
@@ -239,7 +243,7 @@ cdef class Keeper:
         return dropped
 
     def delete_channel(self, uint32_t index, uint64_t generation, bint topic):
-        cdef Queue* queue = self.enter_queue(index & BLOCK_MASK, generation, TOPIC if topic else QUEUE)
+        cdef Queue* queue = self.enter_queue(index, generation, TOPIC if topic else QUEUE)
         if queue:
             delete_queue(self.t, queue, 0 if topic else checked_size(queue, self.keys[index >> 6]))
             subtract_one(self.t, index, generation)
@@ -283,7 +287,7 @@ cdef class Keeper:
                 found[index] = blocks = []
                 for i in range(checked_list(message, self.keys[index >> 6])):
                     block = load(&entries_of(message)[i].index) & BLOCK_MASK
-                    if self.exists(block):
+                    if self.exists(block) and load(&entries_of(message)[i].value) == self.generation_at(block):
                         blocks.append((self.keys[block >> 6] >> 8, size_of(self.keys[block >> 6])))
         return found
 
@@ -321,6 +325,7 @@ cdef class Keeper:
             total += freed
             if not freed or not self.message_pool:
                 break
+        self.swept_bytes += total
         return total
 
     # Records before cells: a message is put into its cell before its writer's record goes.

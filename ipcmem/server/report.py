@@ -13,8 +13,8 @@ def status(keeper: Keeper, roster: Roster, pools: Pools, names: Names, uptime: f
     stats, holdings, listed, channels = pools.stats(), roster.holdings(), keeper.listed(), keeper.channels()
     topics = []
     for name, topic in names["topic"].items():
-        blocks = [block for block in keeper.subscribers(topic.block) if block in channels]
-        topics.append(p.TopicStatus(name, [p.QueueStatus(None, *channels.pop(block)) for block in blocks]))
+        found = [channels.pop(block) for block in keeper.subscribers(topic.block) if block in channels]
+        topics.append(p.TopicStatus(name, [p.QueueStatus(None, *figures) for figures in found]))
     queue_names = {named.block: name for name, named in names["queue"].items()}
     return p.Status(
         pid=os.getpid(),

@@ -44,6 +44,8 @@ AnyRequest: TypeAlias = (
 
 _TICK_SECONDS = 0.5
 _IDLE_SHARE = 0.004  # of one CPU, for sweeps that nobody asked for
+_REST_FACTOR = 4  # after a sweep for a death or a lost name, the next waits this many times as long as it took
+_LEAST_REST_SECONDS = 0.02
 
 
 class Service:
@@ -56,6 +58,10 @@ class Service:
         self.pools = Pools(self.keeper, self.roster, self.names)
         self.stopping = asyncio.Event()
         self._reaped_bytes = 0
+        self._unswept: list[Member] = []  # dead since the last `_sweep`
+        self._swept_before = 0  # `keeper.swept_bytes` when the first of them died
+        self._next_sweep: asyncio.TimerHandle | None = None
+        self._rested = 0.0
         self._started = self._last_used = time.monotonic()
 
     async def handle(self, member: Member, request: AnyRequest) -> Any:
@@ -88,13 +94,14 @@ class Service:
                 replaces = request.name in self.names[request.space]
                 named = self.names.bind(request)
                 if replaces:
-                    self.pools.sweep()  # the old value's message is free, and the sweep frees what it listed
+                    self._sweep_soon()  # the old value's message is free, and the sweep frees what it listed
                 return named
             case p.LookUp(space, name):
                 return self.names[space].get(name)
             case p.Unbind(space, name):
                 found = self.names.unbind(space, name)
-                self.pools.sweep()
+                if found:
+                    self._sweep_soon()
                 return found
             case p.ListNames(space):
                 return list(self.names[space])
@@ -115,6 +122,8 @@ class Service:
         return self.pools.segment(int.from_bytes(grant[16:], "big")).memory.fd
 
     def status(self) -> p.Status:
+        if self._unswept:
+            self._sweep()
         return report.status(
             self.keeper, self.roster, self.pools, self.names, time.monotonic() - self._started, self._reaped_bytes
         )
@@ -124,7 +133,7 @@ class Service:
         named = self.names[request.space].get(request.name or "")
         if named and (named.block, named.generation) == (request.block, request.generation):  # not its successor
             self.names.unbind(request.space, request.name or "")
-        self.pools.sweep()
+        self._sweep_soon()
 
     def _collect(self, older_than: float) -> p.Collected:
         self.pools.sweep()
@@ -139,17 +148,45 @@ class Service:
     def bury(self, member: Member) -> None:
         if member.died is not None:
             return
-        for block, count in self.keeper.reap_taker(member.number).items() if member.pages else ():
+        had_records = bool(member.pages)
+        for block, count in self.keeper.reap_taker(member.number).items() if had_records else ():
             name = next((name for name, named in self.names["queue"].items() if named.block == block), None)
             log.warning("queue %r dropped %d item(s) whose last delivery ended with %s", name, count, member)
         self.roster.bury(member, time.monotonic())
         if member.has_process:
             self._last_used = time.monotonic()
-        freed = self.pools.sweep()
         self.pools.destroy_unmapped()
-        self._reaped_bytes += freed
-        level = logging.INFO if freed else logging.DEBUG
-        log.log(level, "%s ended, and %s came back", member, format_size(freed))
+        if had_records:
+            if not self._unswept:
+                self._swept_before = self.keeper.swept_bytes
+            self._unswept.append(member)
+            self._sweep_soon()
+
+    def _sweep_soon(self) -> None:
+        """A sweep reads the whole ledger, so one for each of many deaths or deletions would take quadratic time.
+
+        Nobody sees the delay: a request for figures, or for memory that is short, sweeps for itself.
+        """
+        if self._next_sweep is None:
+            wait = self._rested - time.monotonic()
+            if wait > 0:
+                self._next_sweep = asyncio.get_running_loop().call_later(wait, self._sweep)
+            else:
+                self._sweep()
+
+    def _sweep(self) -> None:
+        if self._next_sweep is not None:
+            self._next_sweep.cancel()
+            self._next_sweep = None
+        busy_from = time.thread_time()
+        self.pools.sweep()
+        self._rested = time.monotonic() + max((time.thread_time() - busy_from) * _REST_FACTOR, _LEAST_REST_SECONDS)
+        dead, self._unswept = self._unswept, []
+        if dead:
+            freed = self.keeper.swept_bytes - self._swept_before
+            self._reaped_bytes += freed
+            who = f"{dead[0]} and {len(dead) - 1} more" if dead[1:] else dead[0]
+            log.log(logging.INFO if freed else logging.DEBUG, "%s ended, and %s came back", who, format_size(freed))
 
     async def keep_house(self, idle_seconds: float | None) -> None:
         """Expires tickets and sweeps. With `idle_seconds`, stops the daemon once it is that long empty and unused."""
