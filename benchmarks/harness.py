@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 spawn = multiprocessing.get_context("spawn")
 ROUNDS = 9
+WARM_UP_ROUNDS = 4  # pools and caches grow, and each round sizes the next
 ROUND_SECONDS = 0.12
 
 
@@ -101,7 +102,7 @@ def _play(side, ways, barrier, credits, counts, results):
         way.open(side)
     schedule = [(name, measure) for name in ways for measure in (_hops, _stream)[: 1 + ways[name].streams]]
     figures = {}
-    for round_number in range(-2, ROUNDS):  # two rounds warm up, and size the rest
+    for round_number in range(-WARM_UP_ROUNDS, ROUNDS):
         for slot, (name, measure) in enumerate(schedule):
             barrier.wait()
             count, started = counts[slot], time.perf_counter()

@@ -4,6 +4,8 @@ import functools
 
 import numpy as np
 
+from ipcmem import driver
+
 SOURCE = r"""
 __device__ unsigned long long now() {
     unsigned long long time;
@@ -40,7 +42,8 @@ def _kernels():
     code = Program(SOURCE, code_type="c++", options=ProgramOptions(arch=f"sm_{Device(0).arch}")).compile("cubin")
     kernels = {name: code.get_kernel(name) for name in ("fill_late", "copy_late", "scribble", "fault_late")}
     for kernel in kernels.values():
-        kernel.attributes.num_regs()  # loading a kernel at its first launch could wait for a running one
+        # Loading a kernel at its first launch could wait for a running one.
+        driver.call("cuFuncLoad", driver.call("cuKernelGetFunction", kernel.handle))
     return kernels
 
 
@@ -80,6 +83,4 @@ def fault_late(seconds):
 
 
 def is_busy(stream):
-    from cuda.bindings import driver
-
-    return driver.cuStreamQuery(stream.handle)[0] == driver.CUresult.CUDA_ERROR_NOT_READY
+    return driver.api().cuStreamQuery(stream.handle)[0].name == "CUDA_ERROR_NOT_READY"

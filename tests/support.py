@@ -67,6 +67,14 @@ def descriptors(pid="self"):
     return len(os.listdir(f"/proc/{pid}/fd"))
 
 
+def open_files():
+    paths = []
+    for link in Path("/proc/self/fd").iterdir():
+        with contextlib.suppress(FileNotFoundError):  # closed since the listing
+            paths.append(os.readlink(link))
+    return paths
+
+
 def python(code, *arguments, flags=(), env=None, check=True, **options):
     """Runs a program that has nothing in common with this one."""
     return run(sys.executable, *flags, "-c", code, *arguments, env=env, check=check, **options)

@@ -51,6 +51,12 @@ def test_a_dropped_block_is_not_reused_while_a_kernel_reads_it(make_gpu_pool, de
     assert np.array_equal(result.copy_to_host(), pattern(1, SIZE))
 
 
+def test_removing_a_pool_waits_for_a_dropped_block(client, gpu_pool):
+    stream = kernels.fill_late(gpu_pool.zeros(SIZE), 1, seconds=0.2)
+    client.remove_pool(gpu_pool)
+    assert not kernels.is_busy(stream)
+
+
 @pytest.mark.parametrize("backing", ["memfd", "mempool"])
 def test_a_pinned_block_is_not_reused_during_an_asynchronous_copy(client, torch, backing):
     pool = client.register_pool("p", kind="pinned", backing=backing, capacity=MiB)
@@ -197,7 +203,9 @@ def test_a_torch_graph_capture_survives_a_drop_and_a_send(device, torch, where, 
     assert all_are(pickle.loads(tickets[0]), 0)
 
 
-def test_a_cupy_graph_capture_survives_a_drop(device, cupy):
+def capture_with_cupy(device):
+    import cupy
+
     buffer, total = device.zeros(SIZE), cupy.zeros(4)
     total += 1
     cupy.cuda.Device().synchronize()
@@ -208,6 +216,23 @@ def test_a_cupy_graph_capture_survives_a_drop(device, cupy):
         time.sleep(0.1)
         stream.end_capture().launch()
         assert total.tolist() == [2] * 4
+
+
+def test_a_cupy_graph_capture_survives_the_first_drop_in_a_process(device, children, cupy):
+    finish(children.start(capture_with_cupy, device))
+
+
+def test_a_graph_capture_survives_a_trim_by_another_process(gpu_pool, children, torch):
+    gpu_pool.zeros(SIZE)
+    ipcmem.synchronize()
+    total, graph = torch.zeros(4, device="cuda"), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        total += 1
+        finish(children.start(gpu_pool.trim))
+        total += 1
+    graph.replay()
+    assert total.tolist() == [2] * 4
+    wait_until(lambda: gpu_pool.stats().reserved == 0)
 
 
 def test_capturing_postpones_fences_until_it_ends(device):

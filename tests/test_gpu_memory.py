@@ -1,13 +1,12 @@
 """What is particular to device and pinned memory."""
 
-import os
 import pickle
 import sys
 
 import kernels
 import numpy as np
 import pytest
-from support import ROOT, GiB, KiB, MiB, churn, holds, pattern, python, receive, registered, run, wait_until
+from support import ROOT, GiB, KiB, MiB, churn, holds, open_files, pattern, python, receive, registered, run, wait_until
 
 import ipcmem
 from ipcmem import driver
@@ -143,8 +142,7 @@ def use_after_fork(pipe, inherited, pinned):
             use()
         except ipcmem.CudaUnavailable as error:
             messages.append(str(error))
-    links = [os.path.realpath(f"/proc/self/fd/{fd}") for fd in os.listdir("/proc/self/fd")]
-    pipe.send((messages, bool((pinned.numpy() == 4).all()), [link for link in links if "/dev/nvidia" in link]))
+    pipe.send((messages, bool((pinned.numpy() == 4).all()), [link for link in open_files() if "/dev/nvidia" in link]))
 
 
 def test_a_child_forked_after_cuda_began_is_told_to_use_spawn(client, device, children):

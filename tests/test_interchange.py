@@ -275,7 +275,7 @@ def test_dlpack_makes_the_consumers_stream_wait(device, torch, narrow):
 def test_a_buffer_is_an_argument_of_a_cupy_raw_kernel(gpu_pool, cupy):
     kernel = cupy.RawKernel('extern "C" __global__ void count(int *out) { out[threadIdx.x] = threadIdx.x; }', "count")
     first, second = gpu_pool.zeros(64, "int32"), gpu_pool.zeros(64, "int32")
-    kernel((1,), (64,), (first,))
+    kernel((1,), (64,), (cupy.asarray(first),))
     kernel((1,), (64,), (second.cupy(),))
     assert first.copy_to_host().tolist() == second.copy_to_host().tolist() == list(range(64))
 

@@ -1,9 +1,8 @@
 import itertools
-import os
 
 import numpy as np
 import pytest
-from support import finish, receive, wait_until
+from support import finish, open_files, receive, wait_until
 
 import ipcmem
 
@@ -81,8 +80,7 @@ class Samples(torch.utils.data.Dataset):
 
     def __getitem__(self, index):
         in_worker = torch.utils.data.get_worker_info() is not None
-        links = [os.path.realpath(f"/proc/self/fd/{fd}") for fd in os.listdir("/proc/self/fd")]
-        assert not in_worker or "/dev/nvidia-uvm" not in links
+        assert not in_worker or "/dev/nvidia-uvm" not in open_files()
         return {"x": torch.full((3, 32, 32), float(index)), "rest": (np.arange(4) + index, index, str(index))}
 
 

@@ -3,6 +3,7 @@
 import logging
 import os
 import threading
+import time
 
 from ipcmem import driver, protocol
 from ipcmem.backing import BACKINGS, memfd
@@ -25,6 +26,8 @@ class Mapped(core.Mapping):
         self.pinnable = self.kind == "pinned" and region.gpu is None
 
     def close(self) -> None:
+        while self.device_address and core.capture_in_progress():  # the driver waits for the GPU, which ruins one
+            time.sleep(0.01)
         try:
             if self.device_address and not self.needs_cuda:
                 memfd.unpin(self.address, self.pinned_on)

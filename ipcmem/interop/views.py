@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import math
 from typing import Any
 
 from ipcmem import driver
@@ -35,8 +36,9 @@ def to_torch(buffer: View) -> Any:
     importer, code, dtype = _torch_recipe(buffer.dtype)
     if not buffer._contiguous and any(n > 1 and s < 0 for n, s in zip(buffer.shape, buffer.strides, strict=True)):
         raise ValueError(f"torch cannot view negative strides {buffer.strides}: copy the buffer first")
-    gpu = buffer._hold.expose(buffer.readonly).device
-    tensor = importer(capsule.pack(buffer, buffer.ptr, (CPU, 0) if gpu < 0 else (CUDA, gpu), code))
+    address, gpu = buffer._before_complete()
+    tensor = importer(capsule.pack(buffer, address, (CPU, 0) if gpu < 0 else (CUDA, gpu), code))
+    buffer._hold.wait(math.inf)  # last, so that the tensor is made while the GPU works
     return tensor if dtype is None else tensor.view(dtype)
 
 

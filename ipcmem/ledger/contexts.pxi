@@ -150,7 +150,7 @@ cdef bint thread_captures() noexcept:
                 note_capture(native._cuda_getCurrentRawStream(native._cuda_getDevice()), None)
                 return True
         cupy_streams = modules.get("cupy.cuda.stream")
-        if cupy_streams is not None:
+        if cupy_streams is not None and find_contexts():
             for device in range(device_count):
                 if contexts[device]:
                     stream = cupy_streams.get_current_stream(device)

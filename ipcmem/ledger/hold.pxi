@@ -164,6 +164,9 @@ cdef class Hold:
     cpdef Mapping expose(self, bint readonly, bint indexed=True):
         if not self.complete:
             self.wait(1e300)
+        return self.map(readonly, indexed)
+
+    cdef inline Mapping map(self, bint readonly, bint indexed):
         cdef Mapping mapping = self.protected if readonly else self.writable
         if mapping is None:
             mapping = self.holder.mapping(self.block().segment, readonly)

@@ -109,6 +109,12 @@ cdef class View:
         """The address of the first element, on the GPU for a device buffer. Valid while the buffer lives."""
         return self.address(self._hold.expose(self.readonly))
 
+    def _before_complete(self):
+        """The address, and the GPU or -1, without waiting: the caller waits before it hands the bytes out."""
+        self._hold.check()
+        cdef Mapping mapping = self._hold.map(self.readonly, True)
+        return self.address(mapping), mapping.device
+
     cdef inline uintptr_t address(self, Mapping mapping) noexcept:
         return mapping.address + self._hold.block().offset + self._offset
 

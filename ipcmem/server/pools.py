@@ -29,7 +29,9 @@ from ipcmem.sizes import format_size
 
 log = logging.getLogger("ipcmem")
 
-_UNMAP_SECONDS = 2.0  # how long `trim` waits for clients; a stopped one must not hold it up for good
+# How long `trim` and `remove` wait for clients. A stopped one, or an endless kernel, must not hold them up for good.
+_FENCE_SECONDS = 2.0
+_UNMAP_SECONDS = 2.0
 
 
 @dataclass(eq=False)
@@ -113,6 +115,7 @@ class Pools:
         return info
 
     async def remove(self, pool_id: int) -> None:
+        await self._await_fences(pool_id)
         async with self[pool_id].changing:
             pool = self[pool_id]
             if is_built_in(pool.info.name):
@@ -166,7 +169,7 @@ class Pools:
         if not explain:
             return Room(False)
         soon = any(other.arena.retired or other.arena.promised(time.monotonic()) for other in shrinking)
-        soon = soon or pool_id in self._keeper.tally(self._roster.pages(), ledger.KIND_DRAINING)
+        soon = soon or self._is_draining(pool_id)
         why_not = (
             f'cannot allocate {format_size(size)} from "{pool.info.name}": {cause}{self._describe_use(pool)}. '
             "Drop buffers, pass timeout=, or raise the capacity. `ipcmem ls` shows the holders."
@@ -213,7 +216,17 @@ class Pools:
 
     # Shrinking
 
+    def _is_draining(self, pool_id: int) -> bool:
+        """Whether it has dropped buffers that wait for their holder's GPU work."""
+        return pool_id in self._keeper.tally(self._roster.pages(), ledger.KIND_DRAINING)
+
+    async def _await_fences(self, pool_id: int) -> None:
+        until = time.monotonic() + _FENCE_SECONDS
+        while self._is_draining(pool_id) and time.monotonic() < until:
+            await asyncio.sleep(0.01)
+
     async def trim(self, pool_id: int) -> int:
+        await self._await_fences(pool_id)
         pool = self[pool_id]
         async with pool.changing:
             self.sweep()
