@@ -42,17 +42,15 @@ def host(client):
 
 
 def device(client):
-    ways = {}
+    ways = {"small": Small()}
     for size in (MiB, 64 * MiB):
         ways["ours", size] = sized(Device(), size, client.pool("cuda:0"))
         ways["torch", size] = sized(TorchDevice(), size)
     hop, rate = contest(ways)
     for size in (MiB, 64 * MiB):
-        path, ours, torch = (
-            f"device {format_size(size)}, multiprocessing.Queue",
-            ("ours", size),
-            ("torch", size),
-        )
-        peer = "torch.multiprocessing"
+        path, peer = f"device {format_size(size)}, multiprocessing.Queue", "torch.multiprocessing"
+        ours, torch = ("ours", size), ("torch", size)
         yield Row(f"{path}, hop", hop[ours], peer, hop[torch], "us", hop[torch] / hop[ours], at_least=5)
         yield Row(f"{path}, streaming", rate[ours], peer, rate[torch], "/s", rate[ours] / rate[torch], at_least=5)
+    ours, small = hop["ours", MiB], hop["small"]  # no target: it shows how much of the hop is the queue's own
+    yield Row("device 1 MiB, multiprocessing.Queue, hop", ours, "100 bytes", small, "us", ours / small)

@@ -235,6 +235,18 @@ def test_a_graph_capture_survives_a_trim_by_another_process(gpu_pool, children, 
     wait_until(lambda: gpu_pool.stats().reserved == 0)
 
 
+def test_a_graph_capture_survives_a_wait_for_a_sender(device, children, torch):
+    device.zeros(SIZE)
+    total, graph, queue = torch.zeros(SIZE, dtype=torch.uint8, device="cuda"), torch.cuda.CUDAGraph(), spawn.Queue()
+    total += total
+    children.start(send_while_writing, queue, device)
+    buffer = queue.get(timeout=60)
+    with torch.cuda.graph(graph):
+        total += buffer.torch()
+    graph.replay()
+    assert (total == 7).all()
+
+
 def test_capturing_postpones_fences_until_it_ends(device):
     buffer = device.zeros(SIZE)
     with ipcmem.capturing():

@@ -2,7 +2,6 @@
 
 import functools
 import importlib
-import math
 from typing import Any
 
 from ipcmem import driver
@@ -38,7 +37,7 @@ def to_torch(buffer: View) -> Any:
         raise ValueError(f"torch cannot view negative strides {buffer.strides}: copy the buffer first")
     address, gpu = buffer._before_complete()
     tensor = importer(capsule.pack(buffer, address, (CPU, 0) if gpu < 0 else (CUDA, gpu), code))
-    buffer._hold.wait(math.inf)  # last, so that the tensor is made while the GPU works
+    buffer._hold.expose(buffer.readonly)  # last, so that the tensor is made while the GPU works
     return tensor if dtype is None else tensor.view(dtype)
 
 

@@ -35,6 +35,7 @@ cdef struct Driver:
     int (*record_context)(void*, void*) noexcept nogil
     int (*wait_event)(void*, void*, unsigned) noexcept nogil
     int (*write_value)(void*, uint64_t, uint64_t, unsigned) noexcept nogil
+    int (*set_words)(uint64_t, unsigned, size_t, void*) noexcept nogil
     int (*is_capturing)(void*, int*) noexcept nogil
 
 cdef Driver cu
@@ -65,6 +66,7 @@ cdef bint find_driver() noexcept:
     (<void**>&cu.record_context)[0] = dlsym(library, "cuCtxRecordEvent")
     (<void**>&cu.wait_event)[0] = dlsym(library, "cuStreamWaitEvent")
     (<void**>&cu.write_value)[0] = dlsym(library, "cuStreamWriteValue64_v2")
+    (<void**>&cu.set_words)[0] = dlsym(library, "cuMemsetD32Async")
     (<void**>&cu.is_capturing)[0] = dlsym(library, "cuStreamIsCapturing")
     (<void**>&cu.device_count)[0] = dlsym(library, "cuDeviceGetCount")
     return cu.device_count != NULL

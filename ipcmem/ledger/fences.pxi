@@ -33,6 +33,7 @@ cdef class Fencer:
     cdef uint64_t stopped  # after a failure: the work before this value has stopped, finished or not
     cdef readonly int error  # of the last attempt to issue
     cdef readonly Py_ssize_t users
+    cdef uint32_t nudges
     cdef Release* releases
     cdef size_t first, end, capacity
 
@@ -41,7 +42,7 @@ cdef class Fencer:
             raise CudaUnavailable("ipcmem needs an NVIDIA driver for CUDA 12.5 or later")
         self.holder, self.index, self.counter_address = holder, index % COUNTERS, counter_address
         self.counter = &holder.t.counters[self.index]
-        self.issued = load(&self.counter.reached)
+        self.issued, self.nudges = load(&self.counter.reached), load32(&self.counter.nudges)
         holder.fencers.append(self)
 
     def __dealloc__(self):
@@ -116,6 +117,20 @@ cdef class Fencer:
         if not self.error:
             self.issued += 1
         cu.pop(&popped)
+
+    # Most of a hop is the GPU switching from the sender's process to ours. It starts on that when it sees a
+    # kernel of ours, so a tiny one now lets the switch overlap the Python that leads to the user's own.
+    # cuStreamWriteValue64 would not do: it needs no switch. With work of ours pending, there is no need.
+    cdef void nudge(self, int device) noexcept:
+        cdef void* popped
+        cdef uintptr_t address = self.counter_address + (<char*>&self.counter.nudges - <char*>self.counter)
+        if device >= MAX_DEVICES or contexts[device] != <void*>self.context:
+            return
+        if self.issued != load(&self.counter.reached) or self.nudges != load32(&self.counter.nudges):
+            return
+        if not cu.push(<void*>self.context):
+            self.nudges += not cu.set_words(address, self.nudges + 1, 1, <void*>self.stream)
+            cu.pop(&popped)
 
     # Without memory to remember it in, the reference stays until the process ends.
     cdef void drop_later(self, Ref* ref) noexcept:

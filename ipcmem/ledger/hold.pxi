@@ -162,11 +162,17 @@ cdef class Hold:
 
     # Every access to the bytes comes through here.
     cpdef Mapping expose(self, bint readonly, bint indexed=True):
+        cdef Mapping mapping = self.map(readonly, indexed)
+        cdef bint waits
         if not self.complete:
+            waits = mapping.device >= 0 and len(self.pending_fences()) > 0
             self.wait(1e300)
-        return self.map(readonly, indexed)
+            if waits and self.holder.fencer is not None:
+                self.holder.fencer.nudge(mapping.device)
+        return mapping
 
     cdef inline Mapping map(self, bint readonly, bint indexed):
+        self.check()
         cdef Mapping mapping = self.protected if readonly else self.writable
         if mapping is None:
             mapping = self.holder.mapping(self.block().segment, readonly)

@@ -64,7 +64,8 @@ cdef struct Counter:
     uint64_t reached  # written by the GPU
     uint64_t promised  # the highest value that any fence names
     uint64_t failed  # once set, `reached` is final
-    uint64_t padding[5]
+    uint32_t nudges  # written by the GPU, and read only by the counter's own process
+    uint32_t padding[9]
 
 cdef struct Signal:
     uint32_t word  # a futex; bit 0 says that someone may be asleep on it

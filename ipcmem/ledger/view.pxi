@@ -110,8 +110,7 @@ cdef class View:
         return self.address(self._hold.expose(self.readonly))
 
     def _before_complete(self):
-        """The address, and the GPU or -1, without waiting: the caller waits before it hands the bytes out."""
-        self._hold.check()
+        """The address, and the GPU or -1, without waiting: the caller must `expose` before any use of it."""
         cdef Mapping mapping = self._hold.map(self.readonly, True)
         return self.address(mapping), mapping.device
 
