@@ -27,6 +27,7 @@ from support import (
 )
 
 import ipcmem
+from ipcmem import protocol
 
 
 def allocate_and_wait(pipe, pool):
@@ -189,6 +190,14 @@ def test_a_used_pickle_never_gives_the_blocks_next_life(client):
     with pytest.raises(ipcmem.StaleBuffer):
         pickle.loads(ticket).numpy()
     assert holds(successor, 5)
+
+
+@pytest.mark.parametrize(("capacity", "reserved"), [(64 * MiB, 32 * MiB), (16 * MiB, 16 * MiB)])
+def test_a_pool_that_was_short_grows_even_if_a_block_is_freed_meanwhile(client, capacity, reserved):
+    pool = client.register_pool("p", kind="host", capacity=capacity)
+    pool.empty(16 * MiB)  # as if it were dropped while the request below is on its way
+    assert client._session.link.call(protocol.MakeRoom(pool._info.id, 16 * MiB, False)).found
+    assert pool.stats().reserved == reserved
 
 
 def test_the_steady_state_needs_no_daemon(own_daemon, children):

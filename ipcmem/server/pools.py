@@ -146,10 +146,13 @@ class Pools:
             raise PoolExhausted(f'{size} bytes do not fit in "{pool.info.name}"')
         if pool.arena.carve(size, time.monotonic()):
             return Room(True)
+        queued = pool.changing.locked()
         async with pool.changing:
             self.registry.get(pool_id)
-            self.sweep()
-            if pool.arena.has_free(size) or pool.arena.carve(size, time.monotonic()):
+            # A block that a client has freed meanwhile is no reason not to grow: a pipeline that is just short
+            # of blocks would be told so at every turn, and run at the pace of these requests.
+            relieved = (self.sweep() or queued) and pool.arena.has_free(size)
+            if relieved or pool.arena.carve(size, time.monotonic()):
                 return Room(True)
             shrinking = [pool]
             try:
@@ -160,6 +163,8 @@ class Pools:
                 # The machine is short, so other pools' idle memory stands in the way too.
                 cause = f"{error}; "
                 shrinking = [other for other in self._pools.values() if other.info.device == pool.info.device]
+            if pool.arena.has_free(size):
+                return Room(True)
             for other in shrinking:
                 other.arena.reclaim(other.arena.promised(time.monotonic()))
             if pool.arena.carve(size, time.monotonic()):
