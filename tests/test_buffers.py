@@ -64,6 +64,7 @@ def test_every_fixed_size_dtype_travels_bit_for_bit(host, dtype):
     arrived = pickle.loads(pickle.dumps(buffer))
     assert arrived.dtype == np.dtype(dtype) and arrived.dtype.metadata == np.dtype(dtype).metadata
     assert arrived.numpy().tobytes() == bits.tobytes()
+    host.zeros((4, 8), dtype)  # the copy gets this block, which must not hold the right bytes by chance
     assert host.copy_from(arrived.numpy()).copy_to_host().tobytes() == bits.tobytes()
 
 

@@ -70,6 +70,8 @@ def to_host(array: Strided) -> npt.NDArray[Any]:
 def fill_host(target: npt.NDArray[Any], array: Strided) -> None:
     if array.device is not None and array.nbytes and array.contiguous:
         _transfer(foreign.from_numpy(target).address, array.address, array.nbytes, array.device, array.stream)
+    elif array.dtype.names and array.nbytes:  # numpy would copy field by field, and leave the padding as it was
+        np.copyto(target.view(f"V{target.itemsize}"), _on_host(array).view(f"V{target.itemsize}"), casting="no")
     else:
         np.copyto(target, _on_host(array), casting="no")
 
