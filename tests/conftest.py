@@ -1,9 +1,12 @@
+import contextlib
 import functools
 import shutil
 import tempfile
 import uuid
+from pathlib import Path
 
 import pytest
+import raw_clients
 from hypothesis import settings
 from support import Children, MiB, assert_nothing_leaked, wait_until
 
@@ -178,3 +181,15 @@ def cupy():
 @pytest.fixture
 def address(short_path):
     return f"ipc://{short_path}/ctl"
+
+
+@pytest.fixture
+def start(address, short_path):
+    """Starts a daemon for raw clients. It must end alive, with no traceback in its log."""
+    with contextlib.ExitStack() as stack:
+        yield functools.partial(raw_clients.launch, address, Path(short_path, "log"), stack)
+
+
+@pytest.fixture
+def target(start):
+    return start("")

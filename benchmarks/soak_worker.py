@@ -1,0 +1,246 @@
+"""One worker of the soak: it sends and receives checksummed buffers at random."""
+
+import contextlib
+import ctypes
+import gc
+import os
+import pickle
+import queue
+import random
+import signal
+import socket
+import sys
+import time
+import traceback
+import zlib
+from pathlib import Path
+
+import numpy as np
+
+import ipcmem
+from ipcmem.sizes import MiB
+
+sys.path.insert(0, str(Path(__file__).resolve().parent.parent / "tests"))
+import kernels
+from support import is_running
+
+PATIENCE = 30  # seconds without progress that count as a hang
+BRIEFLY = 0.002  # how long a worker blocks in a queue or a topic
+TICKET_TTL = 1.0
+LARGEST = 2 * MiB
+KEPT = 6  # buffers that a worker holds on to
+TRANSPORTS = ("get", "claim", "topic", "store", "pickle")
+COUNTS = (*TRANSPORTS, "bytes", "expired", "incomplete", "interrupts", "forks")
+
+_PR_SET_PDEATHSIG = 1
+prctl = ctypes.CDLL(None).prctl
+
+
+class Board(ctypes.Structure):
+    """What the supervisor and one worker share. It has no lock, which a kill would leave taken."""
+
+    _fields_ = [
+        (name, ctypes.c_int64) for name in ("steps", "failed", "fork_wanted", "forking", "rest", "resting", *COUNTS)
+    ]
+
+
+class Failure(Exception):
+    pass
+
+
+class Rejected(Exception):
+    """Raised inside a claim, so that its item is delivered again."""
+
+
+class Worker:
+    def __init__(self, address, slot, seed, board, wire):
+        self.random, self.board, self.wire = random.Random(seed), board, wire
+        client = ipcmem.connect(address)
+        self.pool, self.store = client.pool("soak"), client.store
+        self.queue, self.topic = client.queue("soak"), client.topic("soak")
+        self.stream = None if self.pool.kind == "host" else kernels.side_stream()
+        self.noise = np.random.default_rng(seed).integers(0, 256, 2 * LARGEST, dtype=np.uint8)
+        self.ballast = client.pool(f"ballast-{slot}").empty(MiB)  # never sent, so that its return can be timed
+        self.interruptible = False
+        self.subscription = None
+        self.resubscribe()
+        self.kept = [self.make()]
+        self.check(*pickle.loads(pickle.dumps(self.kept[0])))  # does the lazy imports before Ctrl-C can hit them
+
+    def run(self):
+        signal.signal(signal.SIGINT, self.interrupt)
+        sys.unraisablehook = lambda lost: lost.exc_type is KeyboardInterrupt or sys.__unraisablehook__(lost)
+        actions = {
+            self.put: 8,
+            self.publish: 2,
+            self.put_in_store: 1,
+            self.send_pickle: 3,
+            self.get: 4,
+            self.claim: 4,
+            self.read_topic: 6,
+            self.read_store: 2,
+            self.load_pickle: 4,
+            self.resubscribe: 0.3,
+            self.delete_from_store: 0.2,
+        }
+        while not self.board.rest:
+            (action,) = self.random.choices(list(actions), list(actions.values()))
+            with contextlib.suppress(KeyboardInterrupt, queue.Empty, queue.Full, Rejected):
+                try:
+                    self.interruptible = True
+                    self.fork() if self.board.fork_wanted else action()
+                finally:
+                    self.interruptible = False
+            self.board.steps += 1
+        while self.kept:
+            self.check(*self.kept.pop())
+        self.subscription.close()
+
+    def interrupt(self, *_):
+        if self.interruptible:
+            self.interruptible = False
+            self.board.interrupts += 1
+            raise KeyboardInterrupt
+
+    def make(self):
+        size, start = int(LARGEST ** self.random.random()), self.random.randrange(LARGEST)
+        data = self.noise[start : start + size]
+        buffer = self.pool.copy_from(data, timeout=PATIENCE)
+        if self.stream is not None:
+            # The source is dropped, and the target sent, while the kernel has yet to touch either.
+            source, buffer = buffer, self.pool.empty(size, timeout=PATIENCE)
+            kernels.copy_late(buffer, source, self.random.uniform(0.002, 0.02), self.stream)
+        skipped = self.random.choice([0, size // 2])
+        return buffer[skipped:] if skipped else buffer, zlib.crc32(data[skipped:])
+
+    def check(self, buffer, checksum):
+        if zlib.crc32(buffer.copy_to_host()) != checksum:
+            self.interruptible = False
+            raise Failure(f"wrong bytes in {buffer!r}")
+        self.board.bytes += buffer.nbytes
+
+    def keep(self, buffer, checksum):
+        """A buffer is checked again when it is let go: by then a premature free has had time to show."""
+        self.kept.append((buffer, checksum))
+        while len(self.kept) > KEPT:
+            self.check(*self.kept.pop(self.random.randrange(KEPT)))
+
+    def outgoing(self):
+        buffer, checksum = self.random.choice(self.kept) if self.random.random() < 0.3 else self.make()
+        return buffer, checksum, os.getpid(), time.monotonic()
+
+    def receive(self, transport, item):
+        buffer, checksum, sender, sent = item
+        try:
+            self.check(buffer, checksum)
+        except ipcmem.IncompleteBuffer:
+            if self.stream is None or is_running(sender):
+                raise
+            self.board.incomplete += 1
+        except ipcmem.StaleBuffer:
+            if transport != "pickle" or is_running(sender) or time.monotonic() - sent < TICKET_TTL:
+                raise
+            self.board.expired += 1
+        else:
+            setattr(self.board, transport, getattr(self.board, transport) + 1)
+            self.keep(buffer, checksum)
+
+    def put(self):
+        self.queue.put(self.outgoing(), timeout=BRIEFLY)
+
+    def get(self):
+        self.receive("get", self.queue.get(timeout=BRIEFLY))
+
+    def claim(self):
+        with self.queue.claim(BRIEFLY) as item:
+            self.receive("claim", item)
+            if self.random.random() < 0.05:
+                raise Rejected
+
+    def publish(self):
+        self.topic.publish(self.outgoing(), timeout=BRIEFLY)
+
+    def read_topic(self):
+        self.receive("topic", self.subscription.get_nowait())
+
+    def resubscribe(self):
+        self.subscription = self.topic.subscribe(maxsize=4, overflow=self.random.choice(["block", "drop_oldest"]))
+
+    def put_in_store(self):
+        self.store.put(self.random.choice("abcd"), self.outgoing(), timeout=PATIENCE)
+
+    def read_store(self):
+        if item := self.store.get(self.random.choice("abcd")):
+            self.receive("store", item)
+
+    def delete_from_store(self):
+        with contextlib.suppress(KeyError):
+            del self.store[self.random.choice("abcd")]
+
+    def send_pickle(self):
+        data = pickle.dumps(self.outgoing())
+        with contextlib.suppress(BlockingIOError):
+            if self.random.random() > 0.02:  # the rest are lost, and must expire
+                self.wire[0].send(data, socket.MSG_DONTWAIT)
+
+    def load_pickle(self):
+        with contextlib.suppress(BlockingIOError):
+            self.receive("pickle", pickle.loads(self.wire[1].recv(1 << 16, socket.MSG_DONTWAIT)))
+
+    def fork(self):
+        self.board.fork_wanted = False
+        if has_children(-1):
+            return
+        self.board.forking = True
+        if os.fork() == 0:
+            with reporting(self.board):
+                self.be_the_child()
+            os._exit(0)
+        self.board.forks += 1
+        del self.kept[1:]  # the child's references must be its own
+
+    def be_the_child(self):
+        signal.alarm(PATIENCE)
+        self.ballast = None
+        self.board.forking = False
+        time.sleep(self.random.uniform(0, 0.03))  # often outlives its parent
+        # CUDA does not survive a fork, and an interrupt in the fork's own hooks leaves the child without buffers.
+        if self.stream is None and self.interruptible:
+            for item in self.kept:
+                self.check(*item)
+            with contextlib.suppress(queue.Full):
+                self.put()
+
+
+@contextlib.contextmanager
+def reporting(board):
+    """Says so on the board first: a kill may come before the exit status does."""
+    try:
+        yield
+    except BaseException:
+        board.failed = True
+        traceback.print_exc()
+        os._exit(1)
+
+
+def has_children(which):
+    """Reaps those that have ended. `which` is as for waitpid."""
+    try:
+        while (ended := os.waitpid(which, os.WNOHANG))[0]:
+            if code := os.waitstatus_to_exitcode(ended[1]):
+                raise Failure(f"a worker's forked child {'hung' if code == -signal.SIGALRM else f'ended with {code}'}")
+    except ChildProcessError:
+        return False
+    return True
+
+
+def work(address, slot, seed, board, wire):
+    os.setpgid(0, 0)  # so that the supervisor can wait for our orphans
+    prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    with reporting(board):
+        Worker(address, slot, seed, board, wire).run()
+        signal.signal(signal.SIGINT, signal.SIG_IGN)  # its handler referred to the worker
+        gc.collect()
+        board.resting = True
+        while board.rest:
+            time.sleep(0.005)
