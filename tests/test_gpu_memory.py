@@ -1,12 +1,28 @@
 """What is particular to device and pinned memory."""
 
+import os
 import pickle
 import sys
 
 import kernels
 import numpy as np
 import pytest
-from support import ROOT, GiB, KiB, MiB, churn, holds, open_files, pattern, python, receive, registered, run, wait_until
+from support import (
+    ROOT,
+    GiB,
+    KiB,
+    MiB,
+    churn,
+    finish,
+    holds,
+    open_files,
+    pattern,
+    python,
+    receive,
+    registered,
+    run,
+    wait_until,
+)
 
 import ipcmem
 from ipcmem import driver
@@ -153,6 +169,17 @@ def test_a_child_forked_after_cuda_began_is_told_to_use_spawn(client, device, ch
     messages, pinned_is_complete, gpu_descriptors = receive(pipe)
     assert len(messages) == 2 and all('"spawn"' in message for message in messages)
     assert pinned_is_complete and not gpu_descriptors
+
+
+def fork_after_naming_a_stream(pool):
+    pool.zeros(10, stream=kernels.side_stream())
+    if not (pid := os.fork()):
+        os._exit(0)
+    assert os.waitpid(pid, 0)[1] == 0
+
+
+def test_a_forked_child_does_not_destroy_its_parents_stream(device, children):
+    finish(children.start(fork_after_naming_a_stream, device))
 
 
 def test_the_default_backings_need_no_context_in_the_daemon():

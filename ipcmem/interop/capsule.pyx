@@ -74,10 +74,10 @@ cdef void delete_unused(PyObject* capsule) noexcept:
 
 def pack(buffer, uintptr_t address, tuple device, uint8_t code, bint versioned=False, bint copied=False):
     """A capsule that keeps `buffer` alive and has its layout."""
-    cdef tuple shape = buffer.shape, strides = buffer.strides
+    cdef bint contiguous = buffer._contiguous
+    cdef tuple shape = buffer.shape, strides = None if contiguous else buffer.strides
     cdef int64_t itemsize = buffer.dtype.itemsize, packed = 1
     cdef int i, ndim = len(shape)
-    cdef bint contiguous = buffer._contiguous
     cdef uint64_t flags = (READ_ONLY if buffer.readonly else 0) | (IS_COPIED if copied else 0)
     cdef Tensor tensor = Tensor(<void*>address, device[0], device[1], ndim, code, itemsize * 8, 1, NULL, NULL, 0)
     if not contiguous and any([extent > 1 and stride % itemsize for extent, stride in zip(shape, strides)]):

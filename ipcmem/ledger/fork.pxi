@@ -131,14 +131,15 @@ cdef let_go(Hold hold, error):
 cdef start_afresh(Holder holder):
     holder.spare_count = holder.ticket_count = holder.record_count = holder.draining = 0
     holder.owner = incarnation
+    never_destroyed.extend(holder.fencers)  # each may be the last to hold a user's stream
     holder.fencer, holder.fencers, holder.claims = None, [], []
     for key, mapping in list(holder.mappings.items()):
         mapping.device_address, mapping.pinnable = 0, mapping.pinnable and not cuda_lost
         if mapping.needs_cuda:
-            parents_mappings.append(holder.mappings.pop(key))
+            never_destroyed.append(holder.mappings.pop(key))
 
 # Their destructors would call into a driver that this process must not use.
-cdef list parents_mappings = []
+cdef list never_destroyed = []
 
 
 cdef list holds_of(Holder holder):
