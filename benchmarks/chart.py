@@ -1,13 +1,14 @@
 """Draws the 1 MiB hops, each beside its peer."""
 
 OURS, PEER = "#0b7285", "#adb5bd"
+FLOORS = "100 bytes", "floor"
 
 
 def draw(rows, path):
     from matplotlib import rc_context
     from matplotlib.figure import Figure
 
-    hops = [row for row in rows if "1 MiB," in row.path and row.path.endswith("hop") and row.peer != "100 bytes"]
+    hops = [row for row in rows if "1 MiB," in row.path and row.path.endswith("hop") and row.peer not in FLOORS]
     figure = Figure(figsize=(8, 0.9 + 0.7 * len(hops)), layout="constrained")
     axes = figure.subplots()
     for place, row in enumerate(hops):

@@ -1,5 +1,6 @@
 """Buffers through multiprocessing.Queue, beside torch.multiprocessing and a 100-byte message."""
 
+import floors
 import payloads
 from harness import OverMultiprocessing, Row, contest
 from payloads import sized
@@ -42,7 +43,7 @@ def host(client):
 
 
 def device(client):
-    ways = {"small": Small()}
+    ways = {"floor": floors.Announced(client)}
     for size in (MiB, 64 * MiB):
         ways["ours", size] = sized(Device(), size, client.pool("cuda:0"))
         ways["torch", size] = sized(TorchDevice(), size)
@@ -52,5 +53,5 @@ def device(client):
         ours, torch = ("ours", size), ("torch", size)
         yield Row(f"{path}, hop", hop[ours], peer, hop[torch], "us", hop[torch] / hop[ours], at_least=5)
         yield Row(f"{path}, streaming", rate[ours], peer, rate[torch], "/s", rate[ours] / rate[torch], at_least=5)
-    ours, small = hop["ours", MiB], hop["small"]  # no target: it shows how much of the hop is the queue's own
-    yield Row("device 1 MiB, multiprocessing.Queue, hop", ours, "100 bytes", small, "us", ours / small)
+    ours, floor = hop["ours", MiB], hop["floor"]
+    yield Row("device 1 MiB, multiprocessing.Queue, hop", ours, "floor", floor, "us", ours / floor)

@@ -5,14 +5,13 @@ import os
 import time
 import uuid
 
+import floors
 import numpy as np
 import payloads
 import pickling
 from harness import Row, Way, contest, interleave, join_all, spawn
 from payloads import sized
 
-from ipcmem import driver
-from ipcmem.backing import memfd
 from ipcmem.sizes import KiB, MiB, format_size
 
 
@@ -103,46 +102,8 @@ def host(client):
         yield Row(f"{path}, streaming", rate[ours], "iceoryx2", rate[peer], "/s", rate[ours] / rate[peer], least)
 
 
-class Floor(payloads.OnDevice, Way):
-    """Tensors that are mapped once and never change hands; a bare fence, and a counter that the receiver polls."""
-
-    def __init__(self, client):
-        self.rings = client.pool("cuda:0").zeros((2, 2 * self.in_flight, 4), "int64")
-        self.counters = client.pool("host").zeros((2, 4 * KiB), "uint64")
-
-    def open(self, side):
-        super().open(side)
-        self.outgoing, self.incoming = (list(self.rings.torch()[n]) for n in (side, 1 - side))
-        self.cu, self.context = driver.api(), driver.primary_context(0)
-        self.stream = self.cu.CUstream(driver.new_stream(0))
-        self.event = driver.call("cuEventCreate", self.cu.CUevent_flags.CU_EVENT_DISABLE_TIMING)
-        page = -(-self.counters[side].ptr // 4096) * 4096
-        self.address = self.cu.CUdeviceptr(memfd.pin(page, 4096, 0))
-        theirs = self.counters[1 - side]
-        self.their_counter = memoryview(theirs[-theirs.ptr % 4096 // 8 :])
-        self.sent = self.received = 0
-
-    def make(self, number):
-        self.write(self.outgoing[self.sent % len(self.outgoing)], number)
-
-    def put(self, _):
-        self.sent += 1
-        self.cu.cuCtxRecordEvent(self.context, self.event)
-        self.cu.cuStreamWaitEvent(self.stream, self.event, 0)
-        self.cu.cuStreamWriteValue64(self.stream, self.address, self.sent, 0)
-
-    def get(self):
-        self.received += 1
-        while self.their_counter[0] < self.received:
-            pass
-        return self.incoming[(self.received - 1) % len(self.incoming)]
-
-    check = payloads.OnDevice.read
-    streams = False  # nothing would keep a slot from being written again while it is read
-
-
 def device(client):
-    ways = {"floor": Floor(client)}
+    ways = {"floor": floors.Bare(client)}
     for size in (MiB, 64 * MiB):
         ways[size] = sized(Device(client), size, client.pool("cuda:0"))
         ways["torch", size] = sized(pickling.TorchDevice(), size)
