@@ -127,6 +127,18 @@ def test_a_gpu_view_of_a_host_buffer_says_what_to_use(host):
             view()
 
 
+def test_one_element_converts_and_compares_by_its_value(pool):
+    digits = pool.copy_from(np.array([49, 55, 0], "uint8"))  # as text, "1" and "7"
+    assert (int(digits[0]), float(digits[1]), complex(digits[1])) == (49, 55.0, 55)
+    assert digits[0] == 49 and digits[0] != 1 and [bool(digit) for digit in digits] == [True, True, False]
+    assert digits == digits and digits != 49 and digits in {digits} and digits[:0]
+    for convert in (int, float, complex):
+        with pytest.raises(TypeError, match="not one number"):
+            convert(digits[:2])
+    with pytest.raises(TypeError, match="through a view"):
+        digits[0] = 1
+
+
 def test_a_buffer_cannot_be_made_by_hand():
     with pytest.raises(TypeError, match=r"pool\.empty"):
         ipcmem.Buffer()

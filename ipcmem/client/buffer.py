@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 import numpy.typing as npt
@@ -74,11 +74,37 @@ class Buffer(core.View):
             raise TypeError("a buffer of shape () has no length")
         return self.shape[0]
 
-    def __bool__(self) -> bool:
-        return True
-
     def __iter__(self) -> Iterator["Buffer"]:
         return map(self.__getitem__, range(len(self)))
+
+    def __setitem__(self, index: object, value: object) -> NoReturn:
+        raise TypeError("write to a buffer through a view of it, as in buffer.numpy()[:] = 1")
+
+    # A single element converts and compares by its value. Without these, int() would read its bytes as text.
+
+    def _element(self) -> Any:
+        if self.shape:
+            raise TypeError(f"a buffer of shape {self.shape} is not one number: index it, or use numpy() or torch()")
+        return self.copy_to_host()
+
+    def __int__(self) -> int:
+        return int(self._element())
+
+    def __float__(self) -> float:
+        return float(self._element())
+
+    def __complex__(self) -> complex:
+        return complex(self._element())
+
+    def __bool__(self) -> bool:
+        return bool(self.shape or self._element())
+
+    def __eq__(self, other: object) -> bool:
+        if self.shape or not isinstance(other, int | float | complex | np.generic):
+            return NotImplemented
+        return bool(self._element() == other)
+
+    __hash__ = object.__hash__
 
     # Protocols. The buffer protocol is native.
 
