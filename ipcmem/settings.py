@@ -1,9 +1,11 @@
 """The checks on names and pool settings. Clients run them for a quick error, and the daemon runs them again."""
 
+import contextlib
 import numbers
+from collections.abc import Iterator
 from uuid import UUID
 
-from ipcmem.errors import SettingsConflict
+from ipcmem.errors import CudaUnavailable, SettingsConflict
 from ipcmem.protocol import MESSAGE_POOL, PoolSettings
 from ipcmem.sizes import format_size, parse_size
 
@@ -90,3 +92,14 @@ def pool_settings(
             raise ValueError(f"ticket_ttl must be zero or more seconds, not {ticket_ttl!r}")
     size = None if capacity is None else parse_size(capacity, "capacity")
     return PoolSettings(name, kind, size, device, identity if isinstance(identity, UUID) else None, backing, ttl)
+
+
+@contextlib.contextmanager
+def explaining_default_kind(name: str, kind: str | None) -> Iterator[None]:
+    """Someone who gave no kind may not know that they asked for a GPU."""
+    try:
+        yield
+    except CudaUnavailable as error:
+        if kind is not None:
+            raise
+        raise CudaUnavailable(f'{error}. Pool "{name}" has the default kind, "device"; "host" needs no GPU') from None

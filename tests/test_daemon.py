@@ -1,5 +1,6 @@
 """Starting, finding and stopping daemons."""
 
+import functools
 import json
 import os
 import pickle
@@ -210,6 +211,8 @@ def test_the_control_socket_is_zeromq_and_serves_only_admitted_clients(daemon):
         ),
         (["serve", "--pool", "name=a,kind=device"], 1, "CUDA is unavailable"),
         (["serve", "--address", "tcp://127.0.0.1:1"], 2, "does not name a socket file"),
+        (["serve", "--pool", "name=a"], 1, 'Pool "a" has the default kind'),
+        (["demo", "--memory", "cpu"], 2, "--memory must be"),
         (["status"], 1, "no daemon is listening"),
         (["stop"], 1, "no daemon is listening"),
         (["gc", "--older-than", "10"], 2, "not an age"),
@@ -225,6 +228,20 @@ def test_a_mistake_gets_a_message_and_no_traceback(address, short_path, argument
 def test_the_demo_runs_on_host_memory_without_a_gpu():
     output = cli("demo", "--frames", "20", env={"CUDA_VISIBLE_DEVICES": ""}).stdout
     assert "memory    host" in output and "220 of 220 frames right" in output
+
+
+def test_ctrl_c_ends_the_demo_quietly(short_path):
+    command, env = [sys.executable, "-m", "ipcmem", "demo", "--frames", "999999999"], {"TMPDIR": short_path}
+    options = {"stderr": subprocess.PIPE, "text": True, "process_group": 0, "env": os.environ | env}
+    with subprocess.Popen([*command, "--memory", "host"], **options) as demo:
+        try:
+            (path,) = wait_until(lambda: list(Path(short_path).glob("*/ctl.fd")))
+            status = functools.partial(cli, "status", "--json", "--address", path.with_suffix(""))
+            wait_until(lambda: json.loads(status().stdout)["clients"] == 4)
+            os.killpg(demo.pid, signal.SIGINT)
+            assert "Traceback" not in demo.communicate(timeout=60)[1] and demo.returncode == 130
+        finally:
+            demo.kill()
 
 
 @pytest.mark.gpu

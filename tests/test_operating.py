@@ -36,9 +36,11 @@ def read(tmp_path, data, *, address=None, pools=(), uids=()):
             for size in ('"1.5G"', '"1.5 gib"', '"1.5GB"', "1610612736", '"1610612736"')
         ),
         CLEAN.replace("[[pool]]", "[pool]").replace("[7]", "7"),
+        CLEAN.replace("/tmp/x", "$PLACE"),
     ],
 )
-def test_a_file_as_people_save_it_reads_as_a_clean_one(tmp_path, saved):
+def test_a_file_as_people_save_it_reads_as_a_clean_one(tmp_path, monkeypatch, saved):
+    monkeypatch.setenv("PLACE", "/tmp/x")
     assert read(tmp_path, saved) == read(tmp_path, CLEAN)
     assert read(tmp_path, saved).pools[0].settings.capacity == 1536 * MiB
 
@@ -55,6 +57,8 @@ def test_a_file_as_people_save_it_reads_as_a_clean_one(tmp_path, saved):
         ("allow_uid = [7]", 'metrics = "0.0.0.0:9464"', "not a loopback address"),
         ('capacity = "1536MiB"', "reserve = true", "reserve needs a capacity"),
         ('"host"', "[1]", "kind must be"),
+        ("/tmp/x", "$NOT_SET_ANYWHERE", "variable that is not set"),
+        ('kind = "host"', 'metrics = ":9464"', "metrics is the daemon's.*above the first"),
     ],
 )
 def test_a_mistake_in_the_file_is_named(tmp_path, old, new, said):

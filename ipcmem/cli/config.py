@@ -3,6 +3,7 @@
 import codecs
 import difflib
 import ipaddress
+import os
 import re
 import tomllib
 from collections.abc import Collection
@@ -66,6 +67,10 @@ def _pool_flag(text: str) -> dict[str, Any]:
 
 
 def _pool(values: dict[str, Any]) -> PoolOptions:
+    if misplaced := sorted(values.keys() & {*_KEYS}):
+        raise ValueError(
+            f"{misplaced[0]} is the daemon's and not a pool's: in a file, it goes above the first [[pool]]"
+        )
     _check_keys(values, _POOL_KEYS)
     if "name" not in values:
         raise ValueError("name is missing")
@@ -107,6 +112,12 @@ def _pools(in_file: list[dict[str, Any]], flags: list[str], file: Path | None) -
     return pools
 
 
+def _address(text: Any) -> Address:
+    if isinstance(text, str) and "$" in (text := os.path.expandvars(text)):
+        raise ValueError(f"address {text!r} names an environment variable that is not set")
+    return Address.parse(text)
+
+
 def _ids(ids: object, key: str) -> frozenset[int]:
     return frozenset(check_count(n, key, 2**32 - 2, least=0) for n in (ids if isinstance(ids, list) else [ids]))
 
@@ -129,7 +140,7 @@ def options(
 ) -> Options:
     try:
         table = _read(file) if file else {}
-        filed_address = Address.parse(table["address"]) if "address" in table else None
+        filed_address = _address(table["address"]) if "address" in table else None
         filed_uids, filed_gids = (_ids(table.get(key, []), key) for key in ("allow_uid", "allow_gid"))
         filed_metrics = _endpoint(table["metrics"]) if "metrics" in table else None
     except (ValueError, TypeError) as error:

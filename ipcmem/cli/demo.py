@@ -5,6 +5,7 @@ It needs no array library on the GPU: the stages queue plain driver calls there,
 
 import multiprocessing
 import multiprocessing.connection
+import signal
 import statistics
 import sys
 import time
@@ -105,6 +106,8 @@ def _join(stages: list[Any]) -> bool:
 
 
 def run(frames: int, memory: str | None) -> int:
+    if memory is not None and memory not in ("host", "pinned") and not memory.startswith("cuda"):
+        raise ValueError(f'--memory must be "host", "pinned" or "cuda:N", not {memory!r}')
     spawn = multiprocessing.get_context("spawn")
     with ipcmem.Daemon() as daemon:
         client = ipcmem.connect(daemon.address)
@@ -115,8 +118,10 @@ def run(frames: int, memory: str | None) -> int:
             spawn.Process(name="filter", target=_filter, args=(raw, painted)),
             spawn.Process(name="sink", target=_sink, args=(client, pool.kind == "device", painted, credits, report)),
         ]
+        handler = signal.signal(signal.SIGINT, signal.SIG_IGN)  # the stages inherit this, and `_join` ends them
         for stage in stages:
             stage.start()
+        signal.signal(signal.SIGINT, handler)
         if not _join(stages):
             return 1
         right, latency, seconds = report.get()

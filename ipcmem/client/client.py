@@ -15,7 +15,7 @@ from ipcmem.client.store import Store
 from ipcmem.client.topics import Topic, open_topic
 from ipcmem.errors import DaemonUnavailable
 from ipcmem.ledger import core
-from ipcmem.settings import check_name, is_built_in, pool_settings
+from ipcmem.settings import check_name, explaining_default_kind, is_built_in, pool_settings
 
 
 class Client:
@@ -55,7 +55,8 @@ class Client:
         if gpu is None and kind in (None, "device") and not is_built_in(name):
             known = any(info.name == name or str(info.uuid) == str(uuid) for info in self._list_pools())
             gpu = None if known else "0"
-        gpu = gpu and driver.uuid_of(gpu)
+        with explaining_default_kind(name, kind):
+            gpu = gpu and driver.uuid_of(gpu)
         settings = pool_settings(name, kind, capacity, gpu, uuid, backing, ticket_ttl)
         return pool_for(self._session, self._session.link.call(protocol.RegisterPool(settings)))
 

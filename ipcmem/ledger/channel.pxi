@@ -132,7 +132,10 @@ cdef class Channel:
         return self._hold.check()
 
     cdef shut_down_error(self):
-        return ShutDown(f"{self._label()} {'was deleted' if load(&self.queue.state) == DELETED else 'is shut down'}")
+        if load(&self.queue.state) == DELETED:
+            return ShutDown(f"{self._label()} was deleted")
+        advice = ": delete() it to use its name again" if getattr(self, "name", None) else ""
+        return ShutDown(f"{self._label()} is shut down{advice}")
 
     # Returns False if the time is up.
     cdef bint wait(self, Want want, double until, bint eager=True) except -1:

@@ -24,7 +24,7 @@ from ipcmem.server.registry import Registry
 from ipcmem.server.roster import Member, Roster
 from ipcmem.server.space import Numbers
 from ipcmem.settings import BACKINGS as BACKING_NAMES
-from ipcmem.settings import DEFAULT_TICKET_TTL, check_backing, check_same, is_built_in
+from ipcmem.settings import DEFAULT_TICKET_TTL, check_backing, check_same, explaining_default_kind, is_built_in
 from ipcmem.sizes import format_size
 
 log = logging.getLogger("ipcmem")
@@ -95,7 +95,8 @@ class Pools:
         name = settings.backing or BACKING_NAMES[kind][0]
         device = settings.device
         if kind == "device" and device is None:
-            device = (await asyncio.to_thread(driver.devices))[0]
+            with explaining_default_kind(settings.name, settings.kind):
+                device = (await asyncio.to_thread(driver.devices))[0]
         backing = await asyncio.to_thread(BACKINGS[name], kind, device)
         try:
             capacity = settings.capacity or await asyncio.to_thread(backing.default_capacity)

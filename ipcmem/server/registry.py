@@ -32,7 +32,9 @@ class Registry:
         if isinstance(key, int):
             raise PoolNotFound("this pool has been removed")
         names = ", ".join(f'"{pool.name}"' for pool in self if pool.name != MESSAGE_POOL) or "none"
-        raise PoolNotFound(f'there is no pool "{key}": register it first (the daemon has {names})')
+        raise PoolNotFound(
+            f'there is no pool "{key}" (the daemon has {names}): register it first, or use "host", "pinned" or "cuda:N"'
+        )
 
     def match(self, settings: PoolSettings) -> PoolInfo | None:
         """The pool that these settings describe, or None if they describe a new one."""
