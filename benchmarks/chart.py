@@ -1,14 +1,18 @@
 """Draws the 1 MiB hops, each beside its peer."""
 
 OURS, PEER = "#0b7285", "#adb5bd"
-FLOORS = "100 bytes", "floor"
+FLOORS = "100 bytes", "floor"  # drawn only for a path with no other peer
 
 
 def draw(rows, path):
     from matplotlib import rc_context
     from matplotlib.figure import Figure
 
-    hops = [row for row in rows if "1 MiB," in row.path and row.path.endswith("hop") and row.peer not in FLOORS]
+    by_path = {}
+    for row in rows:
+        if "1 MiB," in row.path and row.path.endswith("hop") and (row.path not in by_path or row.peer not in FLOORS):
+            by_path[row.path] = row
+    hops = list(by_path.values())
     figure = Figure(figsize=(8, 0.9 + 0.7 * len(hops)), layout="constrained")
     axes = figure.subplots()
     for place, row in enumerate(hops):
