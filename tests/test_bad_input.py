@@ -5,7 +5,9 @@ import math
 import mmap
 import os
 import random
+import signal
 import socket
+import subprocess
 import threading
 import uuid
 from pathlib import Path
@@ -14,7 +16,7 @@ import msgspec
 import pytest
 import zmq
 from raw_clients import PREFIX, Raw, answer, hear, read_to_the_end
-from support import PATIENCE, KiB, MiB, descriptors, finish, holds, pattern, wait_until
+from support import PATIENCE, KiB, MiB, descriptors, finish, holds, is_stopped, pattern, wait_until
 
 import ipcmem
 from ipcmem import protocol as p
@@ -274,6 +276,28 @@ def test_only_one_pidfd_stands_for_a_process(target):
     hear(raw.connection, p.Adopted)
     with pytest.raises(ipcmem.ProtocolError, match="once"):
         hear(raw.connection, p.Adopted)
+
+
+@pytest.mark.parametrize("unread", [False, True])
+@pytest.mark.parametrize("execs", [False, True])
+def test_a_client_that_hangs_up_right_after_its_pidfd_lives_unless_it_has_let_the_ledger_go(target, execs, unread):
+    witness, connection = Raw(target), target.dial()
+    target.serves_others()  # so this process has the ledger mapped, and is a client
+    connection.send(p.encode(p.Hello(pages=1)))
+    welcome = p.decode(connection.recv(1 << 18, socket.MSG_PEEK * unread), p.Welcome)
+    with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as other:
+        os.kill(target.pid, signal.SIGSTOP)
+        wait_until(lambda: is_stopped(target.pid))
+        with connection, open(os.pidfd_open(other.pid if execs else os.getpid())) as pidfd:
+            socket.send_fds(connection, [p.encode(p.Born("hasty"))], [pidfd.fileno()])
+        os.kill(target.pid, signal.SIGCONT)
+
+        def is_admitted():
+            witness.dealer.send(p.encode(p.Call(welcome.token, p.ListPools())))
+            return answer(witness.dealer) == "Reply"
+
+        wait_until(lambda: not is_admitted() if execs else witness.call(p.GetStatus()).clients == 2)
+        assert is_admitted() != execs
 
 
 def test_a_connection_that_says_nothing_is_dropped(start):

@@ -1,13 +1,16 @@
 import os
 import signal
+import socket
 import subprocess
 import sys
 import threading
+import time
 
 import pytest
 from support import KiB, MiB, churn, finish, holds, is_running, kill, linger, pattern, receive, wait_until
 
 import ipcmem
+from ipcmem.ledger import core
 
 
 def check_inherited(pipe, buffers, view):
@@ -160,9 +163,16 @@ def test_what_the_child_destroys_before_any_hook_runs_is_not_the_parents_loss(cl
     assert seen == [True, "still subscribed"]
 
 
-def test_a_child_that_becomes_another_program_holds_nothing(host):
+def close_sockets_and_dawdle():
+    for session in core.holders.values():
+        session.link.connection.shutdown(socket.SHUT_WR)
+    time.sleep(0.3)
+
+
+@pytest.mark.parametrize("before_exec", [os.setsid, close_sockets_and_dawdle])
+def test_a_child_that_becomes_another_program_holds_nothing(host, before_exec):
     buffer = host.empty(MiB)
-    with subprocess.Popen(["cat"], stdin=subprocess.PIPE, preexec_fn=os.setsid) as program:
+    with subprocess.Popen(["cat"], stdin=subprocess.PIPE, preexec_fn=before_exec) as program:
         del buffer
         wait_until(lambda: host.stats().used == 0)
         assert program.poll() is None

@@ -20,6 +20,7 @@ log = logging.getLogger("ipcmem")
 
 _SO_PEERGROUPS = 59
 _GREETING_SECONDS = 30
+_LONGEST_PAUSE_SECONDS = 5.0
 
 
 @dataclass(frozen=True)
@@ -61,10 +62,11 @@ def _has_let_go(pid: int, ledger_inode: int) -> bool:
     """False if we cannot tell."""
     try:
         with open(f"/proc/{pid}/maps", "rb") as maps:
-            inodes = {line.split()[4] for line in maps}
+            lines = maps.readlines()
     except OSError:
         return False
-    return bool(inodes) and b"%d" % ledger_inode not in inodes
+    inodes = {int(line.split()[4]) for line in lines if b"/memfd:" in line}  # other file systems reuse the number
+    return bool(lines) and ledger_inode not in inodes
 
 
 class _Connection:
@@ -80,14 +82,13 @@ class _Connection:
     def _read(self) -> None:
         try:
             data, fds, _, _ = socket.recv_fds(self._socket, protocol.MAX_MESSAGE_BYTES, 1)
-        except BlockingIOError:
+        except (BlockingIOError, ConnectionResetError):  # a reset comes ahead of messages still to be read
             return
         except OSError:
             data, fds = b"", []
         try:
             if not data:
                 self._close()
-                self._check_for_exec()
             elif self._member is None:
                 self._open(data)
             else:
@@ -138,16 +139,26 @@ class _Connection:
     def _died(self, member: Member, pidfd: int) -> None:
         self._loop.remove_reader(pidfd)
         os.close(pidfd)
-        self._close()
         self._service.bury(member)
+        self._close()
 
-    def _check_for_exec(self) -> None:
-        """A pidfd stays silent through exec. With no GPU work to outlast it, losing the ledger is as good."""
+    def _check_for_exec(self, pause: float = 0.01) -> None:
+        """A pidfd stays silent through exec. With no GPU work to outlast it, losing the ledger is as good.
+
+        Programs close their descriptors before they call exec, so one look is not enough.
+        """
         member, service = self._member, self._service
         if member is None or member.died is not None or member.pid is None or member.counters:
             return
-        check = self._loop.run_in_executor(None, _has_let_go, member.pid, os.fstat(service.ledger_fd).st_ino)
-        check.add_done_callback(lambda done: service.bury(member) if done.result() else None)
+
+        def decide(check: "asyncio.Future[bool]") -> None:
+            if check.result():
+                service.bury(member)
+            else:
+                self._loop.call_later(pause, self._check_for_exec, min(2 * pause, _LONGEST_PAUSE_SECONDS))
+
+        inode = os.fstat(service.ledger_fd).st_ino
+        self._loop.run_in_executor(None, _has_let_go, member.pid, inode).add_done_callback(decide)
 
     def _tell_to_unmap(self, segment: int) -> None:
         self._notices.append(segment)
@@ -178,6 +189,7 @@ class _Connection:
         # The socket closes while a killed client's kernels still write; only its pidfd means that they have stopped.
         if self._member is not None and not self._member.has_process:
             self._service.bury(self._member)
+        self._check_for_exec()
 
 
 async def serve(service: Service, listener: socket.socket, guests: Guests) -> None:
