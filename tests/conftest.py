@@ -1,6 +1,7 @@
 import contextlib
 import functools
 import shutil
+import signal
 import tempfile
 import uuid
 from pathlib import Path
@@ -16,6 +17,10 @@ from ipcmem.settings import is_built_in
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
+
+# A shell's background job ignores Ctrl-C, and so would the processes that the tests interrupt.
+if signal.getsignal(signal.SIGINT) == signal.SIG_IGN:
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 gpu = pytest.mark.gpu
 GPU_BACKINGS = [
