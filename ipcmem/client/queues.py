@@ -141,10 +141,10 @@ class Writer:
         self._session: Session = hold.holder
         hold.wait(0)
         try:
-            self._inlines = (pool := self._pool()) is None or pool.kind == "host"
+            inlines = (pool := self._pool()) is None or pool.kind == "host"
         except PoolNotFound:  # it can still be read and deleted, and a put that needs the pool says so
-            self._inlines = False
-        self._open(hold, sharing.message_pool(self._session), self._inlines)
+            inlines = False
+        self._open(hold, sharing.message_pool(self._session), inlines)
 
     @classmethod
     def _attach(
@@ -187,10 +187,6 @@ class Writer:
 
     def _description(self) -> tuple[object, ...]:
         return type(self), self._name, self._settings
-
-    @classmethod
-    def _restore(cls, hold: core.Hold, name: str | None, settings: protocol.ChannelSettings) -> Self:
-        return cls(hold, name, settings)
 
     def __reduce__(self) -> Any:
         return _load, (core.make_view(self._hold, 0, "uint8"), *self._description())

@@ -110,19 +110,19 @@ cdef class Channel:
     cdef Allocator messages
     cdef Channel topic  # of a subscriber's queue
     cdef readonly bint _readonly
-    cdef bint inline_arrays
+    cdef readonly bint _inlines  # small host arrays may ride in its messages
     cdef Patience patience[2]
     cdef object __weakref__
 
     def _open(self, Hold hold, Allocator messages, bint inline_arrays, Channel topic=None, bint readonly=False):
         self.attach(hold, TOPIC if isinstance(self, Publisher) else QUEUE)
-        self.messages, self.inline_arrays, self.topic, self._readonly = messages, inline_arrays, topic, readonly
+        self.messages, self._inlines, self.topic, self._readonly = messages, inline_arrays, topic, readonly
 
     cdef int attach(self, Hold hold, uint64_t kind) except -1:
         cdef Queue* queue = <Queue*>bytes_of(hold)
         check_tag(hold, kind)
         self._hold, self.holder, self.queue = hold, hold.holder, queue
-        self.size = min(load(&queue.size), (size_of(hold.block().key) - sizeof(Queue)) // 16)
+        self.size = checked_size(queue, hold.block().key)
         return 0
 
     cdef inline int check(self) except -1:
@@ -130,6 +130,12 @@ cdef class Channel:
             raise TypeError("queues and topics come from a client: use client.queue() or client.topic()")
         self.holder.check_alive()
         return self._hold.check()
+
+    cdef inline int check_open(self) except -1:
+        self.check()
+        if load(&self.queue.state) != OPEN:
+            raise self.shut_down_error()
+        return 0
 
     cdef shut_down_error(self):
         if load(&self.queue.state) == DELETED:
@@ -156,7 +162,7 @@ cdef class Channel:
 
     cdef Hold wrap(self, obj, double until):
         cdef Parcel parcel = Parcel.__new__(Parcel, self.holder, obj)
-        if parcel.private is not None and not (self.inline_arrays and parcel.place_inline()):
+        if parcel.private is not None and not (self._inlines and parcel.place_inline()):
             self._copy_private(parcel, time_left(until))
         return write_message(self.messages, parcel, time_left(until))
 
@@ -234,9 +240,7 @@ cdef class Producer(Consumer):
     def put(self, obj, block=True, timeout=None):
         """Adds any picklable object. Raises queue.Full if there is no room in time, and ShutDown once closed."""
         cdef double until = deadline_of(block, timeout)
-        self.check()
-        if load(&self.queue.state) != OPEN:
-            raise self.shut_down_error()
+        self.check_open()
         if not block and not self._count()[1]:
             raise Full  # before copying anything
         if not self._send(self.wrap(obj, until), until):
@@ -244,9 +248,7 @@ cdef class Producer(Consumer):
 
     cpdef bint _send(self, Hold message, double until) except -1:
         while not put(self.holder.t, self.queue, self.size, message.ref.block, message.ref.generation):
-            self.check()
-            if load(&self.queue.state) != OPEN:
-                raise self.shut_down_error()
+            self.check_open()
             if not self.wait(ROOM, until):
                 return False
         return True

@@ -17,14 +17,6 @@ cdef class Containers:
         return <char*><uintptr_t>address + offset
 
 
-cdef inline uint64_t checked_size(Queue* queue, uint32_t key) noexcept:
-    return min(load(&queue.size), (size_of(key) - sizeof(Queue)) // 16)
-
-
-cdef inline uint64_t checked_list(Message* message, uint32_t key) noexcept:
-    return min(load(&message.listed), (size_of(key) - sizeof(Message)) // sizeof(Entry))
-
-
 # Undoes a dead client's part in one queue. Returns how many items that dropped.
 cdef uint64_t reap_queue(Tables* t, Queue* queue, uint64_t size, uint64_t taker) noexcept:
     cdef uint64_t i, cell, dropped = 0

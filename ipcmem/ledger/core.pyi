@@ -138,7 +138,6 @@ class Allocator:
     def _allocate_within(self, size: int, seconds: float) -> Hold | None: ...
 
 INLINE_BYTES: int
-MAX_MESSAGE_BYTES: int
 MAX_SUBSCRIBERS: int
 
 class Part(IntEnum):
@@ -197,6 +196,7 @@ class Delivery:
 class Channel:
     _hold: Hold
     _readonly: bool
+    _inlines: bool
     _dropped: int
     def _open(
         self,

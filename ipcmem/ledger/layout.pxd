@@ -175,6 +175,13 @@ cdef inline Entry* entries_of(Message* message) noexcept nogil:
 cdef inline uint64_t* cells_of(Queue* queue) noexcept nogil:
     return <uint64_t*>(queue + 1)
 
+# Any client can overwrite a header, so its counts are cut to what the block has room for.
+cdef inline uint64_t checked_size(Queue* queue, uint32_t key) noexcept nogil:
+    return min(load(&queue.size), (size_of(key) - sizeof(Queue)) // 16)
+
+cdef inline uint64_t checked_list(Message* message, uint32_t key) noexcept nogil:
+    return min(load(&message.listed), (size_of(key) - sizeof(Message)) // sizeof(Entry))
+
 cdef inline uint32_t message_of(uint64_t cell) noexcept nogil:
     return (cell >> MESSAGE_SHIFT) & BLOCK_MASK
 

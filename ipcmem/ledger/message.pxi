@@ -3,8 +3,6 @@
 cdef enum:
     MESSAGE_LIMIT = 64 << 20
 
-MAX_MESSAGE_BYTES = MESSAGE_LIMIT
-
 
 cdef inline char* bytes_of(Hold hold) except NULL:
     return <char*>hold.expose(False, False).address + hold.block().offset

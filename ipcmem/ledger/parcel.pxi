@@ -221,7 +221,7 @@ cpdef unpack(list parts, bytes body, list holds, bint readonly):
     for part in parts:
         kind, source = part[0], part[1]
         if kind == CHANNEL:
-            built.append(part[2]._restore(holds[source], *part[3:]))
+            built.append(part[2](holds[source], *part[3:]))
         elif type(source) is not int:
             array = cnp.ndarray(part[2], look_up_dtype(part[3])[0], bytearray(source), part[4], part[5])
             if kind == NUMPY and readonly:

@@ -23,7 +23,7 @@ cdef inline bint list_block(Tables* t, Message* message, uint32_t block, uint64_
 cdef inline void subtract_message(Tables* t, uint32_t block, uint64_t generation, Message* message) noexcept nogil:
     cdef Entry few[8]
     cdef uint32_t key = load32(&t.blocks[block].key)
-    cdef uint64_t i, listed = min(load(&message.listed), size_of(key) // sizeof(Entry) - 2)
+    cdef uint64_t i, listed = checked_list(message, key)
     cdef Entry* entries = &few[0] if listed <= 8 else <Entry*>malloc(listed * sizeof(Entry))
     if entries:
         memcpy(entries, entries_of(message), listed * sizeof(Entry))

@@ -15,12 +15,6 @@ cdef class Publisher(Channel):
         if not self._send(self.wrap(obj, until), until):
             raise Full
 
-    cdef int check_open(self) except -1:
-        self.check()
-        if load(&self.queue.state) != OPEN:
-            raise self.shut_down_error()
-        return 0
-
     cpdef bint _send(self, Hold message, double until) except -1:
         cdef Consumer full
         while True:
