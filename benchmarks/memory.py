@@ -4,6 +4,7 @@ import contextlib
 import functools
 import gc
 import os
+import resource
 import subprocess
 import time
 import timeit
@@ -66,12 +67,16 @@ def pinned(client):
         yield Row(path, rate[name], "cuMemHostAlloc", rate["plain"], "GB/s", rate[name] / rate["plain"], 0.95)
 
 
-def _cpu_seconds(pid):
+def cpu_seconds(pid):
     threads = Path(f"/proc/{pid}/task").iterdir()
     if Path(f"/proc/{pid}/schedstat").exists():
         return sum(int((thread / "schedstat").read_text().split()[0]) for thread in threads) / 1e9
     fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
     return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
+
+
+def resident_mebibytes(pid):
+    return int(Path(f"/proc/{pid}/statm").read_text().split()[1]) * resource.getpagesize() / 2**20
 
 
 def _gpu_mebibytes():
@@ -90,14 +95,13 @@ def daemon(_client):
         client = ipcmem.connect(daemon.address)
         held = [client.pool(name).empty(size) for name in names for size in (4 * KiB, MiB) for _ in range(100)]
         client.queue()
-        before, started = _cpu_seconds(daemon.pid), time.monotonic()
+        before, started = cpu_seconds(daemon.pid), time.monotonic()
         queue, own_before = client.queue(), time.process_time()
         with contextlib.suppress(Empty):
             queue.get(timeout=5)
         blocked = (time.process_time() - own_before) / (time.monotonic() - started) * 100
-        cpu = (_cpu_seconds(daemon.pid) - before) / (time.monotonic() - started) * 100
-        status = dict(line.split(":") for line in Path(f"/proc/{daemon.pid}/status").read_text().splitlines())
-        resident = int(status["VmRSS"].split()[0]) / 1024
+        cpu = (cpu_seconds(daemon.pid) - before) / (time.monotonic() - started) * 100
+        resident = resident_mebibytes(daemon.pid)
         path = f"daemon with {len(held)} buffers in {', '.join(names)}"
         yield Row(f"{path}: resident", resident, "limit", 100, "MiB", resident / 100, at_most=1)
         yield Row(f"{path}: idle CPU", cpu, "limit", 1, "%", cpu, at_most=1)

@@ -3,14 +3,12 @@
 import contextlib
 import multiprocessing
 import os
-import resource
 import signal
 import statistics
 import time
-from pathlib import Path
 
 from harness import Row, spawn
-from memory import _cpu_seconds
+from memory import cpu_seconds, resident_mebibytes
 
 import ipcmem
 from ipcmem import protocol
@@ -20,10 +18,6 @@ from ipcmem.sizes import KiB
 
 _ROUNDS = 3
 _AT_MOST = 15  # linear is 10 and quadratic 100; the rest is room for noise, and for tables that outgrow a cache
-
-
-def _resident_mebibytes(pid):
-    return int(Path(f"/proc/{pid}/statm").read_text().split()[1]) * resource.getpagesize() / 2**20
 
 
 @contextlib.contextmanager
@@ -45,9 +39,9 @@ def _clients(daemon, count):
     link = Link(Address.parse(daemon.address), float("inf"), protocol.Hello())  # nothing that a child inherits
     pool = link.call(protocol.FindPool("host")).id
     arrivals, ready = fork.Pipe(duplex=False)
-    before = _resident_mebibytes(daemon.pid)
+    before = resident_mebibytes(daemon.pid)
     try:
-        with _timed(figures, "daemon CPU while they connect and allocate", lambda: _cpu_seconds(daemon.pid)):
+        with _timed(figures, "daemon CPU while they connect and allocate", lambda: cpu_seconds(daemon.pid)):
             for _ in range(count):
                 if not (pid := os.fork()):
                     try:
@@ -58,8 +52,8 @@ def _clients(daemon, count):
                 if not arrivals.poll(60):
                     raise RuntimeError("a worker did not connect")
                 arrivals.recv()
-        figures["daemon memory", "MiB"] = _resident_mebibytes(daemon.pid) - before
-        with _timed(figures, "daemon CPU while they are killed", lambda: _cpu_seconds(daemon.pid)):
+        figures["daemon memory", "MiB"] = resident_mebibytes(daemon.pid) - before
+        with _timed(figures, "daemon CPU while they are killed", lambda: cpu_seconds(daemon.pid)):
             _kill(workers)
             while link.call(protocol.GetStats(pool)).used:
                 time.sleep(0.05)
@@ -77,12 +71,12 @@ def _kill(workers):
 
 def _buffers(daemon, count):
     figures, pool = {}, ipcmem.connect(daemon.address).pool("host")
-    before = _resident_mebibytes(daemon.pid)
+    before = resident_mebibytes(daemon.pid)
     with _timed(figures, "allocate"):
         held = [pool.empty(512) for _ in range(count)]
     with _timed(figures, "stats()"):
         pool.stats()
-    figures["daemon memory", "MiB"] = _resident_mebibytes(daemon.pid) - before
+    figures["daemon memory", "MiB"] = resident_mebibytes(daemon.pid) - before
     with _timed(figures, "drop and trim()"):
         held.clear()
         pool.trim()
