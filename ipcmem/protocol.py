@@ -13,7 +13,7 @@ from msgspec import Meta, Struct
 
 from ipcmem import errors
 
-VERSION = 1
+VERSION = 2
 MAX_MESSAGE_BYTES = 16 * 1024
 PAGE_RECORDS = 512
 COUNTER_BYTES = 64
@@ -203,6 +203,13 @@ class Collected(Struct):
     freed_bytes: int
 
 
+class Audit(Struct):
+    """Totals since the daemon started. While `reaped` stands still, so does `repaired`, unless a count is wrong."""
+
+    repaired: int  # counts that were too high, less those that were too low
+    reaped: int  # references that their process left behind as it ended
+
+
 # Requests. The type argument is that of the reply.
 
 
@@ -283,6 +290,10 @@ class DeleteChannel(Request[None]):
 
 
 class GetStatus(Request[Status]):
+    pass
+
+
+class GetAudit(Request[Audit]):
     pass
 
 

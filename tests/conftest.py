@@ -6,10 +6,11 @@ import tempfile
 import uuid
 from pathlib import Path
 
+import faulty_build
 import pytest
 import raw_clients
 from hypothesis import settings
-from support import Children, MiB, assert_nothing_leaked, wait_until
+from support import Children, MiB, assert_nothing_leaked, assert_nothing_repaired, audit, wait_until
 
 import ipcmem
 from ipcmem import driver
@@ -82,6 +83,16 @@ def short_path():
 
 
 @pytest.fixture(scope="session")
+def build(tmp_path_factory, worker_id):
+    """Where the build of faulty_build.py is."""
+    pytest.importorskip("Cython")
+    base = tmp_path_factory.getbasetemp()
+    directory = (base if worker_id == "master" else base.parent) / "faulty-build"
+    faulty_build.make(directory)
+    return directory
+
+
+@pytest.fixture(scope="session")
 def shared_daemons():
     daemons = []
     yield daemons
@@ -93,11 +104,13 @@ def shared_daemons():
 def daemon(shared_daemons, request):
     """Tests take turns on one daemon, and each must leave it empty. After a failure the next gets a new one."""
     daemon = shared_daemons.pop() if shared_daemons else ipcmem.Daemon()
+    client = ipcmem.connect(daemon.address)
+    before = audit(client)
     yield daemon
     try:
         if not request.node.failed:
-            client = ipcmem.connect(daemon.address)
             assert_nothing_leaked(client)
+            assert_nothing_repaired(client, before)
             for pool in client.pools():
                 if is_built_in(pool.name):
                     wait_until(lambda pool=pool: pool.trim() >= 0 and not pool.stats().reserved)

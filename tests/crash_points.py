@@ -293,8 +293,7 @@ def interrupt_at(client, kind, step, signal_number):
     return stopped or killed
 
 
-def main(name, signal_name, *flags):
-    ctypes.c_int.in_dll(library, "ipcmem_reordered").value = "--reordered" in flags
+def main(name, signal_name):
     (kind,) = (kind for kind in CASES if kind.__name__ == name)
     with ipcmem.Daemon() as daemon:
         client = ipcmem.connect(daemon.address)

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import numpy as np
 
-from ipcmem.protocol import MESSAGE_POOL
+from ipcmem.protocol import MESSAGE_POOL, GetAudit
 from ipcmem.settings import is_built_in
 from ipcmem.sizes import GiB, KiB, MiB
 
@@ -142,6 +142,17 @@ def assert_nothing_leaked(client, seconds=20):
         assert time.monotonic() < deadline, f"bytes still in use: {leaked}"
         gc.collect()
         time.sleep(0.01)
+
+
+def audit(client):
+    return client._session.link.call(GetAudit())
+
+
+def assert_nothing_repaired(client, before):
+    """The sweep frees a block whose count is wrong, and would so hide the bug. Only a death excuses that."""
+    after = audit(client)
+    wrong = after.repaired - before.repaired
+    assert after.reaped != before.reaped or not wrong, f"nobody died, yet the counts were off by {wrong:+}"
 
 
 @contextlib.contextmanager

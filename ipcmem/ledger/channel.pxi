@@ -123,6 +123,7 @@ cdef class Channel:
         check_tag(hold, kind)
         self._hold, self.holder, self.queue = hold, hold.holder, queue
         self.size = checked_size(queue, hold.block().key)
+        hold.queue = queue if kind == QUEUE else NULL
         return 0
 
     cdef inline int check(self) except -1:

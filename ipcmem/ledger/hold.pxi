@@ -50,6 +50,7 @@ cdef class Hold:
     cdef readonly Fencer narrow
     cdef public bint mapped_by_user
     cdef Message* message  # if the block is one, and this process has it mapped
+    cdef Queue* queue  # likewise
 
     def __dealloc__(self):
         self.forget_addresses()
@@ -62,15 +63,22 @@ cdef class Hold:
         if self.ref.owner != incarnation:
             if self.ref.heir == incarnation:
                 drop(self.holder.t, self.ref.heir_record, self.ref.block, self.ref.generation)
-        elif self.message:
-            subtract_message(self.holder.t, self.ref.block, self.ref.generation, self.message)
-            erase_record(self.holder.t, self.ref.record)
-            self.holder.return_record(self.ref.record)
         elif fencer is None:
-            drop(self.holder.t, self.ref.record, self.ref.block, self.ref.generation)
+            self.subtract()
+            erase_record(self.holder.t, self.ref.record)
             self.holder.return_record(self.ref.record)
         elif not Py_IsFinalizing():  # CUDA may be half shut down; the daemon reaps the record
             fencer.drop_later(&self.ref)
+
+    cdef inline void subtract(self) noexcept:
+        cdef Tables* t = self.holder.t
+        cdef uint32_t block = self.ref.block, key = load32(&t.blocks[block].key)
+        if self.message:
+            subtract_message(t, block, self.ref.generation, self.message, checked_list(self.message, key))
+        elif self.queue:
+            subtract_queue(t, block, self.ref.generation, self.queue, checked_size(self.queue, key))
+        else:
+            subtract_one(t, block, self.ref.generation)
 
     cdef void forget_addresses(self) noexcept:
         cdef int i

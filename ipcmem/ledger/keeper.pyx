@@ -42,6 +42,8 @@ cdef class Keeper:
     cdef Containers containers
     cdef uint32_t message_pool
     cdef readonly uint64_t swept_bytes  # freed by all sweeps so far
+    cdef int64_t surplus  # counts that sweeps have wiped out, less the tickets that the daemon voided
+    cdef uint64_t reaped  # records of dead clients
 
     def __cinit__(self, int fd):
         self.t = <Tables*>map_sparse(fd, sizeof(Tables))
@@ -135,6 +137,7 @@ cdef class Keeper:
                 tickets = True
             elif kind != ERASED:
                 erase_record(self.t, record)
+                self.reaped += 1
         return tickets
 
     def void_tickets(self, uint32_t page, pools, double older_than):
@@ -153,6 +156,7 @@ cdef class Keeper:
                 # A live sender may have written this record and not yet raised the count, so leave the
                 # count too high and let the sweep find out.
                 tickets += cas(&self.t.records[record], word, erased(word))
+        self.surplus -= tickets
         return tickets
 
     cdef double age(self, uint32_t record) noexcept:
@@ -197,7 +201,11 @@ cdef class Keeper:
         self.named[block] -= 1
         if not self.named[block]:
             del self.named[block]
-        subtract_one(self.t, block, generation)
+        cdef uint32_t key = self.keys[block >> 6]
+        if message := <Message*>self.containers.find(block, key, MESSAGE):
+            subtract_message(self.t, block, generation, message, checked_list(message, key))
+        else:
+            subtract_one(self.t, block, generation)
         wake(&self.t.names)
 
     # Messages and queues
@@ -308,6 +316,14 @@ cdef class Keeper:
 
     # The sweep
 
+    def audit(self):
+        """How many counts the sweeps have had to repair, and how many records the dead have left.
+
+        Every count that a sweep wipes out is matched by a subtraction that was left to it, unless a process
+        died. So a missing drop raises the first figure, and a double drop lowers it.
+        """
+        return self.surplus - <int64_t>load(&self.t.unsubtracted), self.reaped
+
     def sweep(self, list pages):
         """Frees the blocks that nothing names, and restores lost hints. Returns the bytes freed.
 
@@ -371,11 +387,31 @@ cdef class Keeper:
     cdef uint64_t free_marked(self, list suspects) except? 0:
         cdef uint32_t index
         cdef uint64_t word, freed = 0
+        cdef bytes contents
         for index in suspects:
             word = load(&self.t.blocks[index].word)
             if not word & MARK or self.visits[index] == self.visit:
                 continue
+            contents = self.contents_of(index)  # first: a free block can be written anew at once
             if cas(&self.t.blocks[index].word, word, generation_of(word) << GENERATION_SHIFT):
                 announce_free(self.t, index, self.keys[index >> 6])
+                self.surplus += count_of(word)
                 freed += size_of(self.keys[index >> 6])
+                freed += subtract_listed(self.t, <Entry*><char*>contents, len(contents) // sizeof(Entry))
         return freed
+
+    # The entries for the blocks that a message or a queue names. Nobody holds it, so they do not change.
+    cdef bytes contents_of(self, uint32_t index):
+        cdef uint32_t key = self.keys[index >> 6]
+        cdef uint64_t i, cell
+        cdef Entry entry
+        cdef list entries = []
+        if message := <Message*>self.containers.find(index, key, MESSAGE):
+            return (<char*>entries_of(message))[:checked_list(message, key) * sizeof(Entry)]
+        cdef Queue* queue = <Queue*>self.containers.find(index, key, QUEUE)
+        for i in range(checked_size(queue, key) if queue else 0):
+            cell = load(&cells_of(queue)[i])
+            if cell & FILLED:
+                entry = Entry(message_of(cell), self.generation_at(message_of(cell)))
+                entries.append((<char*>&entry)[:sizeof(Entry)])
+        return b"".join(entries)

@@ -80,6 +80,8 @@ cdef struct Tables:
     Counter counters[COUNTERS]  # first, so that a counter's offset in the file is easy to tell
     Signal room[POOL_SLOTS]
     Signal names
+    uint64_t unsubtracted  # references that ended and left their count to the sweep; see `Keeper.audit`
+    uint64_t padding[7]
     uint64_t shelves[SHELVES]
     Block blocks[BLOCKS]
     uint64_t records[RECORDS]

@@ -18,20 +18,38 @@ cdef inline bint list_block(Tables* t, Message* message, uint32_t block, uint64_
     publish(&message.listed, message.listed + 1)
     return True
 
+# Returns the bytes that this freed.
+cdef inline uint64_t subtract_listed(Tables* t, Entry* entries, uint64_t listed) noexcept nogil:
+    cdef uint64_t i, size, freed = 0
+    for i in range(listed):
+        size = size_of(load32(&t.blocks[entries[i].index & BLOCK_MASK].key))
+        if subtract_one(t, entries[i].index & BLOCK_MASK, entries[i].value):
+            freed += size
+    return freed
+
 # Whoever frees a message subtracts 1 from each block that it listed. The list is copied first, since a free
-# message can be written anew at once. To skip this leaves counts too high, which the sweep repairs.
-cdef inline void subtract_message(Tables* t, uint32_t block, uint64_t generation, Message* message) noexcept nogil:
+# message can be written anew at once. `listed` comes from `checked_list`.
+cdef inline void subtract_message(
+    Tables* t, uint32_t block, uint64_t generation, Message* message, uint64_t listed
+) noexcept nogil:
     cdef Entry few[8]
-    cdef uint32_t key = load32(&t.blocks[block].key)
-    cdef uint64_t i, listed = checked_list(message, key)
     cdef Entry* entries = &few[0] if listed <= 8 else <Entry*>malloc(listed * sizeof(Entry))
     if entries:
         memcpy(entries, entries_of(message), listed * sizeof(Entry))
-    if subtract_one(t, block, generation) and entries:
-        for i in range(listed):
-            subtract_one(t, entries[i].index & BLOCK_MASK, entries[i].value)
+    if subtract_one(t, block, generation, entries != NULL):
+        subtract_listed(t, entries, listed)
     if entries != &few[0]:
         free(entries)
+
+# The count before the cells: once ours is the only reference, nobody else can fill one.
+cdef inline void subtract_queue(
+    Tables* t, uint32_t block, uint64_t generation, Queue* queue, uint64_t size
+) noexcept nogil:
+    cdef uint64_t i
+    cdef bint empty = count_of(load(&t.blocks[block].word)) == 1
+    for i in range(size if empty else 0):
+        empty &= not load(&cells_of(queue)[i]) & FILLED
+    subtract_one(t, block, generation, empty)
 
 
 cdef inline int64_t find_empty(Queue* queue, uint64_t size) noexcept nogil:

@@ -113,13 +113,24 @@ cdef inline void announce_free(Tables* t, uint32_t block, uint32_t key) noexcept
     set_hint(t, block, key)
     wake(&t.room[(key >> 8) & 0xFF])
 
+cdef inline bint names_others(Tables* t, uint32_t block, uint64_t generation) noexcept nogil:
+    cdef uint64_t tag = load(&t.blocks[block].tag)
+    return tag == generation << 2 | MESSAGE or tag == generation << 2 | QUEUE
+
 # Read the key first: once the count is 0 the daemon may carve the block anew. Returns whether it is 0.
-cdef inline bint subtract_one(Tables* t, uint32_t block, uint64_t generation) noexcept nogil:
+# Whoever frees a message or a queue must release what it names, and says so with `releases_contents`. Anyone else
+# leaves the last count standing, and the sweep, which can read every message and queue, does both.
+cdef inline bint subtract_one(
+    Tables* t, uint32_t block, uint64_t generation, bint releases_contents=False
+) noexcept nogil:
     cdef uint64_t word
     cdef uint32_t key = load32(&t.blocks[block].key)
     while True:
         word = load(&t.blocks[block].word)
-        if generation_of(word) != generation or not is_live(word):
+        if generation_of(word) != generation or not is_live(word) or (  # then the sweep was quicker
+            count_of(word) == 1 and not releases_contents and names_others(t, block, generation)
+        ):
+            fetch_add(&t.unsubtracted, 1)
             return False
         if cas(&t.blocks[block].word, word, (word & ~(<uint64_t>MARK)) - 1):
             break

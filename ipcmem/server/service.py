@@ -38,6 +38,7 @@ AnyRequest: TypeAlias = (
     | p.ListNames
     | p.DeleteChannel
     | p.GetStatus
+    | p.GetAudit
     | p.Collect
     | p.Stop
 )
@@ -94,7 +95,7 @@ class Service:
                 replaces = request.name in self.names[request.space]
                 named = self.names.bind(request)
                 if replaces:
-                    self._sweep_soon()  # the old value's message is free, and the sweep frees what it listed
+                    self._sweep_soon()  # for any queue that the old value was the last to name
                 return named
             case p.LookUp(space, name):
                 return self.names[space].get(name)
@@ -109,6 +110,9 @@ class Service:
                 return self._delete_channel(request)
             case p.GetStatus():
                 return self.status()
+            case p.GetAudit():
+                self.pools.sweep()
+                return p.Audit(*self.keeper.audit())
             case p.Collect(older_than):
                 return self._collect(older_than)
             case p.Stop():
