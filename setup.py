@@ -27,7 +27,7 @@ def extension(module: str) -> Extension:
 
 setup(
     ext_modules=cythonize(
-        [extension(name) for name in ("ipcmem.ledger.core", "ipcmem.ledger.keeper", "ipcmem.interop.capsule")],
+        [extension(name) for name in ("ipcmem.client.native", "ipcmem.server.keeper", "ipcmem.interop.capsule")],
         build_dir="build/cython",
         compiler_directives={"language_level": 3, "auto_pickle": False, "cdivision": True},
     ),

@@ -18,7 +18,7 @@ from support import KiB, assert_nothing_leaked, holds, pattern, wait_until
 
 import ipcmem
 from ipcmem import protocol
-from ipcmem.ledger import core
+from ipcmem.client import native
 
 
 def drain(source):
@@ -252,7 +252,7 @@ class Store(Case):
 
 CASES = [Allocate, Pickle, Unpickle, Fork, Put, PutDuringShutdown, Get, Claim, FailedClaim, Shutdown]
 CASES += [Publish, Subscribe, Store]
-library = ctypes.CDLL(core.__file__)
+library = ctypes.CDLL(native.__file__)
 
 
 def be_the_victim(case, say, step, signal_number):

@@ -120,7 +120,7 @@ def test_a_user_who_is_not_admitted_is_refused_on_both_sockets_even_with_a_token
             os.chmod(path, 0o666)  # so that it is the daemon that refuses, and not the file system
         client = ipcmem.connect(address)
         buffer, link = client.pool("host").copy_from(pattern(1)), client._session.link
-        grant = link.call(protocol.GrantSegment(buffer._hold.place[1], False)).grant
+        grant = link.call(protocol.GrantSegment(buffer._reference.place[1], False)).grant
         said = as_user(STRANGER, refusals, address, link.welcome.token, grant)
         assert len(said) == 5 and all(f"uid {STRANGER}" in text for text in said)
         assert "--allow-uid" in said[0]
@@ -147,7 +147,7 @@ def test_a_guest_cannot_use_another_users_token(as_user, address):
     with serving(address, "--allow-uid", str(GUEST)):
         client = ipcmem.connect(address)
         buffer, link = client.pool("host").empty(1), client._session.link
-        grant = link.call(protocol.GrantSegment(buffer._hold.place[1], False)).grant
+        grant = link.call(protocol.GrantSegment(buffer._reference.place[1], False)).grant
         said = as_user(GUEST, refusals, address, link.welcome.token, grant)
         assert said == [f"the daemon has not admitted this client (uid {GUEST})"] * 4
 

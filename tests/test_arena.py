@@ -9,9 +9,9 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 from support import KiB, MiB
 
 from ipcmem.backing import memfd
-from ipcmem.ledger import core
-from ipcmem.ledger.keeper import LEDGER_BYTES, MAX_SHELVES, Keeper
+from ipcmem.client import native
 from ipcmem.server.arena import Arena
+from ipcmem.server.keeper import LEDGER_BYTES, MAX_SHELVES, Keeper
 from ipcmem.server.space import Numbers
 
 POOL = 1
@@ -22,16 +22,16 @@ class Carving(RuleBasedStateMachine):
     def __init__(self):
         super().__init__()
         ledger = memfd.sealed("ledger", LEDGER_BYTES)
-        self.keeper, self.holder = Keeper(ledger), core.Holder(ledger, bytes(16), b"nowhere")
+        self.keeper, self.session = Keeper(ledger), native.Session(ledger, bytes(16), b"nowhere")
         os.close(ledger)
-        self.holder.add_pages(range(32))
+        self.session.add_pages(range(32))
         self.shelves, self.segments = Numbers(MAX_SHELVES, "shelves"), itertools.count(1)
         self.arena, self.held, self.now = None, [], 0.0
 
     @initialize(capacity=st.sampled_from([64 * KiB, MiB + 512, 20 * MiB, 100 * MiB - 4 * KiB]))
     def register(self, capacity):
         self.arena = Arena(self.keeper, self.shelves, POOL, capacity)
-        self.allocator = core.Allocator(self.holder, POOL, capacity)
+        self.allocator = native.Pool(self.session, POOL, capacity)
 
     def make_room(self, size):
         """In the daemon's order: carve, grow, take idle blocks back, and last exchange empty segments."""

@@ -70,7 +70,7 @@ def test_a_pending_fence_blocks_neither_the_loop_nor_a_cancellation(own_daemon):
     client = ipcmem.connect(own_daemon.address)
     q, session, buffer = client.queue(), client._session, client.pool("host").copy_from(pattern(1))
     counter = session.link.call(protocol.GrantCounter())
-    buffer._hold.add_fences((session.write_counter(counter, 1, 0),))
+    buffer._reference.add_fences((session.write_counter(counter, 1, 0),))
     q.put(buffer)
 
     async def main():

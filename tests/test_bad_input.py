@@ -20,7 +20,7 @@ from support import PATIENCE, KiB, MiB, descriptors, finish, holds, is_stopped, 
 
 import ipcmem
 from ipcmem import protocol as p
-from ipcmem.ledger import keeper
+from ipcmem.server import keeper
 from ipcmem.server.service import AnyRequest
 
 BLOCKS = keeper.MAX_SHELVES * 64

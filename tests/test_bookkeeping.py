@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from support import GiB, KiB, MiB
 
 from ipcmem.backing import headroom
-from ipcmem.ledger.keeper import MAX_BLOCK_BYTES, class_size, size_class
+from ipcmem.server.keeper import MAX_BLOCK_BYTES, class_size, size_class
 from ipcmem.server.space import FreeSpace
 from ipcmem.sizes import format_size, parse_size
 

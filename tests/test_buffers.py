@@ -155,11 +155,11 @@ def test_a_buffer_goes_with_its_last_reference(host):
 
 def test_views_and_pickles_leak_no_python_references(host):
     buffer = pickle.loads(pickle.dumps(host.empty(8, "float32")))
-    before = sys.getrefcount(buffer), sys.getrefcount(buffer._hold), sys.getrefcount(buffer.dtype)
+    before = sys.getrefcount(buffer), sys.getrefcount(buffer._reference), sys.getrefcount(buffer.dtype)
     for _ in range(100):
         pickle.loads(pickle.dumps(buffer)).numpy()
         buffer.numpy()
-    assert (sys.getrefcount(buffer), sys.getrefcount(buffer._hold), sys.getrefcount(buffer.dtype)) == before
+    assert (sys.getrefcount(buffer), sys.getrefcount(buffer._reference), sys.getrefcount(buffer.dtype)) == before
 
 
 def test_ten_thousand_buffers_take_no_descriptor_or_mapping_each(host):

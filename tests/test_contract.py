@@ -160,7 +160,7 @@ def test_a_killed_worker_loses_what_it_held_but_not_what_it_sent(pool, children)
 
 
 def write_into(pipe, buffer):
-    from ipcmem.client import copying
+    from ipcmem.client.memory import copying
 
     copying.clear(buffer)
     pipe.send("done")

@@ -18,7 +18,7 @@ def send_fenced(pipe, pool):
     while True:
         promised, reached = pipe.recv()
         buffer = pool.copy_from(pattern(promised))
-        buffer._hold.add_fences((session.write_counter(counter, promised, reached),))
+        buffer._reference.add_fences((session.write_counter(counter, promised, reached),))
         pipe.send(buffer)
 
 
@@ -55,7 +55,7 @@ def test_a_pending_fence_is_forwarded_and_a_passed_one_is_not(pool, children):
     buffer = sender.send(1, 0)
     assert not pickle.loads(pickle.dumps(buffer)).ready
     sender.send(1, 1)
-    assert pickle.loads(pickle.dumps(buffer))._hold.fences is None
+    assert pickle.loads(pickle.dumps(buffer))._reference.fences is None
 
 
 def test_a_death_fails_only_the_fences_that_were_pending(pool, children):

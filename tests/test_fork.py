@@ -10,7 +10,7 @@ import pytest
 from support import KiB, MiB, churn, finish, holds, is_running, kill, linger, pattern, receive, wait_until
 
 import ipcmem
-from ipcmem.ledger import core
+from ipcmem.client import native
 
 
 def check_inherited(pipe, buffers, view):
@@ -164,7 +164,7 @@ def test_what_the_child_destroys_before_any_hook_runs_is_not_the_parents_loss(cl
 
 
 def close_sockets_and_dawdle():
-    for session in core.holders.values():
+    for session in native.sessions.values():
         session.link.connection.shutdown(socket.SHUT_WR)
     time.sleep(0.3)
 

@@ -1,6 +1,7 @@
 """The public interface is the documented one, and imports run one way."""
 
 import ast
+import graphlib
 import inspect
 import re
 
@@ -87,6 +88,10 @@ LAYERS = {
 
 
 def imports(path):
+    if path.suffix != ".py":
+        found = re.findall(r"^\s*(?:from (\S+) c?import (\w+|\*)|c?import (\S+))", path.read_text(), re.MULTILINE)
+        yield from (whole or f"{module}.{name}" for module, name, whole in found)
+        return
     for node in ast.walk(ast.parse(path.read_text())):
         if isinstance(node, ast.ImportFrom):
             yield from (f"{node.module}.{alias.name}" for alias in node.names)
@@ -94,9 +99,22 @@ def imports(path):
             yield from (alias.name for alias in node.names)
 
 
+def sources(*suffixes):
+    return [path for suffix in suffixes for path in (ROOT / "ipcmem").rglob(f"*.{suffix}")]
+
+
+def test_no_modules_import_each_other_in_a_circle():
+    paths = {".".join(path.relative_to(ROOT).with_suffix("").parts): path for path in sources("py", "pyx")}
+    needs = {
+        module: {found for name in imports(path) for found in (name, name.rpartition(".")[0]) if found in paths}
+        for module, path in paths.items()
+    }
+    assert len(list(graphlib.TopologicalSorter(needs).static_order())) == len(paths)
+
+
 def test_imports_run_one_way():
     wrong = []
-    for path in (ROOT / "ipcmem").rglob("*.py"):
+    for path in sources("py", "pyx", "pxd", "pxi"):
         own = path.relative_to(ROOT / "ipcmem").parts[0].removesuffix(".py")
         for other in (name.split(".")[1] for name in imports(path) if name.startswith("ipcmem.")):
             if other != own and other in LAYERS and LAYERS[other] >= LAYERS.get(own, 0):

@@ -11,7 +11,7 @@ from support import KiB, MiB, holds, pattern, receive, wait_until
 
 import ipcmem
 from ipcmem import protocol as p
-from ipcmem.ledger import keeper
+from ipcmem.server import keeper
 from ipcmem.server.roster import MAX_CLIENTS
 
 
@@ -101,7 +101,7 @@ def test_a_million_buffers_live_at_once(target):
 
 
 def test_one_buffer_too_many_is_refused_until_another_goes(start):
-    pool = start("from ipcmem.ledger import keeper; keeper.MAX_SHELVES = 16").client.pool("host")
+    pool = start("from ipcmem.server import keeper; keeper.MAX_SHELVES = 16").client.pool("host")
     buffers = [pool.empty(1) for _ in range(16 * 64)]
     with pytest.raises(ipcmem.PoolExhausted, match="limit of 1,024 buffers"):
         pool.empty(1)

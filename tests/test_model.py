@@ -21,7 +21,7 @@ from hypothesis.stateful import (
 from support import Children, KiB, MiB, pattern, receive, wait_until
 
 import ipcmem
-from ipcmem.ledger.core import INLINE_BYTES
+from ipcmem.client.native import INLINE_BYTES
 from ipcmem.protocol import MESSAGE_POOL
 
 QUEUE_SIZE, DELIVERIES, SUBSCRIPTION_SIZE = 3, 2, 2

@@ -1,19 +1,19 @@
 """A worker's side: the client, its pools and their buffers."""
 
-from ipcmem.client import arrays as _arrays
-from ipcmem.client import fork as _fork  # noqa: F401  (registers the fork hooks)
-from ipcmem.client import session as _session
-from ipcmem.client.buffer import Buffer, buffer_of
+from ipcmem.client import native as _native
+from ipcmem.client.channels.queue import Queue
+from ipcmem.client.channels.topic import Subscription, Topic
 from ipcmem.client.client import Client, connect
-from ipcmem.client.fences import capturing, synchronize
-from ipcmem.client.handle import AllocationHandle
-from ipcmem.client.pool import Pool
-from ipcmem.client.queues import Queue
-from ipcmem.client.sharing import Shared
-from ipcmem.client.store import Store
-from ipcmem.client.topics import Subscription, Topic
-from ipcmem.interop import dtypes as _dtypes
-from ipcmem.ledger import core as _core
+from ipcmem.client.fences.fences import capturing, synchronize
+from ipcmem.client.memory import pool as _pool
+from ipcmem.client.memory.buffer import Buffer, buffer_of
+from ipcmem.client.memory.handle import AllocationHandle
+from ipcmem.client.memory.pool import Pool
+from ipcmem.client.objects import arrays as _arrays
+from ipcmem.client.objects.sharing import Shared
+from ipcmem.client.objects.store import Store
+from ipcmem.client.session import fork as _fork  # noqa: F401  (registers the fork hooks)
+from ipcmem.client.session import session as _session
 from ipcmem.protocol import PoolStats
 
 __all__ = [
@@ -33,9 +33,9 @@ __all__ = [
     "synchronize",
 ]
 
-_core.install(Buffer, _dtypes.resolve, _session.find)
-_core.install_arrays(_arrays)
+_native.install(Buffer, _session.find, _pool.pool_by_id)
+_native.install_arrays(_arrays)
 
 # Pickle imports a function's module by name, on both sides of every hop, and a short name is quicker.
-_load = _core.load_ticket
+_load = _native.load_ticket
 _load.__module__, _load.__qualname__, _load.__name__ = "ipcmem", "_load", "_load"

@@ -6,15 +6,15 @@ from uuid import UUID
 
 from ipcmem import driver, launch, protocol
 from ipcmem.address import Address, AddressLike
+from ipcmem.client import native
+from ipcmem.client.channels.queue import Queue, open_queue
+from ipcmem.client.channels.topic import Topic, open_topic
 from ipcmem.client.link import NoDaemon
-from ipcmem.client.pool import Pool, chosen_pool, find_pool, pool_for
-from ipcmem.client.queues import Queue, open_queue
-from ipcmem.client.session import Session, open_session
-from ipcmem.client.sharing import Shared
-from ipcmem.client.store import Store
-from ipcmem.client.topics import Topic, open_topic
+from ipcmem.client.memory.pool import Pool, chosen_pool, find_pool, pool_for
+from ipcmem.client.objects.sharing import Shared
+from ipcmem.client.objects.store import Store
+from ipcmem.client.session.session import Session, open_session
 from ipcmem.errors import DaemonUnavailable
-from ipcmem.ledger import core
 from ipcmem.settings import check_name, explaining_default_kind, is_built_in, pool_settings
 
 
@@ -123,7 +123,7 @@ def connect(address: "AddressLike | None" = None, *, timeout: float | None = 5) 
 
     It waits up to `timeout` seconds for the daemon to come up. Only the user's own is started if need be.
     """
-    until = core.deadline(timeout)
+    until = native.deadline(timeout)
     given = Address.given(address)
     place = given or Address.per_user()
     starts = 0 if given else 3  # one that was about to stop for idleness may take the first with it

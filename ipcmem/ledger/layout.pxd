@@ -157,7 +157,7 @@ cdef struct Message:
 
 # Then `size` cells, and as many words {sequence: 29, deliveries: 35} beside them.
 # A topic is the same header, and its cells name its subscribers' queues: {generation, block}.
-cdef struct Queue:
+cdef struct QueueHeader:
     uint64_t size
     uint64_t state
     uint64_t max_deliveries
@@ -174,12 +174,12 @@ cdef struct Queue:
 cdef inline Entry* entries_of(Message* message) noexcept nogil:
     return <Entry*>(message + 1)
 
-cdef inline uint64_t* cells_of(Queue* queue) noexcept nogil:
+cdef inline uint64_t* cells_of(QueueHeader* queue) noexcept nogil:
     return <uint64_t*>(queue + 1)
 
 # Any client can overwrite a header, so its counts are cut to what the block has room for.
-cdef inline uint64_t checked_size(Queue* queue, uint32_t key) noexcept nogil:
-    return min(load(&queue.size), (size_of(key) - sizeof(Queue)) // 16)
+cdef inline uint64_t checked_size(QueueHeader* queue, uint32_t key) noexcept nogil:
+    return min(load(&queue.size), (size_of(key) - sizeof(QueueHeader)) // 16)
 
 cdef inline uint64_t checked_list(Message* message, uint32_t key) noexcept nogil:
     return min(load(&message.listed), (size_of(key) - sizeof(Message)) // sizeof(Entry))
@@ -187,7 +187,7 @@ cdef inline uint64_t checked_list(Message* message, uint32_t key) noexcept nogil
 cdef inline uint32_t message_of(uint64_t cell) noexcept nogil:
     return (cell >> MESSAGE_SHIFT) & BLOCK_MASK
 
-cdef inline uint64_t limit_of(Queue* queue, uint64_t size) noexcept nogil:
+cdef inline uint64_t limit_of(QueueHeader* queue, uint64_t size) noexcept nogil:
     return load(&queue.drop_oldest) or size
 
 cdef inline bint is_waiting(uint64_t cell) noexcept nogil:

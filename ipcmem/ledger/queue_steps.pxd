@@ -43,7 +43,7 @@ cdef inline void subtract_message(
 
 # The count before the cells: once ours is the only reference, nobody else can fill one.
 cdef inline void subtract_queue(
-    Tables* t, uint32_t block, uint64_t generation, Queue* queue, uint64_t size
+    Tables* t, uint32_t block, uint64_t generation, QueueHeader* queue, uint64_t size
 ) noexcept nogil:
     cdef uint64_t i
     cdef bint empty = count_of(load(&t.blocks[block].word)) == 1
@@ -52,7 +52,7 @@ cdef inline void subtract_queue(
     subtract_one(t, block, generation, empty)
 
 
-cdef inline int64_t find_empty(Queue* queue, uint64_t size) noexcept nogil:
+cdef inline int64_t find_empty(QueueHeader* queue, uint64_t size) noexcept nogil:
     cdef uint64_t i
     for i in range(size):
         if load(&cells_of(queue)[i]) == EMPTY:
@@ -61,7 +61,7 @@ cdef inline int64_t find_empty(Queue* queue, uint64_t size) noexcept nogil:
 
 # The count, then the sequence number, then the cell. `expected` is EMPTY, or the caller's reservation.
 cdef inline bint fill_cell(
-    Tables* t, Queue* queue, uint64_t index, uint64_t expected, uint32_t block, uint64_t generation
+    Tables* t, QueueHeader* queue, uint64_t index, uint64_t expected, uint32_t block, uint64_t generation
 ) noexcept nogil:
     if not add_one(t, block, generation):
         return False
@@ -72,7 +72,7 @@ cdef inline bint fill_cell(
     wake(&queue.items)
     return True
 
-cdef inline bint put(Tables* t, Queue* queue, uint64_t size, uint32_t block, uint64_t generation) noexcept nogil:
+cdef inline bint put(Tables* t, QueueHeader* queue, uint64_t size, uint32_t block, uint64_t generation) noexcept nogil:
     cdef int64_t index
     while load(&queue.state) == OPEN:
         index = find_empty(queue, size)
@@ -82,7 +82,7 @@ cdef inline bint put(Tables* t, Queue* queue, uint64_t size, uint32_t block, uin
             return True
     return False
 
-cdef inline int64_t reserve(Queue* queue, uint64_t size, uint64_t taker) noexcept nogil:
+cdef inline int64_t reserve(QueueHeader* queue, uint64_t size, uint64_t taker) noexcept nogil:
     cdef int64_t index = find_empty(queue, size)
     while index >= 0 and not cas(&cells_of(queue)[index], EMPTY, taker):
         index = find_empty(queue, size)
@@ -95,7 +95,7 @@ cdef inline int64_t age_of(uint64_t cell, uint64_t sequence) noexcept nogil:
 
 # Read the limit before the cells, and take nothing put since. Otherwise the scan could pass a cell just before
 # a producer fills it, and then meet that producer's next item.
-cdef inline int64_t take(Queue* queue, uint64_t size, uint64_t taker, uint64_t* taken) noexcept nogil:
+cdef inline int64_t take(QueueHeader* queue, uint64_t size, uint64_t taker, uint64_t* taken) noexcept nogil:
     cdef uint64_t i, cell, limit, oldest = 0
     cdef int64_t age, best_age, best
     cdef bint newer
@@ -117,13 +117,13 @@ cdef inline int64_t take(Queue* queue, uint64_t size, uint64_t taker, uint64_t* 
         if best < 0 and not newer:
             return -1
 
-cdef inline void announce_empty(Queue* queue) noexcept nogil:
+cdef inline void announce_empty(QueueHeader* queue) noexcept nogil:
     wake(&queue.room)
     if load(&queue.state) != OPEN:
         wake(&queue.items)  # consumers wait for the last claim to end
 
 # The cell, then the count. The CAS fails if the queue was deleted meanwhile, which has subtracted already.
-cdef inline bint acknowledge(Tables* t, Queue* queue, uint64_t index, uint64_t cell) noexcept nogil:
+cdef inline bint acknowledge(Tables* t, QueueHeader* queue, uint64_t index, uint64_t cell) noexcept nogil:
     cdef uint64_t generation = generation_of(load(&t.blocks[message_of(cell)].word))
     if not cas(&cells_of(queue)[index], cell, EMPTY):
         return False
@@ -131,13 +131,15 @@ cdef inline bint acknowledge(Tables* t, Queue* queue, uint64_t index, uint64_t c
     announce_empty(queue)
     return True
 
-cdef inline void give_back(Queue* queue, uint64_t index, uint64_t cell) noexcept nogil:
+cdef inline void give_back(QueueHeader* queue, uint64_t index, uint64_t cell) noexcept nogil:
     if cas(&cells_of(queue)[index], cell, cell & ~(<uint64_t>TAKER_MASK)):
         wake(&queue.items)
 
 # A delivery has failed. Only the taker, or the daemon once it is dead, writes the cell's count of those.
 # Returns whether that was the last chance, and the item is dropped.
-cdef inline bint fail_delivery(Tables* t, Queue* queue, uint64_t size, uint64_t index, uint64_t cell) noexcept nogil:
+cdef inline bint fail_delivery(
+    Tables* t, QueueHeader* queue, uint64_t size, uint64_t index, uint64_t cell
+) noexcept nogil:
     cdef uint64_t* failures = &cells_of(queue)[size + index]
     cdef uint64_t word = load(failures), item = cell >> SEQUENCE_SHIFT << SEQUENCE_SHIFT
     cdef uint64_t count = (word - item if word >> SEQUENCE_SHIFT == cell >> SEQUENCE_SHIFT else 0) + 1
@@ -152,13 +154,13 @@ cdef inline bint fail_delivery(Tables* t, Queue* queue, uint64_t size, uint64_t 
     return True
 
 
-cdef inline void shut_down(Queue* queue) noexcept nogil:
+cdef inline void shut_down(QueueHeader* queue) noexcept nogil:
     cas(&queue.state, OPEN, CLOSED)
     wake(&queue.items)
     wake(&queue.room)
 
 # A put that saw the queue open may still land, so it is drained only once no cell can be filled any more.
-cdef inline bint seal(Queue* queue, uint64_t size) noexcept nogil:
+cdef inline bint seal(QueueHeader* queue, uint64_t size) noexcept nogil:
     cdef uint64_t i
     cdef bint drained = True
     for i in range(size):
@@ -166,7 +168,7 @@ cdef inline bint seal(Queue* queue, uint64_t size) noexcept nogil:
             drained = False
     return drained
 
-cdef inline void delete_queue(Tables* t, Queue* queue, uint64_t size) noexcept nogil:
+cdef inline void delete_queue(Tables* t, QueueHeader* queue, uint64_t size) noexcept nogil:
     cdef uint64_t i, cell, generation
     store(&queue.state, DELETED)
     for i in range(size):

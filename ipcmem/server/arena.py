@@ -4,7 +4,7 @@ from array import array
 from collections import defaultdict
 from dataclasses import dataclass, field
 
-from ipcmem.ledger.keeper import Keeper, class_size, size_class
+from ipcmem.server.keeper import Keeper, class_size, size_class
 from ipcmem.server.space import FreeSpace, Numbers
 from ipcmem.sizes import MiB
 

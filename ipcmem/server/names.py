@@ -1,8 +1,8 @@
 """Stored values, queues and topics by name. Each name is a reference of the daemon's own."""
 
 from ipcmem.errors import IpcMemError, StaleBuffer
-from ipcmem.ledger.keeper import Keeper
 from ipcmem.protocol import Bind, Named, Space
+from ipcmem.server.keeper import Keeper
 from ipcmem.settings import check_name
 
 MAX_NAMES = 100_000

@@ -16,8 +16,8 @@ from ipcmem import driver
 from ipcmem.backing import BACKINGS, memfd
 from ipcmem.backing.base import Backing, Memory, Region
 from ipcmem.errors import PoolExhausted, PoolInUse, StaleBuffer
-from ipcmem.ledger import keeper as ledger
 from ipcmem.protocol import MESSAGE_POOL, Kind, PoolInfo, PoolSettings, PoolStats, Room
+from ipcmem.server import keeper as ledger
 from ipcmem.server.arena import Arena
 from ipcmem.server.names import Names
 from ipcmem.server.registry import Registry

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from uuid import UUID
 
 from ipcmem.errors import PoolExhausted, PoolNotFound, SettingsConflict
-from ipcmem.ledger.keeper import MAX_POOLS
 from ipcmem.protocol import MESSAGE_POOL, PoolInfo, PoolSettings
+from ipcmem.server.keeper import MAX_POOLS
 from ipcmem.settings import as_uuid, check_same
 
 _LAST_ID = (1 << 24) - 1

@@ -3,7 +3,7 @@
 import os
 
 from ipcmem import protocol as p
-from ipcmem.ledger.keeper import Keeper
+from ipcmem.server.keeper import Keeper
 from ipcmem.server.names import Names
 from ipcmem.server.pools import Pools
 from ipcmem.server.roster import Roster

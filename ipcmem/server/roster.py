@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 
 from ipcmem.errors import AccessDenied, PoolExhausted
-from ipcmem.ledger import keeper as ledger
 from ipcmem.protocol import PAGE_RECORDS, Holding, PoolInfo
+from ipcmem.server import keeper as ledger
 from ipcmem.server.space import Numbers
 
 MAX_CLIENTS = 4000

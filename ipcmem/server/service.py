@@ -11,8 +11,8 @@ from msgspec.structs import astuple
 from ipcmem import protocol as p
 from ipcmem.backing import memfd
 from ipcmem.errors import ProtocolError
-from ipcmem.ledger.keeper import LEDGER_BYTES, Keeper
 from ipcmem.server import report
+from ipcmem.server.keeper import LEDGER_BYTES, Keeper
 from ipcmem.server.names import Names
 from ipcmem.server.pools import Pools
 from ipcmem.server.roster import Member, Roster

@@ -9,10 +9,10 @@ from torch.utils.data._utils.collate import collate, default_collate_fn_map
 
 from ipcmem import driver
 from ipcmem.client import Client, Pool, connect
-from ipcmem.client.pool import chosen_pool
-from ipcmem.client.sharing import Shared
+from ipcmem.client.memory.pool import chosen_pool
+from ipcmem.client.objects.sharing import Shared
 from ipcmem.errors import CudaUnavailable
-from ipcmem.interop import foreign
+from ipcmem.interop.torch import is_plain_tensor
 
 # Not forever: the batch that the loop waits for could be the one that waits for the others' memory.
 _ROOM_SECONDS = 60.0
@@ -25,7 +25,7 @@ class _Collate:
     def _stack(self, batch: Any, *, collate_fn_map: Any = None) -> Any:
         first = batch[0]
         alike = all(type(t) is torch.Tensor and t.dtype == first.dtype and not t.requires_grad for t in batch)
-        if not (alike and first.is_cpu and foreign.is_plain_tensor(first)):
+        if not (alike and first.is_cpu and is_plain_tensor(first)):
             return default_collate_fn_map[torch.Tensor](batch, collate_fn_map=collate_fn_map)
         out = self._pool.empty((len(batch), *first.shape), first.dtype, timeout=_ROOM_SECONDS).torch()
         return torch.stack(batch, 0, out=out)

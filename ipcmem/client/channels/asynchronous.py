@@ -1,0 +1,89 @@
+"""Queue operations for asyncio. Items are taken and put on the loop; helper threads only wait, map and copy."""
+
+import asyncio
+import functools
+import os
+import queue
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
+
+from ipcmem.client import native
+from ipcmem.client.objects import sharing
+from ipcmem.errors import NeverFits, PoolExhausted
+
+T = TypeVar("T")
+
+# One sleeping thread serves all the tasks that wait for the same thing.
+_naps: dict[tuple[asyncio.AbstractEventLoop, native.Channel, bool], "asyncio.Future[None]"] = {}
+
+
+@functools.cache
+def _threads(_pid: int) -> ThreadPoolExecutor:
+    """Our own, since waits would fill the loop's default executor."""
+    return ThreadPoolExecutor(1024, "ipcmem-asyncio")
+
+
+def _in_thread(function: Callable[..., T], *arguments: Any) -> "asyncio.Future[T]":
+    return asyncio.get_running_loop().run_in_executor(_threads(os.getpid()), function, *arguments)
+
+
+async def _nap(channel: native.Channel, room: bool, until: float) -> bool:
+    """Returns when it is worth trying again, or False if the time is up."""
+    left = until - time.monotonic()
+    if left <= 0:
+        return False
+    key = asyncio.get_running_loop(), channel, room
+    nap = _naps.get(key)
+    if nap is None or nap.done():
+        sleeping = _threads(os.getpid()).submit(channel._await, room)
+        nap = _naps[key] = asyncio.wrap_future(sleeping)
+        sleeping.add_done_callback(lambda _: _naps.pop(key, None))  # the loop may be closed by then
+    await asyncio.wait([nap], timeout=min(left, 60))
+    return True
+
+
+async def get(channel: native.Reader, timeout: float | None) -> Any:
+    until = native.deadline(timeout)
+    await asyncio.sleep(0)  # a queue that is never empty must not starve the other tasks
+    while (delivery := channel._take(0)) is None:
+        if not await _nap(channel, False, until):
+            raise queue.Empty
+    try:
+        message, readonly = delivery.message, channel._readonly
+        contents = native.Contents(message) if message.is_mapped(False) else await _in_thread(native.Contents, message)
+        started = time.monotonic()
+        while not all(reference.ready for reference in contents.references):
+            await asyncio.sleep(min((time.monotonic() - started) / 16, 0.01))
+        try:
+            obj = contents.load(readonly) if contents.is_quick(readonly) else await _in_thread(contents.load, readonly)
+        except Exception:
+            delivery.acknowledge()
+            raise
+        delivery.acknowledge()
+        return obj
+    finally:
+        delivery.give_back()  # if cancelled; otherwise it is settled
+
+
+async def put(channel: Any, obj: object, timeout: float | None) -> None:
+    until, session = native.deadline(timeout), channel._reference.session
+    messages, parcel = sharing.message_pool(session), native.Parcel(session, obj)
+    await asyncio.sleep(0)
+
+    def write() -> native.Reference:
+        channel._copy_private(parcel, 0.1)
+        return native.write_message(messages, parcel, 0.1)
+
+    quick = not parcel.private or (channel._inlines and parcel.place_inline())
+    message = native.write_message(messages, parcel, 0, False) if quick else None
+    while message is None:  # in slices, so that a cancelled call leaves no thread waiting for memory
+        try:
+            message = await _in_thread(write)
+        except PoolExhausted as error:
+            if time.monotonic() >= until or isinstance(error, NeverFits):
+                raise
+    while not channel._send(message, 0):
+        if not await _nap(channel, True, until):
+            raise queue.Full

@@ -1,0 +1,81 @@
+"""Writing to a queue or a topic."""
+
+from collections.abc import Callable
+from typing import Any, Self
+
+from ipcmem import protocol
+from ipcmem.client import native
+from ipcmem.client.memory.buffer import Buffer
+from ipcmem.client.memory.pool import Pool, pool_by_id
+from ipcmem.client.objects import sharing
+from ipcmem.client.session.session import Session
+from ipcmem.errors import PoolNotFound, SettingsConflict
+from ipcmem.settings import check_same
+
+
+class Writer(native.Channel):
+    """What a queue and a topic have in common: a name, a pool for copies, and travelling in a pickle."""
+
+    _space: protocol.Space
+
+    def __init__(self, reference: native.Reference, name: str | None, settings: protocol.ChannelSettings) -> None:
+        self._name, self._settings = name, settings
+        self._session: Session = reference.session
+        reference.wait(0)
+        try:
+            inlines = (pool := self._pool()) is None or pool.kind == "host"
+        except PoolNotFound:  # it can still be read and deleted, and a put that needs the pool says so
+            inlines = False
+        self._open(reference, sharing.message_pool(self._session), inlines)
+
+    @classmethod
+    def _attach(
+        cls,
+        session: Session,
+        name: str | None,
+        asked: protocol.ChannelSettings,
+        create: Callable[[], tuple[native.Reference, protocol.ChannelSettings]],
+    ) -> Self:
+        """Of several processes that make the same name at once, one wins and the others attach."""
+        if name is None:
+            reference, settings = create()
+            return cls(reference, None, settings)
+        while (found := session.look_up(cls._space, name)) is None:
+            reference, settings = create()
+            session.link.call(protocol.Bind(cls._space, name, *reference.name, settings))
+        reference, named = found
+        label = f'{cls._space} "{name}"'
+        for setting in ("maxsize", "max_deliveries"):
+            check_same(label, setting, getattr(named.settings, setting), getattr(asked, setting))
+        if asked.pool not in (None, named.settings.pool):
+            raise SettingsConflict(f"{label} exists with another pool: omit pool=, or use another name")
+        return cls(reference, name, named.settings)
+
+    @property
+    def name(self) -> str | None:
+        return self._name
+
+    def _label(self) -> str:
+        return f"a nameless {self._space}" if self._name is None else f'{self._space} "{self._name}"'
+
+    def _pool(self) -> Pool | None:
+        return None if self._settings.pool is None else pool_by_id(self._session, self._settings.pool)
+
+    def _copy_private(self, parcel: native.Parcel, timeout: float | None) -> None:
+        sharing.copy_private(self._session, parcel, self._pool(), timeout)
+
+    def _unbind(self) -> None:
+        self._session.link.call(protocol.DeleteChannel(self._space, self._name, *self._reference.name))
+
+    def _description(self) -> tuple[object, ...]:
+        return type(self), self._name, self._settings
+
+    def __reduce__(self) -> Any:
+        return _load, (native.make_buffer(self._reference, 0, "uint8"), *self._description())
+
+    def __repr__(self) -> str:
+        return f"<ipcmem: {self._label()}>"
+
+
+def _load(carrier: Buffer, cls: type[Writer], name: str | None, settings: protocol.ChannelSettings) -> Writer:
+    return cls(carrier._reference, name, settings)

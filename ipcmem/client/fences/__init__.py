@@ -1,0 +1,1 @@
+"""Ordering GPU work between processes."""

@@ -1,0 +1,1 @@
+"""Pools, buffers, and the references and tickets that keep a block alive."""

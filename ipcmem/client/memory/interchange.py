@@ -1,0 +1,77 @@
+"""A buffer as other libraries ask for it: DLPack and the CUDA array interface."""
+
+from typing import Any
+
+from ipcmem import driver
+from ipcmem.client import native
+from ipcmem.client.memory import copying
+from ipcmem.interop import capsule, dtypes
+from ipcmem.interop.dlpack import CPU, CUDA, CUDA_HOST
+
+_LEGACY_STREAM = 1
+_NO_ORDERING = -1
+
+
+def dlpack_device(buffer: native.Buffer) -> tuple[int, int]:
+    """Pinned memory goes as CPU memory: torch and CuPy refuse kDLCUDAHost, and torch sees the pinning anyway."""
+    gpu = buffer.pool._info.device
+    return (CPU, 0) if gpu is None else (CUDA, driver.ordinal_of(gpu))
+
+
+def _order(fencer: native.Fencer, stream: int, gpu: int) -> None:
+    """Makes the consumer's stream wait for the work that this process has queued on the buffer."""
+    with driver.context(gpu):
+        if fencer.wide:
+            fencer.order(stream)
+        elif (fencer.stream or _LEGACY_STREAM) != stream and not native.capture_in_progress():
+            event = driver.call("cuEventCreate", driver.api().CUevent_flags.CU_EVENT_DISABLE_TIMING)
+            try:
+                driver.call("cuEventRecord", event, fencer.stream)
+                driver.call("cuStreamWaitEvent", stream, event, 0)
+            finally:
+                driver.call("cuEventDestroy", event)
+
+
+def to_dlpack(
+    buffer: native.Buffer,
+    stream: int | None,
+    max_version: tuple[int, int] | None,
+    dl_device: tuple[int, int] | None,
+    copy: bool | None,
+) -> object:
+    code, own = dtypes.to_dlpack(buffer.dtype), dlpack_device(buffer)
+    device = own if dl_device is None else (int(dl_device[0]), int(dl_device[1]))
+    in_place = device == own or (buffer.pool.kind == "pinned" and device[0] in (CUDA, CUDA_HOST))
+    if not in_place and (device != (CPU, 0) or copy is False):
+        raise BufferError(f"a {buffer.pool.kind} buffer cannot be viewed on DLPack device {device}")
+    if device[0] == CUDA and stream is not None and (not isinstance(stream, int) or stream < _NO_ORDERING):
+        raise ValueError(f"stream must be None, -1, 1, 2 or a stream's handle, not {stream!r}")
+    copied = bool(copy) or not in_place
+    if copied:
+        buffer = (buffer.pool if in_place else buffer.pool._on_host()).copy_from(buffer)
+    versioned = max_version is not None and max_version[0] >= 1
+    if buffer.readonly and not versioned:
+        raise BufferError("only DLPack 1.0 and later can say that a buffer is read-only: pass max_version or copy")
+    if device[0] != CUDA:
+        return capsule.pack(buffer, buffer.ptr, device, code, versioned, copied)
+    earlier_work = None if copied else buffer._reference.fencer()
+    address = copying.for_kernels(buffer).address
+    if earlier_work and stream != _NO_ORDERING:
+        _order(earlier_work, stream or _LEGACY_STREAM, device[1])
+    return capsule.pack(buffer, address, device, code, versioned, copied)
+
+
+def cuda_array_interface(buffer: native.Buffer) -> dict[str, Any]:
+    if buffer.pool.kind == "host":
+        raise AttributeError("a host buffer has no __cuda_array_interface__: a GPU cannot reach it")
+    address, dtype, narrow = copying.for_kernels(buffer).address, buffer.dtype, buffer._reference.narrow
+    typestr = f"|V{dtype.itemsize}" if dtypes.is_extra(dtype) else dtype.str
+    return {
+        "version": 3,
+        "data": (address if buffer.nbytes else 0, buffer.readonly),
+        "shape": buffer.shape,
+        "strides": None if buffer._contiguous else buffer.strides,
+        "typestr": typestr,
+        "descr": dtype.descr if dtype.names else [("", typestr)],
+        "stream": narrow and (narrow.stream or _LEGACY_STREAM),
+    }

@@ -1,0 +1,56 @@
+# The native half of `Pool`: allocation from the free blocks, with no word to the daemon.
+
+@cython.no_gc_clear
+cdef class Pool:
+    """The subclass supplies `_make_room`, for when no block is free, and `_refuse`."""
+
+    cdef readonly Session _session
+    cdef uint32_t pool_id
+    cdef int64_t largest
+
+    def __init__(self, Session session, uint32_t pool_id, int64_t largest):
+        self._session, self.pool_id = session, pool_id
+        self.largest = min(largest, <int64_t>size_of(LARGEST_CLASS))
+
+    def empty(self, shape, dtype="uint8", *, timeout=0, stream=None):
+        """Allocates a buffer and leaves its bytes as they are.
+
+        `timeout` is how long to wait for memory that others hold; None waits forever. `stream` narrows the
+        buffer's fences to that CUDA stream.
+        """
+        cdef Buffer buffer = new_buffer(shape, dtype)
+        if timeout is not None and (type(timeout) is not int or timeout < 0):
+            deadline_after(timeout)
+        buffer._reference = self.allocate(buffer.nbytes, timeout)
+        if stream is not None:
+            buffer.use_stream(stream)
+        return buffer
+
+    cdef Reference allocate(self, int64_t size, timeout):
+        self._session.check_alive()
+        if size > self.largest:
+            self._refuse(size)
+        cdef Reference reference = self.take(size)
+        return <Reference?>self._make_room(size, timeout) if reference is None else reference
+
+    cdef inline Reference take(self, int64_t size):
+        return self._session.allocate(self.pool_id << 8 | class_of(size))
+
+    def _try_allocate(self, int64_t size):
+        return self.take(size)
+
+    def _allocate_within(self, int64_t size, double seconds):
+        """Allocates, or sleeps until a block of the pool is freed and tries once more."""
+        cdef Signal* room = &self._session.t.room[self.pool_id & 0xFF]
+        cdef uint32_t token = arm(room)
+        cdef Reference reference = self.take(size)
+        if reference is not None:
+            return reference
+        with nogil:
+            futex_wait(&room.word, token, seconds)
+        return self.take(size)
+
+
+def block_size(uint64_t size):
+    """What a buffer of that size takes up."""
+    return size_of(class_of(size))

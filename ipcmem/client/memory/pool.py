@@ -1,0 +1,175 @@
+"""A source of buffers."""
+
+import functools
+import time
+from collections.abc import Iterable
+from typing import Any, NoReturn
+from uuid import UUID
+
+from ipcmem import driver, protocol
+from ipcmem.client import native
+from ipcmem.client.memory import copying
+from ipcmem.client.memory.buffer import Buffer
+from ipcmem.client.session.session import Session
+from ipcmem.errors import CudaUnavailable, NeverFits, PoolExhausted
+from ipcmem.settings import check_name, is_built_in
+from ipcmem.sizes import format_size
+
+# How long to wait, whatever the timeout, for memory that awaits only a fence or an unmapping.
+_GRACE_SECONDS = 10.0
+_ASK_AGAIN_SECONDS = 0.1
+
+
+class Pool(native.Pool):
+    """Device, pinned or host memory that the daemon owns. Get one from `Client.pool` or `Client.register_pool`."""
+
+    __module__ = "ipcmem"
+    _session: Session
+
+    def __init__(self, session: Session, info: protocol.PoolInfo) -> None:
+        super().__init__(session, info.id, info.largest_buffer)
+        self._info = info
+
+    @property
+    def uuid(self) -> UUID:
+        return self._info.uuid
+
+    @property
+    def name(self) -> str:
+        return self._own_name
+
+    @functools.cached_property
+    def _own_name(self) -> str:
+        """A built-in device pool goes by this process's number for its GPU."""
+        if not self._info.name.startswith("cuda:") or self._info.device is None:
+            return self._info.name
+        try:
+            return f"cuda:{driver.devices_untouched().index(self._info.device)}"
+        except (CudaUnavailable, ValueError):
+            return f"cuda:{self._info.device}"
+
+    @property
+    def kind(self) -> protocol.Kind:
+        return self._info.kind
+
+    @property
+    def capacity(self) -> int:
+        return self._info.capacity
+
+    def zeros(
+        self,
+        shape: int | Iterable[int],
+        dtype: Any = "uint8",
+        *,
+        timeout: float | None = 0,
+        stream: object = None,
+    ) -> Buffer:
+        """As `empty`, with every byte zero."""
+        buffer = self.empty(shape, dtype, timeout=timeout, stream=stream)
+        copying.clear(buffer)
+        return buffer
+
+    def copy_from(self, array: Any, *, timeout: float | None = 0, stream: object = None) -> Buffer:
+        """A new buffer with the array's shape, dtype and elements, in C order. The copy is complete on return."""
+        source = copying.source(array)
+        buffer = self.empty(source.shape, source.dtype, timeout=timeout, stream=stream)
+        copying.fill(buffer, source)
+        return buffer
+
+    def _on_host(self) -> "Pool":
+        return named_pool(self._session, "host")
+
+    def memory_resource(self) -> Any:
+        """A cuda.core MemoryResource that allocates here. `ipcmem.buffer_of` makes its buffers travel."""
+        return self._resource
+
+    @functools.cached_property
+    def _resource(self) -> Any:
+        from ipcmem.interop.cuda_core import PoolResource
+
+        return PoolResource(self)
+
+    def stats(self) -> protocol.PoolStats:
+        self._session.collect()
+        return self._session.link.call(protocol.GetStats(self._info.id))
+
+    def trim(self) -> int:
+        """Gives the segments that hold no buffer back to the machine, and returns their size."""
+        self._session.collect()
+        return self._session.link.call(protocol.Trim(self._info.id))
+
+    # What the native core calls
+
+    def _refuse(self, size: int) -> NoReturn:
+        self._session.link.call(protocol.FindPool(self._info.id))  # a removed pool says so instead
+        limit = format_size(self._info.largest_buffer)
+        if size <= self.capacity and self._info.backing == "mempool":
+            why = f'the "mempool" backing cannot share a buffer over {limit}. Use the default backing.'
+        else:
+            why = f"its whole capacity is {limit}. Register a larger pool."
+        raise NeverFits(f'cannot allocate {format_size(size)} from "{self.name}": {why}')
+
+    def _make_room(self, size: int, timeout: float | None) -> native.Reference:
+        session, until = self._session, native.deadline(timeout)
+        give_up = None
+        while True:
+            late = time.monotonic() >= until
+            room = session.link.call(protocol.MakeRoom(self._info.id, size, late))
+            if room.found:
+                reference = self._try_allocate(size)
+            else:
+                if late:
+                    give_up = give_up or time.monotonic() + _GRACE_SECONDS
+                    if not room.soon or time.monotonic() > give_up:
+                        if reference := self._try_allocate(size):
+                            return reference
+                        raise PoolExhausted(room.why_not)
+                left = _ASK_AGAIN_SECONDS / 10 if late else until - time.monotonic()
+                reference = self._allocate_within(size, min(max(left, 0), _ASK_AGAIN_SECONDS))
+            if reference is not None:
+                return reference
+
+    def __reduce__(self) -> Any:
+        return pool_for, (self._session, self._info)
+
+    def __repr__(self) -> str:
+        return f"<ipcmem.Pool {self.name!r}: {self.kind}, {format_size(self.capacity)}, {self.uuid}>"
+
+
+def pool_for(session: Session, info: protocol.PoolInfo) -> Pool:
+    """The one Pool object that this process has for it."""
+    pool: Pool = session.pools.get(info.id) or session.pools.setdefault(info.id, Pool(session, info))
+    return pool
+
+
+def pool_by_id(session: Session, pool_id: int) -> Pool:
+    pool: Pool | None = session.pools.get(pool_id)
+    return pool or pool_for(
+        session, session.segments.pools.get(pool_id) or session.link.call(protocol.FindPool(pool_id))
+    )
+
+
+def named_pool(session: Session, name: str) -> Pool:
+    """Asks the daemon, except for a built-in pool that this process has met before. A GPU is named by its UUID."""
+    pool: Pool | None = session.pools.get(name)
+    if pool is None:
+        pool = pool_for(session, session.link.call(protocol.FindPool(name)))
+        if is_built_in(name):
+            session.pools[name] = pool
+    return pool
+
+
+def find_pool(session: Session, key: object) -> Pool:
+    name = str(key) if isinstance(key, UUID) else check_name(key, "pool")
+    if name.startswith("cuda") and is_built_in(name):
+        name = f"cuda:{driver.uuid_of(name)}"
+    return named_pool(session, name)
+
+
+def chosen_pool(session: Session, pool: object) -> Pool | None:
+    """What a `pool=` argument names."""
+    if not isinstance(pool, Pool):
+        return None if pool is None else find_pool(session, pool)
+    if pool._session is not session:
+        raise ValueError(f"{pool!r} belongs to another daemon")
+    return pool

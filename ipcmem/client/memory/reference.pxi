@@ -1,0 +1,236 @@
+# One reference to one block, and the index that finds it again from an address.
+
+cdef extern from "<search.h>" nogil:
+    ctypedef int (*Compare)(const void*, const void*) noexcept nogil
+    void* tsearch(const void*, void**, Compare)
+    void* tfind(const void*, void**, Compare)
+    void* tdelete(const void*, void**, Compare)
+
+cdef extern from *:
+    """
+    #if PY_VERSION_HEX < 0x030D0000
+    #define Py_IsFinalizing _Py_IsFinalizing
+    #endif
+    """
+    bint Py_IsFinalizing()
+
+# Spans of live blocks are equal or apart, so one order serves both comparisons below.
+cdef struct Span:
+    uintptr_t start
+    uintptr_t end
+    PyObject* reference
+
+cdef void* spans = NULL
+
+
+cdef int compare_spans(const void* left, const void* right) noexcept nogil:
+    cdef uintptr_t a = (<Span*>left).start, b = (<Span*>right).start
+    if a == b:
+        a, b = <uintptr_t>left, <uintptr_t>right
+    return (a > b) - (a < b)
+
+
+cdef int compare_address(const void* address, const void* span) noexcept nogil:
+    return (<uintptr_t>address >= (<Span*>span).end) - (<uintptr_t>address < (<Span*>span).start)
+
+
+@cython.final
+@cython.no_gc
+@cython.freelist(64)
+cdef class Reference:
+    """Keeps a block alive. A buffer, its aliases and all their views share one."""
+
+    cdef Ref ref
+    cdef readonly Session session  # may be None if there is an error
+    cdef readonly object error  # why the bytes are out of reach, if they are
+    cdef readonly tuple fences  # received, and not yet seen to pass
+    cdef bint complete  # every fence that a reader must wait for has passed
+    cdef Mapping writable, protected  # set once this process has had the address
+    cdef Span spans[2]
+    cdef readonly Fencer narrow
+    cdef public bint mapped_by_user
+    cdef Message* message  # if the block is one, and this process has it mapped
+    cdef QueueHeader* queue  # likewise
+
+    def __dealloc__(self):
+        self.forget_addresses()
+        if self.narrow is not None:
+            self.narrow.users -= 1
+        if not self.ref.held:
+            return
+        self.session.unlink(&self.ref)
+        cdef Fencer fencer = self.fencer()
+        if self.ref.owner != incarnation:
+            if self.ref.heir == incarnation:
+                drop(self.session.t, self.ref.heir_record, self.ref.block, self.ref.generation)
+        elif fencer is None:
+            self.subtract()
+            erase_record(self.session.t, self.ref.record)
+            self.session.return_record(self.ref.record)
+        elif not Py_IsFinalizing():  # CUDA may be half shut down; the daemon reaps the record
+            fencer.drop_later(&self.ref)
+
+    cdef inline void subtract(self) noexcept:
+        cdef Tables* t = self.session.t
+        cdef uint32_t block = self.ref.block, key = load32(&t.blocks[block].key)
+        if self.message:
+            subtract_message(t, block, self.ref.generation, self.message, checked_list(self.message, key))
+        elif self.queue:
+            subtract_queue(t, block, self.ref.generation, self.queue, checked_size(self.queue, key))
+        else:
+            subtract_one(t, block, self.ref.generation)
+
+    cdef void forget_addresses(self) noexcept:
+        cdef int i
+        for i in range(2):
+            if self.spans[i].reference:
+                tdelete(&self.spans[i], &spans, compare_spans)
+                self.spans[i].reference = NULL
+
+    cdef inline Block* block(self) noexcept:
+        return &self.session.t.blocks[self.ref.block]
+
+    cdef inline int check(self) except -1:
+        if self.error is not None:
+            raise copy.copy(self.error)  # a traceback on the original would keep its frames alive
+        return 0
+
+    @property
+    def place(self):
+        """The block's pool id, segment, offset and size."""
+        self.check()
+        return self.block().key >> 8, self.block().segment, self.block().offset, size_of(self.block().key)
+
+    @property
+    def name(self):
+        """The block and its generation."""
+        return self.ref.block, self.ref.generation
+
+    # GPU work can touch the block only through an address that CUDA knows and that this process has had.
+    cpdef Fencer fencer(self):
+        if (
+            (self.writable is not None and self.writable.device_address)
+            or (self.protected is not None and self.protected.device_address)
+            or self.mapped_by_user
+        ):
+            return self.session.fencer if self.narrow is None else self.narrow
+        return None
+
+    def use_fencer(self, Fencer fencer):
+        """Narrows the fences to one stream. Work on an earlier such stream stays covered, by a twin."""
+        cdef Reference twin
+        self.check()
+        if fencer is self.narrow:
+            return
+        if self.narrow is not None and self.fencer() is not None:
+            twin = self.session.acquire(self.ref.block, self.ref.generation)
+            twin.narrow, twin.mapped_by_user = self.narrow, True
+            twin.narrow.users += 1
+            self.fences = self.pending_fences() + (self.narrow.fence_to_send(),)
+        if self.narrow is not None:
+            self.narrow.users -= 1
+        self.narrow = fencer
+        if fencer is not None:
+            fencer.users += 1
+
+    cpdef add_fences(self, tuple fences):
+        self.fences = fences if self.fences is None else self.fences + fences
+        self.complete = False
+
+    cdef tuple pending_fences(self):
+        cdef uint64_t fence
+        if self.fences is None:
+            return ()
+        return tuple([fence for fence in self.fences if outcome_of(self.session.t, fence) != PASSED])
+
+    cdef tuple fences_to_send(self):
+        cdef Fencer fencer = self.fencer()
+        return self.pending_fences() if fencer is None else self.pending_fences() + (fencer.fence_to_send(),)
+
+    cpdef bint wait(self, double until) except -1:
+        self.check()
+        if self.fences is not None and not self.complete:
+            for fence in self.fences:
+                if not self.session.wait_for_fence(fence, until):
+                    return False
+            self.fences = None
+        self.complete = True
+        return True
+
+    @property
+    def ready(self):
+        cdef uint64_t fence
+        if self.error is not None or self.complete or self.fences is None or self.session.dead:
+            return True
+        outcomes = [outcome_of(self.session.t, fence) for fence in self.fences]
+        return FAILED in outcomes or PENDING not in outcomes
+
+    cpdef bint is_mapped(self, bint readonly):
+        return self.error is not None or 2 * <uint64_t>self.block().segment + readonly in self.session.mappings
+
+    # Every access to the bytes comes through here.
+    cpdef Mapping expose(self, bint readonly, bint indexed=True):
+        cdef Mapping mapping = self.map(readonly, indexed)
+        cdef bint waits
+        if not self.complete:
+            waits = mapping.device >= 0 and len(self.pending_fences()) > 0
+            self.wait(1e300)
+            if waits and self.session.fencer is not None:
+                self.session.fencer.nudge(mapping.device)
+        return mapping
+
+    cdef inline Mapping map(self, bint readonly, bint indexed):
+        self.check()
+        cdef Mapping mapping = self.protected if readonly else self.writable
+        if mapping is None:
+            mapping = self.session.mapping(self.block().segment, readonly)
+            self.remember(mapping, readonly, indexed)
+        if mapping.pinnable and find_contexts():
+            self.session._pin(mapping)
+        return mapping
+
+    cdef int remember(self, Mapping mapping, bint readonly, bint indexed) except -1:
+        cdef Span* span = &self.spans[readonly]
+        if indexed and not span.reference:
+            span.start = mapping.address + self.block().offset
+            span.end = span.start + min(size_of(self.block().key), mapping.size - self.block().offset)
+            if not tsearch(span, &spans, compare_spans):
+                raise MemoryError
+            span.reference = <PyObject*>self
+        if readonly:
+            self.protected = mapping
+        else:
+            self.writable = mapping
+        self.ref.needs_cuda = mapping.needs_cuda
+        return 0
+
+
+cdef Reference broken_reference(error):
+    cdef Reference reference = Reference.__new__(Reference)
+    reference.error = error
+    return reference
+
+
+cpdef tuple locate(uintptr_t address):
+    """The reference to the block at an address, the offset in it and whether the mapping is read-only; or None."""
+    cdef Span** node = <Span**>tfind(<void*>address, &spans, compare_address)
+    if not node:
+        return None
+    cdef Span* span = node[0]
+    cdef Reference reference = <Reference>span.reference
+    cdef bint readonly = span == &reference.spans[1] and reference.protected.readonly
+    cdef uintptr_t offset = address - span.start
+    if reference.narrow is not None and has_rival(reference):
+        reference = reference.session.acquire(reference.ref.block, reference.ref.generation)
+        reference.expose(readonly)
+    return reference, offset, readonly
+
+
+# An address does not tell which reference it came from. If they name different streams, only a wide fence is safe.
+cdef bint has_rival(Reference reference) noexcept:
+    cdef Ref* ref = reference.session.refs.after
+    while ref != &reference.session.refs:
+        if ref.block == reference.ref.block and (<Reference>ref.reference).narrow is not reference.narrow:
+            return True
+        ref = ref.after
+    return False

@@ -1,0 +1,71 @@
+"""The native halves of the client's classes, compiled as one unit so that they can inline each other.
+
+Each included file lies beside its Python half, and a class has the same name in both.
+
+Each operation is one native call. Whatever can run Python code, and so raise KeyboardInterrupt or let
+another thread in, happens before its first shared write; its result is an object whose C destructor gives the
+reference back. The GIL guards the private state, so nothing here takes a lock.
+"""
+
+cimport cython
+cimport numpy as cnp
+from cpython.buffer cimport PyObject_GetBuffer
+from cpython.bytearray cimport PyByteArray_FromStringAndSize
+from cpython.bytes cimport PyBytes_AS_STRING, PyBytes_FromStringAndSize
+from cpython.exc cimport PyErr_CheckSignals
+from cpython.long cimport PyLong_AsLongLongAndOverflow
+from cpython.ref cimport Py_INCREF, Py_XDECREF, PyObject
+from libc.stdint cimport uintptr_t
+from libc.stdlib cimport free, malloc, realloc
+from libc.string cimport memcmp, memcpy, memset
+from posix.mman cimport munmap
+from posix.time cimport nanosleep, timespec
+from posix.unistd cimport write
+
+from ipcmem.ledger.layout cimport *
+from ipcmem.ledger.mapping cimport map_sparse
+from ipcmem.ledger.queue_steps cimport *
+from ipcmem.ledger.steps cimport *
+
+import copy
+import operator
+import sys
+from queue import Empty, Full
+
+from ipcmem.errors import CudaUnavailable, DaemonUnavailable, IncompleteBuffer, ShutDown, StaleBuffer
+from ipcmem.interop.dtypes import resolve as resolve_dtype
+
+cnp.import_array()
+
+# What the native halves need of the Python ones; see `install`.
+cdef type buffer_type = None
+cdef object find_session = None
+cdef object find_pool = None
+
+# The daemons that this process has reached, by identity.
+sessions = {}
+
+
+def install(type buffer_class, session_finder, pool_finder):
+    global buffer_type, find_session, find_pool
+    buffer_type, find_session, find_pool = buffer_class, session_finder, pool_finder
+
+
+include "deadlines.pxi"
+include "fences/contexts.pxi"
+include "fences/fences.pxi"
+include "session/mapping.pxi"
+include "session/session.pxi"
+include "session/fork.pxi"
+include "memory/reference.pxi"
+include "memory/buffer.pxi"
+include "memory/ticket.pxi"
+include "memory/pool.pxi"
+include "objects/parcel.pxi"
+include "objects/message.pxi"
+include "objects/store.pxi"
+include "channels/waiting.pxi"
+include "channels/channel.pxi"
+include "channels/reader.pxi"
+include "channels/queue.pxi"
+include "channels/topic.pxi"

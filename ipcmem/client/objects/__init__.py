@@ -1,0 +1,1 @@
+"""Taking an object apart and putting it together again, and the store."""

@@ -1,0 +1,108 @@
+"""Named objects that outlive every client."""
+
+import math
+from collections.abc import Iterator, MutableMapping
+from typing import Any
+
+from ipcmem import protocol
+from ipcmem.client import native
+from ipcmem.client.memory.pool import Pool, chosen_pool
+from ipcmem.client.objects import sharing
+from ipcmem.client.session.session import Session
+from ipcmem.settings import check_name
+
+
+class Store(MutableMapping[str, Any]):
+    """`Client.store`. Values come back read-only: numpy raises on a write, and torch crashes the writer."""
+
+    __module__ = "ipcmem"
+
+    def __init__(self, session: Session) -> None:
+        self._session = session
+
+    def put(self, name: str, obj: object, *, pool: Pool | str | None = None, timeout: float | None = 0) -> int:
+        """Replaces the value in one step, once the new one is complete, and returns its version."""
+        session = self._session
+        check_name(name, "value")
+        native.deadline(timeout)
+        parcel = native.Parcel(session, obj)
+        sharing.copy_private(session, parcel, chosen_pool(session, pool), timeout, to_store=True)
+        message = native.write_message(sharing.message_pool(session), parcel, timeout)
+        for reference in native.Contents(
+            message
+        ).references:  # as a reader would see them: with our fences and those received
+            reference.wait(math.inf)
+        return session.link.call(protocol.Bind("store", name, *message.name)).version
+
+    def _read(self, name: object, writable: bool, newer_than: int = 0) -> tuple[int, Any] | None:
+        found = self._session.look_up("store", check_name(name, "value"))
+        if found is None or found[1].version <= newer_than:
+            return None
+        return found[1].version, native.Contents(found[0]).load(not writable)
+
+    def get(self, name: str, default: Any = None, *, writable: bool = False) -> Any:
+        """The value, or `default`. With `writable`, writes go to the shared bytes, where every reader sees them."""
+        found = self._read(name, writable)
+        return default if found is None else found[1]
+
+    def _next(self, name: str, writable: bool, newer_than: int, until: float) -> tuple[int, Any]:
+        while True:
+            token = native.await_change(self._session, None, until)
+            if found := self._read(name, writable, newer_than):
+                return found
+            if not native.await_change(self._session, token, until):
+                raise TimeoutError(f'nobody stored {"a new " * bool(newer_than)}"{name}" in time')
+
+    def wait(self, name: str, timeout: float | None = None, *, writable: bool = False) -> Any:
+        """The value, as soon as there is one. Raises TimeoutError."""
+        return self._next(name, writable, 0, native.deadline(timeout))[1]
+
+    def watch(self, name: str, *, timeout: float | None = None, writable: bool = False) -> Iterator[tuple[int, Any]]:
+        """Yields (version, value) for the present value and for each later one. A slow watcher gets the latest."""
+        check_name(name, "value")
+        return _Watch(self, name, timeout, writable)
+
+    def __getitem__(self, name: str) -> Any:
+        found = self._read(name, False)
+        if found is None:
+            raise KeyError(name)
+        return found[1]
+
+    def __setitem__(self, name: str, obj: object) -> None:
+        self.put(name, obj)
+
+    def __delitem__(self, name: str) -> None:
+        if not self._session.link.call(protocol.Unbind("store", check_name(name, "value"))):
+            raise KeyError(name)
+
+    def __contains__(self, name: object) -> bool:
+        return isinstance(name, str) and self._session.link.call(protocol.LookUp("store", name[:300])) is not None
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._session.link.call(protocol.ListNames("store")))
+
+    def __len__(self) -> int:
+        return len(self._session.link.call(protocol.ListNames("store")))
+
+    def clear(self) -> None:
+        for name in self:  # without loading each value, as the mixin would
+            self._session.link.call(protocol.Unbind("store", name))
+
+    def __reduce__(self) -> Any:
+        return Store, (self._session,)
+
+    def __repr__(self) -> str:
+        return f"<ipcmem.Store of {self._session.link.address}>"
+
+
+class _Watch(Iterator[tuple[int, Any]]):
+    """Not a generator: that would keep the last value's memory while it waits, and end at its first timeout."""
+
+    def __init__(self, store: Store, name: str, timeout: float | None, writable: bool) -> None:
+        self._store, self._name, self._timeout, self._writable = store, name, timeout, writable
+        self._version = 0
+
+    def __next__(self) -> tuple[int, Any]:
+        found = self._store._next(self._name, self._writable, self._version, native.deadline(self._timeout))
+        self._version = found[0]
+        return found

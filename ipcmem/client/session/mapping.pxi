@@ -1,0 +1,17 @@
+# The native half of `Mapping`.
+
+@cython.no_gc
+cdef class Mapping:
+    """One segment in this process's address space."""
+
+    cdef readonly uintptr_t address
+    cdef readonly size_t size
+    cdef readonly int device  # the GPU that the bytes are on, or -1 for the host
+    cdef readonly bint needs_cuda
+    cdef readonly bint readonly
+    cdef public uintptr_t device_address  # where kernels find the bytes; 0 until CUDA knows them
+    cdef public bint pinnable  # to be registered as soon as this process uses CUDA
+
+    def __init__(self, uintptr_t address, size_t size, int device, bint needs_cuda, bint readonly):
+        self.address, self.size, self.device, self.needs_cuda = address, size, device, needs_cuda
+        self.readonly = readonly

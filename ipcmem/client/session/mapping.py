@@ -1,0 +1,101 @@
+"""Maps each segment once, at the first use of its bytes, and unmaps it when the daemon retires it."""
+
+import logging
+import os
+import threading
+import time
+
+from ipcmem import driver, protocol
+from ipcmem.backing import BACKINGS, memfd
+from ipcmem.backing.base import Region
+from ipcmem.client import native
+from ipcmem.client.fences.fences import Fences
+from ipcmem.client.link import Link
+from ipcmem.errors import BufferLost, DaemonUnavailable, IpcMemError
+
+log = logging.getLogger("ipcmem")
+
+
+class Mapping(native.Mapping):
+    def __init__(self, region: Region, grant: protocol.SegmentGrant, readonly: bool) -> None:
+        on_gpu = region.gpu if grant.pool.kind == "device" else None
+        device, protected = -1 if on_gpu is None else on_gpu, readonly and BACKINGS[grant.pool.backing].maps_readonly
+        super().__init__(region.address, grant.size, device, region.gpu is not None, protected)
+        self.region, self.kind = region, grant.pool.kind
+        self.pinned_on = 0
+        self.pinnable = self.kind == "pinned" and region.gpu is None
+
+    def close(self) -> None:
+        while self.device_address and native.capture_in_progress():  # the driver waits for the GPU, which ruins one
+            time.sleep(0.01)
+        try:
+            if self.device_address and not self.needs_cuda:
+                memfd.unpin(self.address, self.pinned_on)
+            self.region.unmap()
+        except IpcMemError as error:  # after a kernel's fault, every driver call fails
+            log.warning("a segment stays mapped until this process ends: %s", error)
+
+
+class Segments:
+    def __init__(self, session: native.Session, link: Link, fences: Fences) -> None:
+        self._mappings: dict[int, Mapping] = session.mappings
+        self._session, self._link, self._fences = session, link, fences
+        self._lock = threading.RLock()
+        self.pools: dict[int, protocol.PoolInfo] = {}  # a mapped buffer must know its pool even with no daemon
+
+    def grant(self, segment: int, mapping: bool) -> tuple[protocol.SegmentGrant, int]:
+        """A segment's description, and a descriptor that the caller closes."""
+        try:
+            grant = self._link.call(protocol.GrantSegment(segment, mapping))
+            return grant, self._link.fetch(grant.grant)
+        except DaemonUnavailable as error:
+            if self._link.has_ended(within=0.1):
+                raise BufferLost(f"{error}, and took this buffer with it") from None
+            raise
+
+    def map(self, segment: int, readonly: bool) -> Mapping:
+        key = 2 * segment + readonly
+        with self._lock:
+            if key not in self._mappings:
+                grant, fd = self.grant(segment, mapping=True)
+                try:
+                    self._add(key, grant, fd, readonly)
+                finally:
+                    os.close(fd)
+            return self._mappings[key]
+
+    def _add(self, key: int, grant: protocol.SegmentGrant, fd: int, readonly: bool) -> None:
+        backing, self.pools[grant.pool.id] = BACKINGS[grant.pool.backing], grant.pool
+        region = backing.map(grant, fd, readonly)
+        mapping = Mapping(region, grant, readonly)
+        if region.gpu is not None:
+            try:
+                self._fences.wide(region.gpu)
+            except BaseException:
+                mapping.close()
+                raise
+            mapping.device_address = region.address
+        self._mappings.update(dict.fromkeys((key,) if backing.maps_readonly else (key, key ^ 1), mapping))
+
+    def pin(self, mapping: Mapping) -> None:
+        with self._lock:
+            if mapping.pinnable:
+                mapping.pinned_on = driver.current_device()
+                self._fences.wide(mapping.pinned_on)
+                try:
+                    mapping.device_address = memfd.pin(
+                        mapping.address, mapping.size, mapping.pinned_on, mapping.readonly
+                    )
+                except IpcMemError as error:
+                    log.warning("cannot pin a segment, so copies from it will be slow: %s", error)
+                mapping.pinnable = False
+
+    def unmap(self, segment: int) -> None:
+        """Nothing refers to a retired segment, so nobody can be mapping or using it."""
+        for mapping in {self._mappings.pop(key, None) for key in (2 * segment, 2 * segment + 1)}:
+            if mapping is not None:
+                mapping.close()
+
+    def unmap_unused(self) -> None:
+        for mapping in set(self._session.pop_unused_mappings()):
+            mapping.close()

@@ -1,0 +1,148 @@
+"""One process's standing with one daemon, and how a process finds the right one."""
+
+import contextlib
+import os
+import select
+import threading
+import time
+from collections.abc import Callable
+from typing import Any
+
+from ipcmem import protocol
+from ipcmem.address import Address
+from ipcmem.client import native
+from ipcmem.client.fences.fences import Fences
+from ipcmem.client.link import Link
+from ipcmem.client.session.mapping import Mapping, Segments
+from ipcmem.errors import AccessDenied, DaemonUnavailable, IpcMemError, ProtocolError, StaleBuffer
+
+_FIND_SECONDS = 30.0
+_TICK_MILLISECONDS = 5
+_QUIET_TICKS = 40  # before the background thread sleeps until it is roused
+
+
+class Session(native.Session):
+    def __init__(self, link: Link) -> None:
+        super().__init__(link.ledger_fd, link.welcome.identity, os.fsencode(link.address.path))
+        self.add_pages(link.welcome.pages)
+        self.pools: dict[int | str, Any] = {}  # by id, and the built-in ones by name too
+        self.attach(link)
+
+    def attach(self, link: Link) -> None:
+        """Sets up all that a forked child cannot take over from its parent."""
+        self.link, self.taker = link, link.welcome.number + 1
+        self.fences = Fences(self, link)
+        self.segments = Segments(self, link, self.fences)
+        self.doorbell = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
+        threading.Thread(target=self._attend, name="ipcmem", daemon=True).start()
+
+    def detach(self) -> None:
+        doorbell, self.doorbell, self.dozing = self.doorbell, -1, False
+        if doorbell >= 0:
+            os.close(doorbell)
+        self.link.close()
+
+    def __reduce__(self) -> Any:
+        return find, (self.identity, os.fsencode(self.link.address.path), DaemonUnavailable)
+
+    def look_up(self, space: protocol.Space, name: str) -> tuple[native.Reference, protocol.Named] | None:
+        """The stored value, queue or topic that the daemon knows by that name."""
+        while named := self.link.call(protocol.LookUp(space, name)):
+            if reference := self.acquire(named.block, named.generation):
+                return reference, named
+        return None  # and if it was replaced between the reply and our reference, we asked again
+
+    # What the native core calls
+
+    def _more_pages(self) -> None:
+        count = min(max(self.record_count // protocol.PAGE_RECORDS // 2, 1), 256)
+        self.add_pages(self.link.call(protocol.GrantPages(count)))
+
+    def _map(self, segment: int, readonly: bool) -> Mapping:
+        return self.segments.map(segment, readonly)
+
+    def _pin(self, mapping: Mapping) -> None:
+        self.segments.pin(mapping)
+
+    # The background thread
+
+    def _attend(self) -> None:
+        with contextlib.suppress(DaemonUnavailable, ProtocolError):
+            self._serve_notices()
+        self.dead, self.dozing = True, False
+        # The buffers in hand stay valid. Each segment goes when its last one does.
+        while self.ref_count or self.draining or self.mappings:
+            self.fences.tend()
+            self.segments.unmap_unused()
+            if self.ref_count or self.draining:
+                time.sleep(0.01 if self.draining else 0.25)
+        native.sessions.pop(self.identity, None)
+        self.detach()
+
+    def _serve_notices(self) -> None:
+        poller = select.poll()
+        poller.register(self.link.connection, select.POLLIN)
+        poller.register(self.doorbell, select.POLLIN)
+        quiet = _QUIET_TICKS
+        while True:
+            self.dozing = quiet >= _QUIET_TICKS  # before looking for work, so that none slips in between
+            if self.fences.tend():
+                self.dozing, quiet = False, 0
+            quiet += 1
+            for fd, _ in poller.poll(None if quiet > _QUIET_TICKS else _TICK_MILLISECONDS):
+                if fd == self.doorbell:
+                    os.eventfd_read(fd)
+                    quiet = 0
+                elif isinstance(notice := self.link.notice(), protocol.Unmap):
+                    self.segments.unmap(notice.segment)
+                    self.link.tell(protocol.Unmapped(notice.segment))
+
+
+opening = threading.RLock()  # also held across a fork
+
+
+def open_session(address: Address, until: float) -> Session:
+    """The session with whichever daemon is at the address now."""
+    for session in list(native.sessions.values()):
+        if session.link.address == address and not session.link.has_ended():
+            return session  # type: ignore[no-any-return]
+    link = Link(address, until, protocol.Hello(pages=1))
+    with contextlib.ExitStack() as undo:
+        undo.callback(link.close)
+        if link.welcome.identity not in native.sessions:
+            link.announce()
+            link.notice(until)
+        with opening:
+            if link.welcome.identity not in native.sessions:
+                native.sessions[link.welcome.identity] = Session(link)
+                undo.pop_all()
+            return native.sessions[link.welcome.identity]  # type: ignore[no-any-return]
+
+
+def find(identity: bytes, path: bytes, missing: type[IpcMemError] = StaleBuffer) -> Session:
+    """The session with the daemon that made a pickle. A container may see its socket under another path."""
+    if identity in native.sessions:
+        return native.sessions[identity]  # type: ignore[no-any-return]
+    refusal: IpcMemError | None = None
+    places: list[Callable[[], Address | None]]
+    places = [lambda: Address(os.fsdecode(path)), lambda: Address.given(None), Address.per_user]
+    for place in places:
+        try:
+            address = place()
+            if address is None:
+                continue
+            # Ask first, so as not to become a client of every daemon on the way.
+            with contextlib.closing(Link(address, time.monotonic() + _FIND_SECONDS, protocol.Hello())) as link:
+                if link.welcome.identity != identity:
+                    continue
+            session = open_session(address, time.monotonic() + _FIND_SECONDS)
+            if session.identity == identity:
+                return session
+        except (AccessDenied, ProtocolError) as error:
+            refusal = refusal or error
+        except (DaemonUnavailable, ValueError):
+            continue
+    raise refusal or missing(
+        f"the daemon that made this pickle is not at ipc://{os.fsdecode(path)}: it has stopped, "
+        "or this process sees it under another path and must connect() there first"
+    )

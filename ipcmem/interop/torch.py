@@ -1,0 +1,89 @@
+"""torch tensors."""
+
+import functools
+import sys
+from typing import Any
+
+from ipcmem.interop import capsule, dtypes, libraries
+from ipcmem.interop.dlpack import CPU, CUDA
+from ipcmem.interop.dtypes import DType
+from ipcmem.interop.strided import Strided
+
+
+def is_plain_tensor(tensor: Any) -> bool:
+    """Whether it is a strided array, of a type that numpy has, in memory that we can reach."""
+    if tensor.layout is not sys.modules["torch"].strided or tensor.is_quantized or tensor.is_nested:
+        return False
+    return bool(tensor.is_cpu or tensor.is_cuda) and dtypes.of_torch(tensor.dtype) is not None
+
+
+def describe(tensor: Any) -> Strided:
+    torch, dtype = sys.modules["torch"], dtypes.of_torch(tensor.dtype)
+    if dtype is None or not is_plain_tensor(tensor):
+        raise TypeError(f"cannot copy a {tensor.layout} {tensor.dtype} tensor on {tensor.device}")
+    tensor = tensor.resolve_conj().resolve_neg()
+    strides = tuple(stride * dtype.itemsize for stride in tensor.stride())
+    found = Strided(tensor, tensor.data_ptr(), tuple(tensor.shape), strides, dtype)
+    if tensor.is_cuda:
+        found.device, found.stream = tensor.device.index, torch.cuda.current_stream(tensor.device).cuda_stream
+    return found
+
+
+@functools.cache
+def _recipe(dtype: DType) -> tuple[Any, int, Any]:
+    """torch's importer, the DLPack code to give it, and the dtype to view the result as, if any."""
+    torch = libraries.load("torch")
+    wanted = getattr(torch, dtype.name, None)
+    if not isinstance(wanted, torch.dtype) or not dtype.isnative:
+        raise TypeError(f"torch has no dtype {dtype}: use view() to see the bytes as another")
+    if dtypes.is_extra(dtype) and dtype.name != "bfloat16":  # not every torch knows their DLPack codes
+        return torch.from_dlpack, 1, wanted
+    return torch.from_dlpack, dtypes.to_dlpack(dtype), None
+
+
+def view(buffer: Any, address: int, gpu: int) -> Any:
+    """A tensor that has the buffer's layout and keeps it alive. `gpu` is -1 for the host."""
+    importer, code, dtype = _recipe(buffer.dtype)
+    if not buffer._contiguous and any(n > 1 and s < 0 for n, s in zip(buffer.shape, buffer.strides, strict=True)):
+        raise ValueError(f"torch cannot view negative strides {buffer.strides}: copy the buffer first")
+    tensor = importer(capsule.pack(buffer, address, (CPU, 0) if gpu < 0 else (CUDA, gpu), code))
+    return tensor if dtype is None else tensor.view(dtype)
+
+
+def from_numpy(array: Any) -> Any:
+    torch = libraries.load("torch")
+    if not dtypes.is_extra(array.dtype):
+        return torch.from_numpy(array)
+    return torch.from_numpy(array.view(f"i{array.itemsize}")).view(getattr(torch, array.dtype.name))
+
+
+def reduce_special(array: Any) -> Any:
+    if not is_plain_tensor(array):
+        rebuild, arguments, *rest = array.__reduce_ex__(5)
+        return (_restore_sparse, (rebuild, arguments), *rest) if "sparse" in str(array.layout) else NotImplemented
+    torch = sys.modules["torch"]
+    with torch._C.DisableTorchFunctionSubclass():
+        return (
+            _restore_tensor,
+            (array.detach(), type(array), array.requires_grad),
+            array.__dict__ or None,
+            None,
+            None,
+            _set_attributes,
+        )
+
+
+def _restore_tensor(tensor: Any, cls: type, requires_grad: bool) -> Any:
+    return sys.modules["torch"].Tensor._make_subclass(cls, tensor, requires_grad)
+
+
+def _restore_sparse(rebuild: Any, arguments: tuple[Any, ...]) -> Any:
+    """torch lists each sparse tensor that it rebuilds, for a check that only torch.load runs. That would keep it."""
+    tensor = rebuild(*arguments)
+    listed = getattr(sys.modules["torch._utils"], "_sparse_tensors_to_validate", [])
+    listed[:] = [other for other in listed if other is not tensor]
+    return tensor
+
+
+def _set_attributes(tensor: Any, attributes: dict[str, Any]) -> None:
+    tensor.__dict__.update(attributes)

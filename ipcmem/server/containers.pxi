@@ -1,0 +1,33 @@
+# The daemon's view of messages and queues, which name other blocks.
+
+@cython.final
+cdef class Containers:
+    cdef Tables* t
+    cdef dict segments  # of the message pool: address and size, by id
+
+    # The bytes of a live block of that type, or NULL.
+    cdef char* find(self, uint32_t index, uint32_t key, uint64_t kind) except? NULL:
+        cdef Block* block = &self.t.blocks[index]
+        cdef uint64_t word = load(&block.word), offset = load(&block.offset)
+        if not is_live(word) or load(&block.tag) != generation_of(word) << 2 | kind:
+            return NULL
+        address, size = self.segments.get(load32(&block.segment), (0, 0))
+        if offset % ALIGNMENT or size < size_of(key) or offset > <uint64_t>size - size_of(key):
+            return NULL
+        return <char*><uintptr_t>address + offset
+
+
+# Undoes a dead client's part in one queue. Returns how many items that dropped.
+cdef uint64_t reap_queue(Tables* t, QueueHeader* queue, uint64_t size, uint64_t taker) noexcept:
+    cdef uint64_t i, cell, dropped = 0
+    if load(&queue.subscriber) == taker or load(&queue.state) == DELETED:
+        delete_queue(t, queue, size)
+    for i in range(size):
+        cell = load(&cells_of(queue)[i])
+        if cell & TAKER_MASK != taker:
+            continue
+        if cell & FILLED:
+            dropped += fail_delivery(t, queue, size, i, cell)
+        elif cas(&cells_of(queue)[i], cell, EMPTY):
+            announce_empty(queue)
+    return dropped

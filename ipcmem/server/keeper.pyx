@@ -1,0 +1,349 @@
+"""The daemon's side of the ledger: carving, reaping and the sweep.
+
+Clients can write anything into the ledger, so every index read from it is masked or checked before use.
+"""
+
+cimport cython
+from libc.stdint cimport uintptr_t
+from posix.mman cimport munmap
+
+from ipcmem.ledger.layout cimport *
+from ipcmem.ledger.mapping cimport map_sparse
+from ipcmem.ledger.queue_steps cimport *
+from ipcmem.ledger.steps cimport *
+
+include "containers.pxi"
+
+LEDGER_BYTES = sizeof(Tables)
+MAX_SHELVES = SHELVES
+MAX_PAGES = PAGES
+MAX_COUNTERS = COUNTERS
+MAX_POOLS = POOL_SLOTS
+MAX_BLOCK_BYTES = size_of(LARGEST_CLASS)
+KIND_HELD, KIND_TICKET, KIND_DRAINING = HELD, TICKET, DRAINING
+
+
+def size_class(uint64_t size):
+    return class_of(size)
+
+
+def class_size(uint32_t size_class):
+    return size_of(size_class)
+
+
+cdef class Keeper:
+    cdef Tables* t
+    cdef uint64_t* carved  # per shelf, the blocks that exist
+    cdef uint32_t* keys  # per shelf
+    cdef uint32_t* visits  # per block, the last pass that met it
+    cdef uint32_t visit
+    cdef uint32_t shelves_used
+    cdef dict named  # by block: how many of the daemon's names it has
+    cdef Containers containers
+    cdef uint32_t message_pool
+    cdef readonly uint64_t swept_bytes  # freed by all sweeps so far
+    cdef int64_t surplus  # counts that sweeps have wiped out, less the tickets that the daemon voided
+    cdef uint64_t reaped  # records of dead clients
+
+    def __cinit__(self, int fd):
+        self.t = <Tables*>map_sparse(fd, sizeof(Tables))
+        self.carved = <uint64_t*>map_sparse(-1, SHELVES * sizeof(uint64_t))
+        self.keys = <uint32_t*>map_sparse(-1, SHELVES * sizeof(uint32_t))
+        self.visits = <uint32_t*>map_sparse(-1, BLOCKS * sizeof(uint32_t))
+        self.named, self.containers = {}, Containers()
+        self.containers.t, self.containers.segments = self.t, {}
+
+    def __dealloc__(self):
+        if self.t:
+            munmap(self.t, sizeof(Tables))
+        if self.carved:
+            munmap(self.carved, SHELVES * sizeof(uint64_t))
+        if self.keys:
+            munmap(self.keys, SHELVES * sizeof(uint32_t))
+        if self.visits:
+            munmap(self.visits, BLOCKS * sizeof(uint32_t))
+
+    cdef inline bint exists(self, uint32_t block) noexcept:
+        return self.carved[block >> 6] & bit(block) != 0
+
+    cdef inline uint64_t generation_at(self, uint32_t block) noexcept:
+        return generation_of(load(&self.t.blocks[block & BLOCK_MASK].word))
+
+    # Blocks
+
+    def carve(self, uint32_t shelf, uint32_t key, uint32_t segment, uint64_t offset):
+        """Makes a free block in the shelf's first vacant place and returns its index; -1 if there is none."""
+        cdef uint32_t index
+        cdef Block* block
+        cdef uint64_t word, vacant = ~self.carved[shelf]
+        while vacant:
+            index = shelf * 64 + lowest_bit(vacant)
+            vacant &= vacant - 1
+            block = &self.t.blocks[index]
+            word = load(&block.word)
+            if is_worn_out(word):
+                continue
+            store(&block.word, word | ABSENT)
+            block.offset, block.segment = offset, segment
+            store32(&block.key, key)
+            store(&block.word, (generation_of(word) + 1) << GENERATION_SHIFT)
+            self.carved[shelf] |= bit(index)
+            self.keys[shelf] = key
+            self.shelves_used = max(self.shelves_used, shelf + 1)
+            announce_free(self.t, index, key)
+            return index
+        return -1
+
+    def reclaim(self, uint32_t shelf, spared):
+        """Takes back the shelf's free blocks, but for those in `spared`, and lists them."""
+        cdef uint32_t index
+        cdef uint64_t word
+        taken = []
+        for index in range(shelf * 64, shelf * 64 + 64):
+            word = load(&self.t.blocks[index].word)
+            if not self.exists(index) or is_live(word) or index in spared:
+                continue
+            if cas(&self.t.blocks[index].word, word, word | ABSENT):
+                self.carved[shelf] &= ~bit(index)
+                taken.append(index)
+        return taken
+
+    def count(self, uint32_t shelf):
+        """How many of the shelf's blocks are in use, and how many could be allocated."""
+        cdef uint32_t index, live = 0, free = 0
+        cdef uint64_t word
+        for index in range(shelf * 64, shelf * 64 + 64):
+            if self.exists(index):
+                word = load(&self.t.blocks[index].word)
+                live += is_live(word)
+                free += count_of(word) == 0 and not is_worn_out(word)
+        return live, free
+
+    def generation(self, uint32_t block):
+        return self.generation_at(block)
+
+    def wake_waiters(self, uint32_t pool_id):
+        wake(&self.t.room[pool_id & 0xFF])
+
+    # Records
+
+    def reap(self, uint32_t page):
+        """Erases what a dead client held, and touches no count. Returns whether tickets remain in the page."""
+        cdef uint32_t record, kind
+        cdef bint tickets = False
+        for record in range(page * PAGE_RECORDS, (page + 1) * PAGE_RECORDS):
+            kind = kind_of(load(&self.t.records[record]))
+            if kind == TICKET and not load(&self.t.stamps[record]) & 1:
+                tickets = True
+            elif kind != ERASED:
+                erase_record(self.t, record)
+                self.reaped += 1
+        return tickets
+
+    def void_tickets(self, uint32_t page, pools, double older_than):
+        """Voids the page's tickets of at least that age in those pools. Returns how many."""
+        cdef uint32_t record, block, key
+        cdef uint64_t word, tickets = 0
+        for record in range(page * PAGE_RECORDS, (page + 1) * PAGE_RECORDS):
+            word = load(&self.t.records[record])
+            if kind_of(word) != TICKET:
+                continue
+            block = word & BLOCK_MASK
+            key = self.keys[block >> 6]
+            if not self.exists(block):
+                cas(&self.t.records[record], word, erased(word))
+            elif key >> 8 in pools and self.age(record) >= older_than:
+                # A live sender may have written this record and not yet raised the count, so leave the
+                # count too high and let the sweep find out.
+                tickets += cas(&self.t.records[record], word, erased(word))
+        self.surplus -= tickets
+        return tickets
+
+    cdef double age(self, uint32_t record) noexcept:
+        return max(0, <double>coarse_milliseconds() - <double>(load(&self.t.stamps[record]) >> 1)) / 1000
+
+    def tally(self, pages, uint32_t kind):
+        """Per pool id, for the records of one kind: their number, their blocks' bytes, the oldest's age."""
+        cdef uint32_t page, record, block, key
+        cdef uint64_t word
+        cdef dict totals = {}
+        cdef list total
+        self.visit += 1
+        for page in pages:
+            for record in range(page * PAGE_RECORDS, (page + 1) * PAGE_RECORDS):
+                word = load(&self.t.records[record])
+                block = word & BLOCK_MASK
+                if kind_of(word) != kind or not self.exists(block):
+                    continue
+                key = self.keys[block >> 6]
+                total = totals.get(key >> 8)
+                if total is None:
+                    total = totals[key >> 8] = [0, 0, 0.0]
+                total[0] += 1
+                if self.visits[block] != self.visit:
+                    self.visits[block] = self.visit
+                    total[1] += size_of(key)
+                if kind == TICKET:
+                    total[2] = max(<double>total[2], self.age(record))
+        return totals
+
+    # Names
+
+    def add_name(self, uint32_t block, uint64_t generation):
+        """Takes a reference for the daemon itself. Returns False if the block has moved on."""
+        if block >= BLOCKS or not self.exists(block) or not add_one(self.t, block, generation):
+            return False
+        self.named[block] = self.named.get(block, 0) + 1
+        wake(&self.t.names)
+        return True
+
+    def remove_name(self, uint32_t block, uint64_t generation):
+        self.named[block] -= 1
+        if not self.named[block]:
+            del self.named[block]
+        cdef uint32_t key = self.keys[block >> 6]
+        if message := <Message*>self.containers.find(block, key, MESSAGE):
+            subtract_message(self.t, block, generation, message, checked_list(message, key))
+        else:
+            subtract_one(self.t, block, generation)
+        wake(&self.t.names)
+
+    # Messages and queues
+
+    def add_message_segment(self, uint32_t pool_id, uint32_t segment, uintptr_t address, size_t size):
+        self.message_pool = pool_id
+        self.containers.segments[segment] = address, size
+
+    def remove_message_segment(self, uint32_t segment):
+        self.containers.segments.pop(segment, None)
+
+    cdef list live_containers(self):
+        cdef uint32_t shelf, index
+        cdef list found = []
+        for shelf in range(self.shelves_used if self.message_pool else 0):
+            if self.keys[shelf] >> 8 == self.message_pool:
+                for index in range(shelf * 64, shelf * 64 + 64):
+                    if self.exists(index) and is_live(load(&self.t.blocks[index].word)):
+                        found.append(index)
+        return found
+
+    # Before writing to a queue, count ourselves in, so that its block cannot become something else.
+    cdef QueueHeader* enter_queue(self, uint32_t index, uint64_t generation, uint64_t kind) except? NULL:
+        if index >= BLOCKS or not self.exists(index) or not add_one(self.t, index, generation):
+            return NULL
+        cdef QueueHeader* queue = <QueueHeader*>self.containers.find(index, self.keys[index >> 6], kind)
+        if not queue:
+            subtract_one(self.t, index, generation)
+        return queue
+
+    def reap_taker(self, uint32_t number):
+        """Returns a dead client's claims to their queues. By queue, how many items that dropped."""
+        cdef uint32_t index
+        cdef uint64_t generation
+        cdef QueueHeader* queue
+        dropped = {}
+        for index in self.live_containers():
+            generation = self.generation(index)
+            if load(&self.t.blocks[index].tag) & 3 == QUEUE and (queue := self.enter_queue(index, generation, QUEUE)):
+                if count := reap_queue(self.t, queue, checked_size(queue, self.keys[index >> 6]), number + 1):
+                    dropped[index] = count
+                subtract_one(self.t, index, generation)
+        return dropped
+
+    def delete_channel(self, uint32_t index, uint64_t generation, bint topic):
+        cdef QueueHeader* queue = self.enter_queue(index, generation, TOPIC if topic else QUEUE)
+        if queue:
+            delete_queue(self.t, queue, 0 if topic else checked_size(queue, self.keys[index >> 6]))
+            subtract_one(self.t, index, generation)
+
+    def channels(self):
+        """By block: a queue's size, its waiting, claimed and dropped items, and whether it is closed."""
+        cdef uint32_t index
+        cdef uint64_t i, cell, size, waiting, claimed
+        cdef QueueHeader* queue
+        found = {}
+        for index in self.live_containers():
+            if queue := <QueueHeader*>self.containers.find(index, self.keys[index >> 6], QUEUE):
+                size, waiting, claimed = checked_size(queue, self.keys[index >> 6]), 0, 0
+                for i in range(size):
+                    cell = load(&cells_of(queue)[i])
+                    waiting += is_waiting(cell)
+                    claimed += cell & FILLED != 0 and not is_waiting(cell)
+                if load(&queue.state) != DELETED:
+                    closed = load(&queue.state) != OPEN
+                    found[index] = limit_of(queue, size), waiting, claimed, load(&queue.dropped), closed
+        return found
+
+    def subscribers(self, uint32_t index):
+        """The blocks of a topic's subscribers' queues."""
+        cdef QueueHeader* topic = <QueueHeader*>self.containers.find(index, self.keys[index >> 6], TOPIC)
+        cdef uint64_t i, cell
+        found = []
+        for i in range(checked_size(topic, self.keys[index >> 6]) if topic else 0):
+            cell = load(&cells_of(topic)[i])
+            if cell and self.generation(cell & BLOCK_MASK) == cell >> KIND_SHIFT:
+                found.append(cell & BLOCK_MASK)
+        return found
+
+    def listed(self):
+        """By block, for every message: the pool id and the size of each block that it lists."""
+        cdef uint32_t index, block
+        cdef uint64_t i
+        cdef Message* message
+        found = {}
+        for index in self.live_containers():
+            if message := <Message*>self.containers.find(index, self.keys[index >> 6], MESSAGE):
+                found[index] = blocks = []
+                for i in range(checked_list(message, self.keys[index >> 6])):
+                    block = load(&entries_of(message)[i].index) & BLOCK_MASK
+                    if self.exists(block) and load(&entries_of(message)[i].value) == self.generation_at(block):
+                        blocks.append((self.keys[block >> 6] >> 8, size_of(self.keys[block >> 6])))
+        return found
+
+    # Fences
+
+    def close_counter(self, uint32_t index):
+        """Fails the fences that a dead client left pending. Returns whether another may use the counter.
+
+        One with failed fences stays failed for good. Any other goes on counting from where it stands, so
+        that fences in old tickets stay passed.
+        """
+        cdef Counter* counter = &self.t.counters[index]
+        cdef uint64_t reached = load(&counter.reached)
+        if load(&counter.promised) <= reached < bit(COUNTER_SHIFT - 1) and not load(&counter.failed):
+            return True
+        store(&counter.failed, 1)
+        return False
+
+    # The sweep
+
+    def audit(self):
+        """How many counts the sweeps have had to repair, and how many records the dead have left.
+
+        Every count that a sweep wipes out is matched by a subtraction that was left to it, unless a process
+        died. So a missing drop raises the first figure, and a double drop lowers it.
+        """
+        return self.surplus - <int64_t>load(&self.t.unsubtracted), self.reaped
+
+    def sweep(self, list pages):
+        """Frees the blocks that nothing names, and restores lost hints. Returns the bytes freed.
+
+        A first look picks the suspects, so that busy blocks are not written to. They are marked, everything
+        is read again, and those still marked and still unnamed go: any new reference clears the mark.
+        """
+        cdef uint64_t freed, total = 0
+        for _ in range(16):  # a freed queue leaves its messages unnamed, and they their buffers
+            visit_named(self, pages)
+            suspects = mark_unvisited(self)
+            if not suspects:
+                break
+            visit_named(self, pages)
+            freed = free_marked(self, suspects)
+            total += freed
+            if not freed or not self.message_pool:
+                break
+        self.swept_bytes += total
+        return total
+
+
+include "sweep.pxi"
