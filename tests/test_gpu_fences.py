@@ -255,3 +255,15 @@ def test_capturing_postpones_fences_until_it_ends(device):
         with pytest.raises(RuntimeError, match="capture"):
             ipcmem.synchronize()
     assert all_are(arrived, 0)
+
+
+def test_a_view_of_a_block_that_two_references_use_on_different_streams_is_fenced_for_both(client, device, torch):
+    first, second = kernels.side_stream(), kernels.side_stream()
+    q, one = client.queue(), device.zeros(SIZE, stream=first)
+    other = pickle.loads(pickle.dumps(one))
+    other.use_stream(second)
+    for value, (buffer, stream) in enumerate([(one, first), (other, second)], 1):
+        views = one.torch(), other.torch()
+        kernels.fill_late(buffer, value, seconds=0.3, stream=stream)
+        q.put(views[0])
+        assert (q.get() == value).all()

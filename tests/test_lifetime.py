@@ -22,6 +22,7 @@ from support import (
     kill,
     linger,
     pattern,
+    python,
     receive,
     wait_until,
 )
@@ -276,3 +277,21 @@ def test_held_buffers_outlive_the_daemon_and_waits_end(own_daemon):
 def own_mappings():
     with open("/proc/self/maps") as lines:
         return list(lines)
+
+
+def test_a_session_whose_background_thread_fails_is_dead_and_says_why():
+    code = """
+import threading, ipcmem
+with ipcmem.Daemon() as daemon:
+    client = ipcmem.connect(daemon.address)
+    q, spare, kept = client.queue(), client.register_pool("p", kind="host"), client.pool("host").copy_from([7])
+    spare.zeros(1)
+    client._session.segments.unmap = lambda segment: 1 / 0
+    threading.Thread(target=spare.trim, daemon=True).start()
+    try:
+        q.get()
+    except ipcmem.DaemonUnavailable as error:
+        print(error, kept.numpy())
+"""
+    done = python(code)
+    assert "background thread failed" in done.stdout and "ZeroDivisionError" in done.stderr and "[7]" in done.stdout

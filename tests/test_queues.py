@@ -1,3 +1,6 @@
+import asyncio
+import copy
+import errno
 import os
 import pickle
 import queue
@@ -139,18 +142,51 @@ def test_a_nameless_queue_lives_while_a_pickle_or_a_message_refers_to_it(client,
     assert host.stats().used == client.pool(MESSAGE_POOL).stats().used == 0
 
 
-class Unloadable:
+class FailsToLoad:
+    def __init__(self, error):
+        self.error = error
+
     def __reduce__(self):
-        return int, ("not a number",)
+        return throw, (self.error,)
 
 
-def test_an_item_that_cannot_be_loaded_raises_once(client):
-    q = client.queue()
-    q.put(Unloadable())
+def throw(error):
+    raise error
+
+
+def claim_one(q):
+    with q.claim(0) as item:
+        return item
+
+
+TAKERS = {"get": lambda q: q.get_nowait(), "aget": lambda q: asyncio.run(q.aget(0)), "claim": claim_one}
+
+
+@pytest.mark.parametrize("how", TAKERS)
+def test_an_item_that_cannot_be_loaded_is_a_failed_delivery(client, how):
+    q = client.queue(max_deliveries=2)
+    q.put(FailsToLoad(ValueError("never")))
     q.put("next")
-    with pytest.raises(ValueError, match="not a number"):
-        q.get()
-    assert q.get() == "next"
+    for _ in range(2 if how == "claim" else 1):
+        with pytest.raises(ValueError, match="never"):
+            TAKERS[how](q)
+    assert TAKERS[how](q) == "next" and q.dropped == 1
+
+
+@pytest.mark.parametrize("how", TAKERS)
+@pytest.mark.parametrize("error", [KeyboardInterrupt(), MemoryError(), OSError(errno.EMFILE, "none left")], ids=repr)
+def test_the_receivers_own_trouble_leaves_the_item(client, how, error):
+    q = client.queue(max_deliveries=1)
+    q.put(FailsToLoad(error))
+    with pytest.raises(type(error)):
+        TAKERS[how](q)
+    assert q.qsize() == 1 and not q.dropped
+
+
+def test_a_copy_of_something_that_holds_a_queue_reaches_that_queue(client):
+    q = client.queue()
+    copy.deepcopy({"out": q})["out"].put(1)
+    assert q.get_nowait() == 1
 
 
 def test_a_claim_that_raises_is_delivered_again_then_dropped(client, host, caplog):

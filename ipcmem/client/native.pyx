@@ -28,6 +28,7 @@ from ipcmem.ledger.queue_steps cimport *
 from ipcmem.ledger.steps cimport *
 
 import copy
+import errno
 import operator
 import sys
 from queue import Empty, Full
@@ -57,6 +58,7 @@ include "fences/fences.pxi"
 include "session/mapping.pxi"
 include "session/session.pxi"
 include "session/fork.pxi"
+include "memory/addresses.pxi"
 include "memory/reference.pxi"
 include "memory/buffer.pxi"
 include "memory/ticket.pxi"

@@ -135,6 +135,12 @@ cdef inline void give_back(QueueHeader* queue, uint64_t index, uint64_t cell) no
     if cas(&cells_of(queue)[index], cell, cell & ~(<uint64_t>TAKER_MASK)):
         wake(&queue.items)
 
+cdef inline bint drop_item(Tables* t, QueueHeader* queue, uint64_t index, uint64_t cell) noexcept nogil:
+    if not acknowledge(t, queue, index, cell):
+        return False
+    fetch_add(&queue.dropped, 1)
+    return True
+
 # A delivery has failed. Only the taker, or the daemon once it is dead, writes the cell's count of those.
 # Returns whether that was the last chance, and the item is dropped.
 cdef inline bint fail_delivery(
@@ -148,10 +154,7 @@ cdef inline bint fail_delivery(
         give_back(queue, index, cell)
         return False
     store(failures, 0)
-    if not acknowledge(t, queue, index, cell):
-        return False
-    fetch_add(&queue.dropped, 1)
-    return True
+    return drop_item(t, queue, index, cell)
 
 
 cdef inline void shut_down(QueueHeader* queue) noexcept nogil:

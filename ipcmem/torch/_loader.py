@@ -39,8 +39,7 @@ class _Collate:
         if torch.utils.data.get_worker_info() is None:
             return shared.load()
         # A loop that is left early never loads its last batches, so their tickets end with the worker.
-        for carrier in shared._carriers:
-            carrier._transient = True
+        shared._transient = True
         return shared
 
 

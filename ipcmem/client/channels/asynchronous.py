@@ -51,16 +51,11 @@ async def get(channel: native.Reader, timeout: float | None) -> Any:
         if not await _nap(channel, False, until):
             raise queue.Empty
     try:
-        message, readonly = delivery.message, channel._readonly
-        contents = native.Contents(message) if message.is_mapped(False) else await _in_thread(native.Contents, message)
+        contents = delivery.open() if delivery.message.is_mapped(False) else await _in_thread(delivery.open)
         started = time.monotonic()
         while not all(reference.ready for reference in contents.references):
             await asyncio.sleep(min((time.monotonic() - started) / 16, 0.01))
-        try:
-            obj = contents.load(readonly) if contents.is_quick(readonly) else await _in_thread(contents.load, readonly)
-        except Exception:
-            delivery.acknowledge()
-            raise
+        obj = delivery.load() if contents.is_quick(channel._readonly) else await _in_thread(delivery.load)
         delivery.acknowledge()
         return obj
     finally:

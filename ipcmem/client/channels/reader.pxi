@@ -1,5 +1,8 @@
 # The native half of `Reader`: taking an item, and settling it.
 
+cdef tuple SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.ENOMEM)
+
+
 @cython.no_gc_clear
 cdef class Reader(Channel):
     def get(self, block=True, timeout=None):
@@ -7,10 +10,15 @@ cdef class Reader(Channel):
         cdef Delivery delivery = self.take(deadline_of(block, timeout))
         if delivery is None:
             raise Empty
-        return delivery.consume()
+        obj = delivery.load()
+        delivery.acknowledge()
+        return obj
 
-    def _take(self, double until):
-        return self.take(until)
+    def _take(self, double until, bint claimed=False):
+        cdef Delivery delivery = self.take(until)
+        if delivery is not None:
+            delivery.claimed = claimed
+        return delivery
 
     cdef Delivery take(self, double until):
         cdef Delivery delivery
@@ -69,6 +77,8 @@ cdef class Delivery:
     cdef Reader reader  # None once settled
     cdef uint64_t index, cell, owner
     cdef readonly Reference message
+    cdef readonly Contents contents
+    cdef bint claimed  # it may be delivered again, up to the queue's `max_deliveries`
     cdef tuple fences
 
     def __dealloc__(self):
@@ -89,7 +99,7 @@ cdef class Delivery:
         cdef Reader reader = self.settle()
         if reader is not None:
             acknowledge(reader.session.t, reader.queue, self.index, self.cell)
-        self.message = None
+        self.message = self.contents = None
 
     cdef discard(self):
         if self.message.is_mapped(False):
@@ -98,36 +108,49 @@ cdef class Delivery:
 
     cpdef fail(self):
         cdef Reader reader = self.settle()
-        self.message = None
-        if reader is not None and fail_delivery(reader.session.t, reader.queue, reader.size, self.index, self.cell):
+        self.message = self.contents = None
+        if reader is not None and (
+            fail_delivery(reader.session.t, reader.queue, reader.size, self.index, self.cell) if self.claimed
+            else drop_item(reader.session.t, reader.queue, self.index, self.cell)
+        ):
             reader._note_drop()
 
-    # An item that cannot be loaded is used up, or it would stop every consumer in turn. Ctrl-C is not its fault.
-    cdef consume(self):
-        cdef Contents contents
-        try:
-            contents = Contents.__new__(Contents, self.message)
-        except StaleBuffer:
-            self.acknowledge()
-            raise
-        except BaseException:
+    # The one rule for an error between taking an item and handing it over, on every path. An interruption, or a
+    # receiver that is short of descriptors or memory, says nothing against the item, which stays in its place.
+    # Any other error is a failed delivery, or the item would stop every reader in turn. A `get` allows only one.
+    cdef abandon(self, error):
+        short = isinstance(error, MemoryError) or getattr(error, "errno", None) in SHORTAGES
+        if short or not isinstance(error, Exception):
             self.give_back()
-            raise
+        else:
+            self.fail()
+
+    cpdef Contents open(self):
+        """Takes a reference to each of the item's blocks."""
         try:
-            obj = contents.load(self.reader._readonly)
-        except Exception:
-            self.acknowledge()
+            if self.contents is None:
+                self.contents = Contents.__new__(Contents, self.message)
+            return self.contents
+        except BaseException as error:
+            self.abandon(error)
             raise
-        except BaseException:
-            self.give_back()
+
+    cpdef load(self):
+        cdef Reader reader = self.reader
+        if reader is None:  # a cancelled `aget` has given it back, and its thread came late
+            return None
+        cdef Contents contents = self.open()
+        try:
+            return contents.load(reader._readonly)
+        except BaseException as error:
+            self.abandon(error)
             raise
-        self.acknowledge()
-        return obj
 
     def acknowledge_after(self, list fencers):
         """Acknowledges once this process's GPU work so far has finished. If that fails, so does the delivery."""
         if self.reader is None or not fencers:
             return self.acknowledge()
+        self.contents = None
         self.fences = tuple([(<Fencer?>fencer).fence_to_send() for fencer in fencers])
         self.reader.session.claims.append(self)
         self.reader.session.draining += 1

@@ -18,43 +18,32 @@ class Claim:
     def __init__(self, channel: native.Reader, until: float) -> None:
         self._channel, self._until = channel, until
         self._delivery: native.Delivery | None = None
-        self._references: list[native.Reference] = []
 
     def __enter__(self) -> Any:
         if self._delivery is not None:
             raise RuntimeError("this claim already has an item: call claim() again for another")
-        delivery = self._channel._take(self._until)
+        delivery = self._channel._take(self._until, True)
         if delivery is None:
             raise queue.Empty
-        try:
-            contents = native.Contents(delivery.message)
-            obj = contents.load(self._channel._readonly)
-        except BaseException as error:
-            self._abandon(delivery, error)
-            raise
-        self._delivery, self._references = delivery, contents.references
+        obj = delivery.load()
+        self._delivery = delivery
         return obj
 
-    @staticmethod
-    def _abandon(delivery: native.Delivery, error: BaseException) -> None:
-        if isinstance(error, KeyboardInterrupt):
-            delivery.give_back()  # it says nothing against the item
-        else:
-            delivery.fail()
-
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        delivery, references = self._delivery, self._references
-        self._delivery, self._references = None, []
+        delivery, self._delivery = self._delivery, None
         if delivery is None:
             return
-        session = self._channel._reference.session
+        session, references = self._channel._reference.session, delivery.open().references
         if error is not None:
             # Our kernels may still be writing to the item, and the next consumer would not wait for them.
             try:
                 for reference in references:
                     session.fences.finish(reference, quietly=True)
             finally:
-                self._abandon(delivery, error)
+                if isinstance(error, KeyboardInterrupt):
+                    delivery.give_back()  # it says nothing against the item
+                else:
+                    delivery.fail()
             return
         narrowed = {reference.narrow for reference in references if reference.narrow}
         covered = narrowed and all(reference.narrow or not reference.fencer() for reference in references)

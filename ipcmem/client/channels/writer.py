@@ -5,7 +5,6 @@ from typing import Any, Self
 
 from ipcmem import protocol
 from ipcmem.client import native
-from ipcmem.client.memory.buffer import Buffer
 from ipcmem.client.memory.pool import Pool, pool_by_id
 from ipcmem.client.objects import sharing
 from ipcmem.client.session.session import Session
@@ -67,15 +66,8 @@ class Writer(native.Channel):
     def _unbind(self) -> None:
         self._session.link.call(protocol.DeleteChannel(self._space, self._name, *self._reference.name))
 
-    def _description(self) -> tuple[object, ...]:
-        return type(self), self._name, self._settings
-
     def __reduce__(self) -> Any:
-        return _load, (native.make_buffer(self._reference, 0, "uint8"), *self._description())
+        return type(self), (self._reference, self._name, self._settings)
 
     def __repr__(self) -> str:
         return f"<ipcmem: {self._label()}>"
-
-
-def _load(carrier: Buffer, cls: type[Writer], name: str | None, settings: protocol.ChannelSettings) -> Writer:
-    return cls(carrier._reference, name, settings)

@@ -81,7 +81,6 @@ cdef class Buffer:
     cdef readonly int64_t nbytes
     cdef readonly bint readonly
     cdef readonly int64_t _offset
-    cdef public bint _transient  # its tickets die with this process
     cdef tuple explicit_strides  # None for C order
     cdef object wire_dtype
     cdef object __weakref__
@@ -179,7 +178,7 @@ cdef class Buffer:
         )
 
     def __reduce_ex__(self, protocol):
-        return load_ticket, (write_ticket(self._reference, self._transient),) + self.describe()
+        return load_ticket, (write_ticket(self._reference, None, False),) + self.describe()
 
     cdef tuple describe(self):
         if self._offset or self.readonly or self.explicit_strides is not None:

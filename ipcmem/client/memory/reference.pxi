@@ -1,10 +1,4 @@
-# One reference to one block, and the index that finds it again from an address.
-
-cdef extern from "<search.h>" nogil:
-    ctypedef int (*Compare)(const void*, const void*) noexcept nogil
-    void* tsearch(const void*, void**, Compare)
-    void* tfind(const void*, void**, Compare)
-    void* tdelete(const void*, void**, Compare)
+# One reference to one block.
 
 cdef extern from *:
     """
@@ -14,31 +8,11 @@ cdef extern from *:
     """
     bint Py_IsFinalizing()
 
-# Spans of live blocks are equal or apart, so one order serves both comparisons below.
-cdef struct Span:
-    uintptr_t start
-    uintptr_t end
-    PyObject* reference
-
-cdef void* spans = NULL
-
-
-cdef int compare_spans(const void* left, const void* right) noexcept nogil:
-    cdef uintptr_t a = (<Span*>left).start, b = (<Span*>right).start
-    if a == b:
-        a, b = <uintptr_t>left, <uintptr_t>right
-    return (a > b) - (a < b)
-
-
-cdef int compare_address(const void* address, const void* span) noexcept nogil:
-    return (<uintptr_t>address >= (<Span*>span).end) - (<uintptr_t>address < (<Span*>span).start)
-
-
 @cython.final
 @cython.no_gc
 @cython.freelist(64)
 cdef class Reference:
-    """Keeps a block alive. A buffer, its aliases and all their views share one."""
+    """Keeps a block alive, be it a buffer's, a message's or a queue's. A buffer's aliases and views share one."""
 
     cdef Ref ref
     cdef readonly Session session  # may be None if there is an error
@@ -81,11 +55,11 @@ cdef class Reference:
             subtract_one(t, block, self.ref.generation)
 
     cdef void forget_addresses(self) noexcept:
-        cdef int i
-        for i in range(2):
-            if self.spans[i].reference:
-                tdelete(&self.spans[i], &spans, compare_spans)
-                self.spans[i].reference = NULL
+        remove_span(&self.spans[0])
+        remove_span(&self.spans[1])
+
+    def __reduce__(self):
+        return load_reference, (write_ticket(self, None, False),)
 
     cdef inline Block* block(self) noexcept:
         return &self.session.t.blocks[self.ref.block]
@@ -132,6 +106,10 @@ cdef class Reference:
         self.narrow = fencer
         if fencer is not None:
             fencer.users += 1
+        for i in range(2):
+            if self.spans[i].reference:
+                remove_span(&self.spans[i])
+                add_span(&self.spans[i], self)
 
     cpdef add_fences(self, tuple fences):
         self.fences = fences if self.fences is None else self.fences + fences
@@ -143,9 +121,16 @@ cdef class Reference:
             return ()
         return tuple([fence for fence in self.fences if outcome_of(self.session.t, fence) != PASSED])
 
-    cdef tuple fences_to_send(self):
+    # References that are sent together pass the same `issued`, so that one new fence per fencer serves them all.
+    cdef tuple fences_to_send(self, dict issued):
         cdef Fencer fencer = self.fencer()
-        return self.pending_fences() if fencer is None else self.pending_fences() + (fencer.fence_to_send(),)
+        if fencer is None:
+            return self.pending_fences()
+        if issued is None:
+            return self.pending_fences() + (fencer.fence_to_send(),)
+        if fencer not in issued:
+            issued[fencer] = fencer.fence_to_send()
+        return self.pending_fences() + (issued[fencer],)
 
     cpdef bint wait(self, double until) except -1:
         self.check()
@@ -194,9 +179,7 @@ cdef class Reference:
         if indexed and not span.reference:
             span.start = mapping.address + self.block().offset
             span.end = span.start + min(size_of(self.block().key), mapping.size - self.block().offset)
-            if not tsearch(span, &spans, compare_spans):
-                raise MemoryError
-            span.reference = <PyObject*>self
+            add_span(span, self)
         if readonly:
             self.protected = mapping
         else:
@@ -209,28 +192,3 @@ cdef Reference broken_reference(error):
     cdef Reference reference = Reference.__new__(Reference)
     reference.error = error
     return reference
-
-
-cpdef tuple locate(uintptr_t address):
-    """The reference to the block at an address, the offset in it and whether the mapping is read-only; or None."""
-    cdef Span** node = <Span**>tfind(<void*>address, &spans, compare_address)
-    if not node:
-        return None
-    cdef Span* span = node[0]
-    cdef Reference reference = <Reference>span.reference
-    cdef bint readonly = span == &reference.spans[1] and reference.protected.readonly
-    cdef uintptr_t offset = address - span.start
-    if reference.narrow is not None and has_rival(reference):
-        reference = reference.session.acquire(reference.ref.block, reference.ref.generation)
-        reference.expose(readonly)
-    return reference, offset, readonly
-
-
-# An address does not tell which reference it came from. If they name different streams, only a wide fence is safe.
-cdef bint has_rival(Reference reference) noexcept:
-    cdef Ref* ref = reference.session.refs.after
-    while ref != &reference.session.refs:
-        if ref.block == reference.ref.block and (<Reference>ref.reference).narrow is not reference.narrow:
-            return True
-        ref = ref.after
-    return False

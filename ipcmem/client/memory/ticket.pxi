@@ -10,12 +10,13 @@ cdef struct Ticket:
 cdef Session last_session = None  # spares the usual case a lookup
 
 
-cdef write_ticket(Reference reference, bint transient):
+# A transient ticket dies with this process.
+cdef write_ticket(Reference reference, dict issued, bint transient):
     if reference.error is not None:
         return copy.copy(reference.error)  # it travels on, and is raised where the bytes are wanted
     cdef Session session = reference.session
     session.check_owner()
-    cdef tuple fences = reference.fences_to_send()
+    cdef tuple fences = reference.fences_to_send(issued)
     cdef size_t i, count = len(fences)
     cdef bytes data = PyBytes_FromStringAndSize(NULL, sizeof(Ticket) + 8 * count + len(session.path))
     cdef Ticket* ticket = <Ticket*>PyBytes_AS_STRING(data)
@@ -62,11 +63,24 @@ cdef Reference redeem(bytes data):
     return reference
 
 
-def load_ticket(ticket, shape, dtype, offset=0, strides=None, readonly=False):
-    """Rebuilds a pickled buffer. An exception here would hang a multiprocessing.Pool, so it is kept for later."""
+def write_tickets(list references, bint transient):
+    cdef dict issued = {}
+    return [write_ticket(reference, issued, transient) for reference in references]
+
+
+cpdef Reference load_reference(ticket):
+    """An exception here would hang a multiprocessing.Pool, so it is kept for the reference's first use."""
     try:
         if isinstance(ticket, BaseException):
             raise ticket
-        return make_buffer(redeem(ticket), shape, dtype, offset, strides, readonly)
+        return redeem(ticket)
     except Exception as error:
+        return broken_reference(copy.copy(error))
+
+
+def load_ticket(ticket, shape, dtype, offset=0, strides=None, readonly=False):
+    """Rebuilds a pickled buffer."""
+    try:
+        return make_buffer(load_reference(ticket), shape, dtype, offset, strides, readonly)
+    except ValueError as error:
         return make_buffer(broken_reference(copy.copy(error)), shape, dtype, offset, strides, readonly)

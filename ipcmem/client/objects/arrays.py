@@ -9,6 +9,7 @@ import numpy.typing as npt
 from ipcmem.client import native
 from ipcmem.client.memory.buffer import Buffer
 from ipcmem.client.native import Part
+from ipcmem.client.objects.sharing import Shared
 from ipcmem.interop import cupy, numpy, torch
 from ipcmem.interop.strided import Strided
 
@@ -24,8 +25,10 @@ def classify(cls: Any) -> Part:
     torch, cupy = sys.modules.get("torch"), sys.modules.get("cupy")
     if cls is Buffer:
         return Part.BUFFER
-    if issubclass(cls, native.Queue | native.Topic):
-        return Part.CHANNEL
+    if cls is native.Reference:
+        return Part.REFERENCE
+    if cls is Shared:
+        return Part.SPECIAL
     if _pickles_like(cls, np.ndarray):
         return Part.NUMPY if cls is np.ndarray else Part.SPECIAL
     if hasattr(torch, "Tensor") and torch is not None and _pickles_like(cls, torch.Tensor):
@@ -45,6 +48,8 @@ def layout_of(array: Any, kind: int) -> Strided | None:
 
 
 def reduce_special(array: Any) -> Any:
+    if type(array) is Shared:
+        return array._reduce_in_parcel()
     return numpy.reduce_subclass(array) if isinstance(array, np.ndarray) else torch.reduce_special(array)
 
 

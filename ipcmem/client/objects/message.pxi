@@ -18,24 +18,18 @@ cdef inline int check_tag(Reference reference, uint64_t kind) except -1:
     return 0
 
 
-# One new fence per fencer serves all the message's blocks.
+# Each fence with the place of its reference; None if there is no fence.
 cdef list fences_of(list references):
     cdef Reference reference
-    cdef Fencer fencer
     cdef list entries = None
     cdef dict issued = None
     cdef Py_ssize_t place
     for place, reference in enumerate(references):
-        fencer = reference.fencer()
-        if fencer is None and reference.fences is None:
-            continue
-        if entries is None:
-            entries, issued = [], {}
-        entries += [(place, fence) for fence in reference.pending_fences()]
-        if fencer is not None:
-            if fencer not in issued:
-                issued[fencer] = fencer.fence_to_send()
-            entries.append((place, issued[fencer]))
+        if reference.fences is not None or reference.fencer() is not None:
+            if entries is None:
+                entries, issued = [], {}
+            for fence in reference.fences_to_send(issued):
+                entries.append((place, fence))
     return entries
 
 
@@ -106,7 +100,7 @@ cdef class Contents:
         for part in self.parts:
             if part[0] == TORCH and "torch" not in modules or part[0] == CUPY and "cupy" not in modules:
                 return False
-            if part[0] != BUFFER and type(part[1]) is int:
-                if not (<Reference>self.references[part[1]]).is_mapped(part[0] != CHANNEL and (readonly or part[6])):
+            if part[0] not in (BUFFER, REFERENCE) and type(part[1]) is int:
+                if not (<Reference>self.references[part[1]]).is_mapped(readonly or part[6]):
                     return False
         return len(self.body) < 1 << 16 and len(self.parts) < 256

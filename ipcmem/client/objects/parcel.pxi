@@ -21,7 +21,7 @@ cpdef enum Part:
     NUMPY = 3
     TORCH = 4
     CUPY = 5
-    CHANNEL = 6
+    REFERENCE = 6
 
 cdef enum:
     INLINE_LIMIT = 4096
@@ -136,14 +136,14 @@ cdef class Parcel:
     # Returns the part's index, or None to leave the object to pickle.
     cdef add_part(self, obj, int kind):
         cdef Reference reference
-        if kind == BUFFER or kind == CHANNEL:
-            reference = (<Buffer>obj)._reference if kind == BUFFER else (<Channel>obj)._reference
+        if kind == BUFFER or kind == REFERENCE:
+            reference = (<Buffer>obj)._reference if kind == BUFFER else <Reference>obj
             if reference.session is not self.session or reference.error is not None:
                 return None
             if kind == BUFFER:
                 part = self.part_of(BUFFER, <Buffer>obj, None)
             else:
-                part = CHANNEL, self.place_of(reference), *obj._description()
+                part = kind, self.place_of(reference)
         elif kind == NUMPY:
             if obj.dtype.hasobject or not cnp.PyArray_ITEMSIZE(obj):
                 return None
@@ -207,7 +207,7 @@ cdef class Parcel:
     cpdef bytes table(self):
         self.private = None
         for part in self.parts:
-            if (<tuple>part)[0] == CHANNEL or type((<tuple>part)[3]) is not str:
+            if (<tuple>part)[0] != REFERENCE and type((<tuple>part)[3]) is not str:
                 return dumps(self.parts, 5)
         return PyMarshal_WriteObjectToString(self.parts, MARSHAL_VERSION) if self.parts else b""
 
@@ -220,8 +220,8 @@ cpdef unpack(list parts, bytes body, list references, bint readonly):
     cdef dict storages = None
     for part in parts:
         kind, source = part[0], part[1]
-        if kind == CHANNEL:
-            built.append(part[2](references[source], *part[3:]))
+        if kind == REFERENCE:
+            built.append(references[source])
         elif type(source) is not int:
             array = cnp.ndarray(part[2], look_up_dtype(part[3])[0], bytearray(source), part[4], part[5])
             if kind == NUMPY and readonly:

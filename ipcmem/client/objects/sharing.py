@@ -10,7 +10,6 @@ import numpy as np
 from ipcmem import driver, protocol
 from ipcmem.client import native
 from ipcmem.client.memory import copying
-from ipcmem.client.memory.buffer import Buffer
 from ipcmem.client.memory.pool import Pool, named_pool
 from ipcmem.client.native import Part
 from ipcmem.client.objects import grouping
@@ -131,18 +130,29 @@ class Shared:
         parcel = native.Parcel(session, obj)
         copy_private(session, parcel, pool, timeout)
         self._table, self._body = parcel.table(), parcel.body
-        self._carriers = [native.make_buffer(reference, 0, "uint8") for reference in parcel.references]
+        self._references = parcel.references
+        self._transient = False  # its tickets die with this process
 
     def load(self) -> Any:
         """The object as a receiver would get it."""
-        return _unshare(self._table, self._body, self._carriers)
+        return _unpack(self._table, self._body, self._references)
 
     def __reduce__(self) -> Any:
-        return _unshare, (self._table, self._body, self._carriers)
+        return _load, (self._table, self._body, native.write_tickets(self._references, self._transient))
+
+    def _reduce_in_parcel(self) -> Any:
+        """The parcel's message lists the blocks, so it needs no tickets."""
+        return _unpack, (self._table, self._body, self._references)
 
     def __repr__(self) -> str:
-        return f"<ipcmem.Shared: {len(self._carriers)} buffer(s), {len(self._table) + len(self._body)} bytes of pickle>"
+        return (
+            f"<ipcmem.Shared: {len(self._references)} buffer(s), {len(self._table) + len(self._body)} bytes of pickle>"
+        )
 
 
-def _unshare(table: bytes, body: bytes, carriers: list[Buffer]) -> Any:
-    return native.unpack(native.read_table(table), body, [carrier._reference for carrier in carriers], False)
+def _unpack(table: bytes, body: bytes, references: list[native.Reference]) -> Any:
+    return native.unpack(native.read_table(table), body, references, False)
+
+
+def _load(table: bytes, body: bytes, tickets: list[bytes | Exception]) -> Any:
+    return _unpack(table, body, [native.load_reference(ticket) for ticket in tickets])

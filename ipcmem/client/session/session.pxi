@@ -33,6 +33,7 @@ cdef class Session:
     cdef readonly list fencers
     cdef public Fencer fencer  # the wide one, present before any mapping has a device address
     cdef public bint dead
+    cdef public str failure  # why it is dead, if not because the daemon has stopped
     cdef public int doorbell  # an eventfd that wakes the background thread
     cdef public bint dozing  # that thread waits with no timeout
     cdef readonly size_t draining  # releases and claims that wait for a fence
@@ -65,7 +66,8 @@ cdef class Session:
 
     cdef inline int check_alive(self) except -1:
         if self.dead:
-            raise DaemonUnavailable(f"the daemon at ipc://{self.path.decode(errors='replace')} has stopped")
+            stopped = f"the daemon at ipc://{self.path.decode(errors='replace')} has stopped"
+            raise DaemonUnavailable(self.failure or stopped)
         return self.check_owner()
 
     cdef inline int check_owner(self) except -1:

@@ -1,6 +1,7 @@
 """One process's standing with one daemon, and how a process finds the right one."""
 
 import contextlib
+import logging
 import os
 import select
 import threading
@@ -15,6 +16,8 @@ from ipcmem.client.fences.fences import Fences
 from ipcmem.client.link import Link
 from ipcmem.client.session.mapping import Mapping, Segments
 from ipcmem.errors import AccessDenied, DaemonUnavailable, IpcMemError, ProtocolError, StaleBuffer
+
+log = logging.getLogger("ipcmem")
 
 _FIND_SECONDS = 30.0
 _TICK_MILLISECONDS = 5
@@ -34,7 +37,11 @@ class Session(native.Session):
         self.fences = Fences(self, link)
         self.segments = Segments(self, link, self.fences)
         self.doorbell = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
-        threading.Thread(target=self._attend, name="ipcmem", daemon=True).start()
+        try:
+            threading.Thread(target=self._attend, name="ipcmem", daemon=True).start()
+        except BaseException as error:
+            self._give_up(error)
+            raise
 
     def detach(self) -> None:
         doorbell, self.doorbell, self.dozing = self.doorbell, -1, False
@@ -66,10 +73,19 @@ class Session(native.Session):
 
     # The background thread
 
-    def _attend(self) -> None:
-        with contextlib.suppress(DaemonUnavailable, ProtocolError):
-            self._serve_notices()
+    def _give_up(self, error: BaseException) -> None:
+        """Without that thread, a wait would miss the daemon's death, and dropped buffers would stay."""
+        self.failure = f"ipcmem's background thread failed, so this process cannot use its daemon: {error!r}"
         self.dead, self.dozing = True, False
+        log.error("%s", self.failure, exc_info=error)
+
+    def _attend(self) -> None:
+        try:
+            self._serve_notices()
+        except (DaemonUnavailable, ProtocolError):
+            self.dead, self.dozing = True, False
+        except BaseException as error:
+            self._give_up(error)
         # The buffers in hand stay valid. Each segment goes when its last one does.
         while self.ref_count or self.draining or self.mappings:
             self.fences.tend()
