@@ -89,6 +89,20 @@ def new_stream(ordinal: int) -> int:
         return int(call("cuStreamCreate", api().CUstream_flags.CU_STREAM_NON_BLOCKING))
 
 
+def new_event() -> Any:
+    """In the current context, for ordering alone."""
+    return call("cuEventCreate", api().CUevent_flags.CU_EVENT_DISABLE_TIMING)
+
+
+@contextlib.contextmanager
+def event() -> Iterator[Any]:
+    made = new_event()
+    try:
+        yield made
+    finally:
+        call("cuEventDestroy", made)
+
+
 def current_device() -> int:
     """The GPU of this thread's context, else one that the process uses already, else the first."""
     if int(call("cuCtxGetCurrent")):

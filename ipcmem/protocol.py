@@ -26,6 +26,7 @@ Kind: TypeAlias = Literal["device", "pinned", "host"]
 Space: TypeAlias = Literal["store", "queue", "topic"]
 Count: TypeAlias = Annotated[int, Meta(ge=0, le=1 << 62)]
 Index: TypeAlias = Annotated[int, Meta(ge=0, lt=1 << 32)]
+Fence: TypeAlias = Annotated[int, Meta(ge=0)]
 Seconds: TypeAlias = Annotated[float, Meta(ge=0)]
 T = TypeVar("T")
 
@@ -247,6 +248,18 @@ class MakeRoom(Request[Room]):
     explain: bool
 
 
+class Demand(Struct, array_like=True):
+    size: Count
+    blocks: Index
+
+
+class Stock(Request[None]):
+    """Makes blocks of many sizes free at once, as far as there is room."""
+
+    pool: Index
+    demands: list[Demand]
+
+
 class GrantSegment(Request[SegmentGrant]):
     segment: Index
     mapping: bool  # the client will keep it mapped until told otherwise
@@ -266,6 +279,7 @@ class Bind(Request[Named]):
     block: Index
     generation: Count
     settings: ChannelSettings = ChannelSettings()
+    fences: list[Fence] = []  # a stored value is complete once they have passed
 
 
 class LookUp(Request[Named | None]):

@@ -31,7 +31,7 @@ class Carving(RuleBasedStateMachine):
     @initialize(capacity=st.sampled_from([64 * KiB, MiB + 512, 20 * MiB, 100 * MiB - 4 * KiB]))
     def register(self, capacity):
         self.arena = Arena(self.keeper, self.shelves, POOL, capacity)
-        self.allocator = native.Pool(self.session, POOL, capacity)
+        self.allocator = native.Pool(self.session, POOL, capacity, "host")
 
     def make_room(self, size):
         """In the daemon's order: carve, grow, take idle blocks back, and last exchange empty segments."""

@@ -59,6 +59,10 @@ def wild(rng, kind):
     match kind:
         case types.StructType():
             return kind.cls(*(wild(rng, field.type) for field in kind.fields))
+        case types.ListType() if isinstance(kind.item_type, types.StructType):
+            return [p.Demand(rng.choice(SIZES), rng.choice([0, 1, 3, (1 << 32) - 1])) for _ in range(rng.randrange(3))]
+        case types.ListType():
+            return [wild(rng, kind.item_type) for _ in range(rng.randrange(3))]
         case types.UnionType():
             return wild(rng, rng.choice(kind.types))
         case types.LiteralType():
@@ -86,7 +90,7 @@ def wild_requests(seed, count, without=()):
 
 def test_every_mangled_request_gets_an_answer(target):
     raw, rng, answers = Raw(target), random.Random(1), set()
-    for number, request in enumerate(wild_requests(1, 2000, without=[p.MakeRoom, p.GrantPages])):
+    for number, request in enumerate(wild_requests(1, 2000, without=[p.MakeRoom, p.Stock, p.GrantPages])):
         data = raw.encode(request)
         raw.dealer.send(rng.choice([mutated(rng, data)] * 4 + [PREFIX + rng.randbytes(20), rng.randbytes(20)]))
         answers.add(answer(raw.dealer))

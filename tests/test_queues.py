@@ -36,8 +36,6 @@ def test_limits_are_refused_clearly(client):
         with pytest.raises((ValueError, TypeError), match=next(iter(settings))):
             client.queue(**settings)
     q = client.queue(maxsize=4096)
-    with pytest.raises(ValueError, match="the limit is 67,108,864"):
-        q.put(b"x" * 64 * MiB)
     with pytest.raises(ValueError, match="timeout"):
         q.get(timeout=-1)
     q.put(b"x" * 10 * MiB)

@@ -5,12 +5,14 @@ from ipcmem.client.channels.queue import Queue
 from ipcmem.client.channels.topic import Subscription, Topic
 from ipcmem.client.client import Client, connect
 from ipcmem.client.fences.fences import capturing, synchronize
+from ipcmem.client.memory import copying as _copying
 from ipcmem.client.memory import pool as _pool
 from ipcmem.client.memory.buffer import Buffer, buffer_of
 from ipcmem.client.memory.handle import AllocationHandle
 from ipcmem.client.memory.pool import Pool
 from ipcmem.client.objects import arrays as _arrays
-from ipcmem.client.objects.sharing import Shared
+from ipcmem.client.objects import placing as _placing
+from ipcmem.client.objects.shared import Shared
 from ipcmem.client.objects.store import Store
 from ipcmem.client.session import fork as _fork  # noqa: F401  (registers the fork hooks)
 from ipcmem.client.session import session as _session
@@ -33,8 +35,7 @@ __all__ = [
     "synchronize",
 ]
 
-_native.install(Buffer, _session.find, _pool.pool_by_id)
-_native.install_arrays(_arrays)
+_native.install(Buffer, _session.find, _pool, _copying, _arrays, _placing)
 
 # Pickle imports a function's module by name, on both sides of every hop, and a short name is quicker.
 _load = _native.load_ticket

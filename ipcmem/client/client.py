@@ -11,7 +11,7 @@ from ipcmem.client.channels.queue import Queue, open_queue
 from ipcmem.client.channels.topic import Topic, open_topic
 from ipcmem.client.link import NoDaemon
 from ipcmem.client.memory.pool import Pool, chosen_pool, find_pool, pool_for
-from ipcmem.client.objects.sharing import Shared
+from ipcmem.client.objects.shared import Shared
 from ipcmem.client.objects.store import Store
 from ipcmem.client.session.session import Session, open_session
 from ipcmem.errors import DaemonUnavailable

@@ -9,11 +9,12 @@ reference back. The GIL guards the private state, so nothing here takes a lock.
 
 cimport cython
 cimport numpy as cnp
-from cpython.buffer cimport PyObject_GetBuffer
+from cpython.buffer cimport PyBUF_READ, PyObject_GetBuffer
 from cpython.bytearray cimport PyByteArray_FromStringAndSize
 from cpython.bytes cimport PyBytes_AS_STRING, PyBytes_FromStringAndSize
-from cpython.exc cimport PyErr_CheckSignals
+from cpython.exc cimport PyErr_CheckSignals, PyErr_Clear
 from cpython.long cimport PyLong_AsLongLongAndOverflow
+from cpython.memoryview cimport PyMemoryView_FromMemory, PyMemoryView_GET_BUFFER
 from cpython.ref cimport Py_INCREF, Py_XDECREF, PyObject
 from libc.stdint cimport uintptr_t
 from libc.stdlib cimport free, malloc, realloc
@@ -22,34 +23,40 @@ from posix.mman cimport munmap
 from posix.time cimport nanosleep, timespec
 from posix.unistd cimport write
 
+from ipcmem.interop.capsule cimport DLPACK_CPU, DLPACK_CUDA, Exchange, Tensor, exchange_of, manage
 from ipcmem.ledger.layout cimport *
 from ipcmem.ledger.mapping cimport map_sparse
 from ipcmem.ledger.queue_steps cimport *
 from ipcmem.ledger.steps cimport *
 
 import copy
+import copyreg
 import errno
 import operator
 import sys
+from collections import deque
+from multiprocessing.reduction import ForkingPickler
+from pickle import PickleBuffer, Pickler, Unpickler, UnpicklingError, dumps, loads
 from queue import Empty, Full
 
 from ipcmem.errors import CudaUnavailable, DaemonUnavailable, IncompleteBuffer, ShutDown, StaleBuffer
-from ipcmem.interop.dtypes import resolve as resolve_dtype
+from ipcmem.interop import capsule, dtypes, libraries
+from ipcmem.interop import torch as interop_torch
+from ipcmem.interop.strided import packed_strides
 
 cnp.import_array()
 
-# What the native halves need of the Python ones; see `install`.
+# The Python halves, which import this module and so cannot be imported by it.
 cdef type buffer_type = None
-cdef object find_session = None
-cdef object find_pool = None
+cdef object find_session = None, pools = None, copying = None, arrays = None, placing = None
 
 # The daemons that this process has reached, by identity.
 sessions = {}
 
 
-def install(type buffer_class, session_finder, pool_finder):
-    global buffer_type, find_session, find_pool
-    buffer_type, find_session, find_pool = buffer_class, session_finder, pool_finder
+def install(*python_halves):
+    global buffer_type, find_session, pools, copying, arrays, placing
+    buffer_type, find_session, pools, copying, arrays, placing = python_halves
 
 
 include "deadlines.pxi"
@@ -61,9 +68,14 @@ include "session/fork.pxi"
 include "memory/addresses.pxi"
 include "memory/reference.pxi"
 include "memory/buffer.pxi"
+include "memory/tensors.pxi"
 include "memory/ticket.pxi"
 include "memory/pool.pxi"
+include "memory/copying.pxi"
+include "objects/part.pxi"
+include "objects/pieces.pxi"
 include "objects/parcel.pxi"
+include "objects/contents.pxi"
 include "objects/message.pxi"
 include "objects/store.pxi"
 include "channels/waiting.pxi"

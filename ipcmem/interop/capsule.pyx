@@ -2,7 +2,6 @@
 
 from cpython.pycapsule cimport PyCapsule_GetPointer, PyCapsule_IsValid
 from cpython.ref cimport Py_INCREF, PyObject
-from libc.stdint cimport int32_t, int64_t, uint8_t, uint16_t, uint32_t, uint64_t, uintptr_t
 from libc.stdlib cimport calloc, free
 
 cdef extern from *:
@@ -28,32 +27,6 @@ cdef enum:
     READ_ONLY = 1
     IS_COPIED = 2
 
-cdef struct Tensor:
-    void* data
-    int32_t device_type
-    int32_t device_id
-    int32_t ndim
-    uint8_t code
-    uint8_t bits
-    uint16_t lanes
-    int64_t* shape
-    int64_t* strides
-    uint64_t byte_offset
-
-cdef struct Legacy:
-    Tensor tensor
-    void* owner
-    void (*deleter)(Legacy*) noexcept nogil
-
-cdef struct Versioned:
-    uint32_t major
-    uint32_t minor
-    void* owner
-    void (*deleter)(Versioned*) noexcept nogil
-    uint64_t flags
-    Tensor tensor
-
-
 cdef void delete_legacy(Legacy* managed) noexcept nogil:
     release_owner(managed.owner)
     free(managed)
@@ -72,17 +45,25 @@ cdef void delete_unused(PyObject* capsule) noexcept:
         delete_versioned(<Versioned*>capsule_pointer(capsule, "dltensor_versioned"))
 
 
-def pack(buffer, uintptr_t address, tuple device, uint8_t code, bint versioned=False, bint copied=False):
-    """A capsule that keeps `buffer` alive and has its layout."""
-    cdef bint contiguous = buffer._contiguous
-    cdef tuple shape = buffer.shape, strides = None if contiguous else buffer.strides
-    cdef int64_t itemsize = buffer.dtype.itemsize, packed = 1
-    cdef int i, ndim = len(shape)
-    cdef uint64_t flags = (READ_ONLY if buffer.readonly else 0) | (IS_COPIED if copied else 0)
-    cdef Tensor tensor = Tensor(<void*>address, device[0], device[1], ndim, code, itemsize * 8, 1, NULL, NULL, 0)
-    if not contiguous and any([extent > 1 and stride % itemsize for extent, stride in zip(shape, strides)]):
-        raise BufferError(f"DLPack cannot describe strides {strides}, which split {itemsize}-byte elements")
+# NULL unless the class offers a table of a version that we know.
+cdef Exchange* exchange_of(cls) except? NULL:
+    capsule = getattr(cls, "__dlpack_c_exchange_api__", None)
+    if not PyCapsule_IsValid(capsule, "dlpack_exchange_api"):
+        return NULL
+    cdef Exchange* exchange = <Exchange*>PyCapsule_GetPointer(capsule, "dlpack_exchange_api")
+    return exchange if exchange.major == 1 and exchange.adopt and exchange.describe else NULL
 
+
+# A tensor that keeps `owner` alive until its deleter is called. `strides` are in bytes, or None for C order.
+cdef Versioned* manage(
+    owner, uintptr_t address, int device_type, int device, uint8_t code, int64_t itemsize, tuple shape, tuple strides
+) except NULL:
+    cdef int64_t packed = 1
+    cdef int i, ndim = len(shape)
+    cdef Tensor tensor = Tensor(<void*>address, device_type, device, ndim, code, itemsize * 8, 1, NULL, NULL, 0)
+    for i in range(0 if strides is None else ndim):
+        if shape[i] > 1 and <int64_t>strides[i] % itemsize:
+            raise BufferError(f"DLPack cannot describe strides {strides}, which split {itemsize}-byte elements")
     cdef Versioned* managed = <Versioned*>calloc(1, sizeof(Versioned) + 2 * ndim * sizeof(int64_t))
     if not managed:
         raise MemoryError
@@ -90,11 +71,23 @@ def pack(buffer, uintptr_t address, tuple device, uint8_t code, bint versioned=F
     tensor.strides = tensor.shape + ndim
     for i in reversed(range(ndim)):
         tensor.shape[i] = shape[i]
-        tensor.strides[i] = packed if contiguous or tensor.shape[i] == 1 else <int64_t>strides[i] // itemsize
+        tensor.strides[i] = packed if strides is None or tensor.shape[i] == 1 else <int64_t>strides[i] // itemsize
         packed *= max(tensor.shape[i], 1)
-    Py_INCREF(buffer)
+    Py_INCREF(owner)
+    managed[0] = Versioned(1, 1, <void*>owner, delete_versioned, 0, tensor)
+    return managed
+
+
+def pack(buffer, uintptr_t address, tuple device, uint8_t code, bint versioned=False, bint copied=False):
+    """A capsule that keeps `buffer` alive and has its layout."""
+    cdef uint64_t flags = (READ_ONLY if buffer.readonly else 0) | (IS_COPIED if copied else 0)
+    strides = None if buffer._contiguous else buffer.strides
+    cdef Versioned* managed = manage(
+        buffer, address, device[0], device[1], code, buffer.dtype.itemsize, buffer.shape, strides
+    )
+    cdef Tensor tensor = managed.tensor
     if versioned:
-        managed[0] = Versioned(1, 1, <void*>buffer, delete_versioned, flags, tensor)
+        managed.flags = flags
         return new_capsule(managed, "dltensor_versioned", delete_unused)
     (<Legacy*>managed)[0] = Legacy(tensor, <void*>buffer, delete_legacy)
     return new_capsule(managed, "dltensor", delete_unused)

@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 
-from ipcmem import driver
 from ipcmem.interop import cuda_interface, cupy, dlpack, numpy, torch
 from ipcmem.interop.libraries import is_instance
 from ipcmem.interop.strided import Strided
@@ -29,21 +28,6 @@ def describe(array: Any, stream_on: Callable[[int], int]) -> Strided:
     if isinstance(array, str) or (found.dtype.hasobject and not found.ndim):
         raise TypeError(f"cannot copy from a {type(array).__name__}: it is neither an array nor a buffer")
     return numpy.describe(found)
-
-
-def compacted(array: Strided) -> Strided:
-    """The same elements in C order, if the array's own library can gather them on the GPU."""
-    if array.device is None or array.contiguous:
-        return array
-    if array.stream is not None:  # the library gathers on this thread's stream, which may be another
-        with driver.context(array.device):
-            driver.call("cuStreamSynchronize", array.stream)
-    if is_instance(array.owner, "torch", "Tensor"):
-        return torch.describe(array.owner.detach().contiguous())
-    if is_instance(array.owner, "cupy", "ndarray"):
-        with array.owner.device:
-            return cupy.describe(array.owner.copy(order="C"))
-    return array
 
 
 def stream_handle(stream: Any) -> int:

@@ -54,15 +54,13 @@ class Strided:
                 high += (extent - 1) * stride
         return low, high
 
-    def numpy(self) -> npt.NDArray[Any]:
-        """A host array's elements."""
-        if not self.nbytes:
-            return np.empty(self.shape, self.dtype)
+    def elements(self) -> npt.NDArray[Any]:
+        """As a numpy array of plain bytes, which only a host array's may be read through."""
         interface = {
             "version": 3,
-            "data": (self.address, True),
+            "data": (self.address, False),
             "shape": self.shape,
             "strides": self.strides,
-            "typestr": f"|V{self.dtype.itemsize}",
+            "typestr": f"|u{size}" if (size := self.dtype.itemsize) in (1, 2, 4, 8) else f"|V{size}",
         }
-        return np.asarray(SimpleNamespace(__array_interface__=interface, owner=self.owner)).view(self.dtype)
+        return np.asarray(SimpleNamespace(__array_interface__=interface, owner=self.owner))

@@ -4,8 +4,7 @@ import functools
 import sys
 from typing import Any
 
-from ipcmem.interop import capsule, dtypes, libraries
-from ipcmem.interop.dlpack import CPU, CUDA
+from ipcmem.interop import dtypes, libraries
 from ipcmem.interop.dtypes import DType
 from ipcmem.interop.strided import Strided
 
@@ -30,24 +29,15 @@ def describe(tensor: Any) -> Strided:
 
 
 @functools.cache
-def _recipe(dtype: DType) -> tuple[Any, int, Any]:
-    """torch's importer, the DLPack code to give it, and the dtype to view the result as, if any."""
+def recipe(dtype: DType) -> tuple[int, Any]:
+    """The DLPack code to give torch for a dtype, and the dtype to view the result as, if any."""
     torch = libraries.load("torch")
     wanted = getattr(torch, dtype.name, None)
     if not isinstance(wanted, torch.dtype) or not dtype.isnative:
         raise TypeError(f"torch has no dtype {dtype}: use view() to see the bytes as another")
     if dtypes.is_extra(dtype) and dtype.name != "bfloat16":  # not every torch knows their DLPack codes
-        return torch.from_dlpack, 1, wanted
-    return torch.from_dlpack, dtypes.to_dlpack(dtype), None
-
-
-def view(buffer: Any, address: int, gpu: int) -> Any:
-    """A tensor that has the buffer's layout and keeps it alive. `gpu` is -1 for the host."""
-    importer, code, dtype = _recipe(buffer.dtype)
-    if not buffer._contiguous and any(n > 1 and s < 0 for n, s in zip(buffer.shape, buffer.strides, strict=True)):
-        raise ValueError(f"torch cannot view negative strides {buffer.strides}: copy the buffer first")
-    tensor = importer(capsule.pack(buffer, address, (CPU, 0) if gpu < 0 else (CUDA, gpu), code))
-    return tensor if dtype is None else tensor.view(dtype)
+        return 1, wanted
+    return dtypes.to_dlpack(dtype), None
 
 
 def from_numpy(array: Any) -> Any:
@@ -57,7 +47,30 @@ def from_numpy(array: Any) -> Any:
     return torch.from_numpy(array.view(f"i{array.itemsize}")).view(getattr(torch, array.dtype.name))
 
 
+def bytes_of(storage: Any) -> Any:
+    """An untyped storage as a tensor."""
+    torch = sys.modules["torch"]
+    return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
+
+
+def reduce_storage(storage: Any) -> Any:
+    """A storage travels as a tensor over all of it, and so stays the storage of the tensors beside it."""
+    if isinstance(storage, sys.modules["torch"].TypedStorage):
+        return _restore_typed_storage, (storage._untyped_storage, storage.dtype)
+    return (_restore_storage, (bytes_of(storage),)) if storage.device.type in ("cpu", "cuda") else NotImplemented
+
+
+def _restore_storage(tensor: Any) -> Any:
+    storage, start = tensor.untyped_storage(), tensor.storage_offset()
+    return storage if storage.nbytes() == len(tensor) else storage[start : start + len(tensor)]
+
+
+def _restore_typed_storage(storage: Any, dtype: Any) -> Any:
+    return sys.modules["torch"].TypedStorage(wrap_storage=storage, dtype=dtype, _internal=True)
+
+
 def reduce_special(array: Any) -> Any:
+    """For a tensor that is more than its elements."""
     if not is_plain_tensor(array):
         rebuild, arguments, *rest = array.__reduce_ex__(5)
         return (_restore_sparse, (rebuild, arguments), *rest) if "sparse" in str(array.layout) else NotImplemented

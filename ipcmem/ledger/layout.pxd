@@ -147,13 +147,10 @@ cdef struct Entry:
     uint64_t index  # a listed block, or the place in that list of the block that a fence belongs to
     uint64_t value  # its generation, or the fence
 
-# Then the listed blocks, the fences, the table of parts, and the object's pickle.
+# Then the listed blocks, the fences, and a payload that only clients read.
 cdef struct Message:
     uint64_t listed
-    uint32_t fence_count
-    uint32_t table_size
-    uint64_t body_size
-    uint64_t padding
+    uint64_t fence_count
 
 # Then `size` cells, and as many words {sequence: 29, deliveries: 35} beside them.
 # A topic is the same header, and its cells name its subscribers' queues: {generation, block}.

@@ -44,27 +44,33 @@ class Arena:
     def _block_size(self, number: int) -> int:
         return min(class_size(number), self.capacity)
 
-    def next_segment(self, size: int) -> tuple[int, int]:
-        """The best and the least size of a new segment for a buffer; zeroes if the capacity has no room."""
+    def next_segment(self, size: int, total: int = 0) -> tuple[int, int]:
+        """The best and the least size of a new segment for a buffer; zeroes if the capacity has no room.
+
+        `total` is that of all the buffers that are known to be coming.
+        """
         block = self._block_size(size_class(size))
         room = self.capacity - self.reserved
         if block > room:
             return 0, 0
         # Doubling by size class, so that one small buffer beside a huge one does not reserve much.
         popular = self._classes[size_class(size)].blocks * block
-        step = min(max(popular, self.reserved // 32, _SMALLEST_SEGMENT), _LARGEST_STEP, room)
+        step = min(max(popular, total + block - 1, self.reserved // 32, _SMALLEST_SEGMENT), _LARGEST_STEP, room)
         return max(step // block, 1) * block, block
 
     def add_segment(self, segment: int, size: int) -> None:
         self.segments[segment] = FreeSpace(size)
         self.reserved += size
 
-    def carve(self, size: int, now: float) -> bool:
-        """Makes free blocks for buffers of that size, more at a time as the size proves popular."""
+    def carve(self, size: int, now: float, wanted: int = 0) -> int:
+        """Makes free blocks for buffers of that size, and returns how many.
+
+        Unless so many are `wanted`, it makes more at a time as the size proves popular.
+        """
         number = size_class(size)
         block, group = self._block_size(number), self._classes[number]
         batch = min(max(2 * MiB // block, group.blocks // 4), self.capacity // 16 // block)
-        batch = max(1, min(batch, max(_SHELF, group.blocks), _LARGEST_BATCH))
+        batch = max(1, min(wanted or min(batch, max(_SHELF, group.blocks)), _LARGEST_BATCH))
         for segment, space in self.segments.items():
             offsets = space.take(block, batch)
             made: list[int] = []
@@ -78,8 +84,8 @@ class Arena:
             if made:
                 self.promised(now)
                 self._promised[min(made)] = self._keeper.generation(min(made)), now + _PROMISE_SECONDS
-                return True
-        return False
+                return len(made)
+        return 0
 
     def _place(self, number: int, segment: int, offset: int) -> int:
         group = self._classes[number]

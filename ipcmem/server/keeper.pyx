@@ -302,6 +302,11 @@ cdef class Keeper:
 
     # Fences
 
+    def have_passed(self, list fences):
+        """True if they all have, False if one has failed, and None while that is open."""
+        outcomes = {outcome_of(self.t, fence) for fence in fences}
+        return False if FAILED in outcomes else None if PENDING in outcomes else True
+
     def close_counter(self, uint32_t index):
         """Fails the fences that a dead client left pending. Returns whether another may use the counter.
 

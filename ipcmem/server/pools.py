@@ -16,7 +16,7 @@ from ipcmem import driver
 from ipcmem.backing import BACKINGS, memfd
 from ipcmem.backing.base import Backing, Memory, Region
 from ipcmem.errors import PoolExhausted, PoolInUse, StaleBuffer
-from ipcmem.protocol import MESSAGE_POOL, Kind, PoolInfo, PoolSettings, PoolStats, Room
+from ipcmem.protocol import MESSAGE_POOL, Demand, Kind, PoolInfo, PoolSettings, PoolStats, Room
 from ipcmem.server import keeper as ledger
 from ipcmem.server.arena import Arena
 from ipcmem.server.names import Names
@@ -67,6 +67,7 @@ class Pools:
         return self._pools[self.registry.get(pool_id).id]
 
     def sweep(self) -> int:
+        self._names.settle()
         return self._keeper.sweep(self._roster.pages())
 
     # Registration
@@ -157,7 +158,7 @@ class Pools:
                 return Room(True)
             shrinking = [pool]
             try:
-                if await self._grow(pool, size):
+                if await self._grow(pool, size) and pool.arena.carve(size, time.monotonic()):
                     return Room(True)
                 cause = ""
             except PoolExhausted as error:
@@ -182,6 +183,30 @@ class Pools:
         )
         return Room(False, soon, why_not)
 
+    async def stock(self, pool_id: int, demands: list[Demand]) -> None:
+        """Stops at the first shortage. The client then asks for room, block by block, and hears why there is none."""
+        pool = self[pool_id]
+        left = sum(demand.size * demand.blocks for demand in demands)
+        if left > pool.info.capacity or any(not 0 < demand.size <= pool.info.largest_buffer for demand in demands):
+            return
+        for demand in sorted(demands, key=lambda demand: -demand.size):
+            wanted = demand.blocks
+            while wanted > 0:
+                made = pool.arena.carve(demand.size, time.monotonic(), wanted)
+                left -= min(made, wanted) * demand.size
+                wanted -= made
+                if not made and not await self._grow_for(pool_id, demand.size, left):
+                    return
+                await asyncio.sleep(0)  # other clients' turn
+                self.registry.get(pool_id)
+
+    async def _grow_for(self, pool_id: int, size: int, total: int) -> bool:
+        async with self[pool_id].changing:
+            try:
+                return not self.sweep() and await self._grow(self[pool_id], size, total)
+            except PoolExhausted:
+                return False
+
     async def reserve(self, pool_id: int) -> None:
         pool = self[pool_id]
         pool.keeps_memory = True
@@ -193,8 +218,8 @@ class Pools:
                 f'cannot reserve {format_size(pool.info.capacity)} for "{pool.info.name}": {error}'
             ) from None
 
-    async def _grow(self, pool: Pool, size: int) -> bool:
-        best, least = pool.arena.next_segment(size)
+    async def _grow(self, pool: Pool, size: int, total: int = 0) -> bool:
+        best, least = pool.arena.next_segment(size, total)
         if not best:
             return False
         try:
@@ -203,7 +228,7 @@ class Pools:
             if best == least:
                 raise
             await self._add_segment(pool, least)
-        return pool.arena.carve(size, time.monotonic())
+        return True
 
     async def _add_segment(self, pool: Pool, size: int) -> None:
         memory = await asyncio.to_thread(pool.backing.create, size)
@@ -223,8 +248,12 @@ class Pools:
     # Shrinking
 
     def _is_draining(self, pool_id: int) -> bool:
-        """Whether it has dropped buffers that wait for their holder's GPU work."""
-        return pool_id in self._keeper.tally(self._roster.pages(), ledger.KIND_DRAINING)
+        """Whether it has dropped buffers, or replaced values, that wait only for some GPU work."""
+        if pool_id in self._keeper.tally(self._roster.pages(), ledger.KIND_DRAINING):
+            return True
+        replaced = [named.block for kept in self._names.unsettled.values() for named, _ in kept[:-1]]
+        listed = self._keeper.listed() if replaced else {}
+        return any(pool == pool_id for block in replaced for pool, _ in listed.get(block, ()))
 
     async def _await_fences(self, pool_id: int) -> None:
         until = time.monotonic() + _FENCE_SECONDS
@@ -293,7 +322,7 @@ class Pools:
         self.sweep()
         tickets = self._keeper.tally(self._roster.pages(), ledger.KIND_TICKET)
         listed = self._keeper.listed()
-        stored = {named.block for named in self._names["store"].values()}
+        stored = self._names.stored_blocks()
         queued = Counter(pool for block, blocks in listed.items() if block not in stored for pool, _ in blocks)
         stats = {}
         for pool_id, pool in self._pools.items():

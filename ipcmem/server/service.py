@@ -29,6 +29,7 @@ AnyRequest: TypeAlias = (
     | p.GetStats
     | p.Trim
     | p.MakeRoom
+    | p.Stock
     | p.GrantSegment
     | p.GrantPages
     | p.GrantCounter
@@ -47,6 +48,8 @@ _TICK_SECONDS = 0.5
 _IDLE_SHARE = 0.004  # of one CPU, for sweeps that nobody asked for
 _REST_FACTOR = 4  # after a sweep for a death or a lost name, the next waits this many times as long as it took
 _LEAST_REST_SECONDS = 0.02
+_FIRST_SETTLE_SECONDS = 0.001
+_LONGEST_SETTLE_SECONDS = 0.02
 
 
 class Service:
@@ -62,6 +65,7 @@ class Service:
         self._unswept: list[Member] = []  # dead since the last `_sweep`
         self._swept_before = 0  # `keeper.swept_bytes` when the first of them died
         self._next_sweep: asyncio.TimerHandle | None = None
+        self._next_settling: asyncio.TimerHandle | None = None
         self._rested = 0.0
         self._started = self._last_used = time.monotonic()
 
@@ -69,6 +73,8 @@ class Service:
         match request:
             case p.MakeRoom(pool, size, explain):
                 return await self.pools.make_room(pool, size, explain)
+            case p.Stock(pool, demands):
+                return await self.pools.stock(pool, demands)
             case p.GrantSegment(number, mapping):
                 segment = self.pools.segment(number)
                 if mapping:
@@ -96,8 +102,11 @@ class Service:
                 named = self.names.bind(request)
                 if replaces:
                     self._sweep_soon()  # for any queue that the old value was the last to name
+                if request.fences and self._next_settling is None:
+                    self._settle()
                 return named
             case p.LookUp(space, name):
+                self.names.settle()
                 return self.names[space].get(name)
             case p.Unbind(space, name):
                 found = self.names.unbind(space, name)
@@ -105,6 +114,7 @@ class Service:
                     self._sweep_soon()
                 return found
             case p.ListNames(space):
+                self.names.settle()
                 return list(self.names[space])
             case p.DeleteChannel():
                 return self._delete_channel(request)
@@ -165,6 +175,14 @@ class Service:
                 self._swept_before = self.keeper.swept_bytes
             self._unswept.append(member)
             self._sweep_soon()
+
+    def _settle(self, pause: float = _FIRST_SETTLE_SECONDS) -> None:
+        """A GPU cannot call us, so we look at the fences of stored values until none is pending."""
+        self.names.settle()
+        self._next_settling = None
+        if self.names.unsettled:
+            later = min(2 * pause, _LONGEST_SETTLE_SECONDS)
+            self._next_settling = asyncio.get_running_loop().call_later(pause, self._settle, later)
 
     def _sweep_soon(self) -> None:
         """A sweep reads the whole ledger, so one for each of many deaths or deletions would take quadratic time.

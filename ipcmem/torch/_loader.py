@@ -10,7 +10,7 @@ from torch.utils.data._utils.collate import collate, default_collate_fn_map
 from ipcmem import driver
 from ipcmem.client import Client, Pool, connect
 from ipcmem.client.memory.pool import chosen_pool
-from ipcmem.client.objects.sharing import Shared
+from ipcmem.client.objects.shared import Shared
 from ipcmem.errors import CudaUnavailable
 from ipcmem.interop.torch import is_plain_tensor
 
@@ -35,11 +35,10 @@ class _Collate:
             batch = collate(samples, collate_fn_map={**default_collate_fn_map, torch.Tensor: self._stack})
         else:
             batch = self.inner(samples)
-        shared = Shared(self._pool._session, batch, self._pool, _ROOM_SECONDS)
+        shared = Shared(self._pool._session, batch, self._pool, _ROOM_SECONDS, from_worker=True)
         if torch.utils.data.get_worker_info() is None:
             return shared.load()
         # A loop that is left early never loads its last batches, so their tickets end with the worker.
-        shared._transient = True
         return shared
 
 

@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
 from ipcmem.client import native
-from ipcmem.client.objects import sharing
+from ipcmem.client.memory.pool import message_pool
 from ipcmem.errors import NeverFits, PoolExhausted
 
 T = TypeVar("T")
@@ -64,18 +64,13 @@ async def get(channel: native.Reader, timeout: float | None) -> Any:
 
 async def put(channel: Any, obj: object, timeout: float | None) -> None:
     until, session = native.deadline(timeout), channel._reference.session
-    messages, parcel = sharing.message_pool(session), native.Parcel(session, obj)
+    messages, parcel = message_pool(session), native.Parcel(session, obj)
     await asyncio.sleep(0)
 
-    def write() -> native.Reference:
-        channel._copy_private(parcel, 0.1)
-        return native.write_message(messages, parcel, 0.1)
-
-    quick = not parcel.private or (channel._inlines and parcel.place_inline())
-    message = native.write_message(messages, parcel, 0, False) if quick else None
+    message = None if channel._plan(parcel) else native.write_message(messages, parcel, 0, False)
     while message is None:  # in slices, so that a cancelled call leaves no thread waiting for memory
         try:
-            message = await _in_thread(write)
+            message = await _in_thread(channel._write, parcel, time.monotonic() + 0.1)
         except PoolExhausted as error:
             if time.monotonic() >= until or isinstance(error, NeverFits):
                 raise

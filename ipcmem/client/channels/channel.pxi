@@ -16,7 +16,7 @@ def format_channel(Pool pool, uint64_t size, uint64_t max_deliveries, bint topic
 
 @cython.no_gc_clear
 cdef class Channel:
-    """The subclass supplies `_label`, `_copy_private` and `_note_drop`."""
+    """The subclass supplies `_label`, `_pool` and `_note_drop`."""
 
     cdef readonly Reference _reference
     cdef Session session
@@ -25,13 +25,14 @@ cdef class Channel:
     cdef Pool messages
     cdef Channel topic  # of a subscriber's queue
     cdef readonly bint _readonly
-    cdef readonly bint _inlines  # small host arrays may ride in its messages
+    cdef Pool chosen  # for copies, once `_pool` has said which
+    cdef bint knows_pool
     cdef Patience patience[2]
     cdef object __weakref__
 
-    def _open(self, Reference reference, Pool messages, bint inline_arrays, Channel topic=None, bint readonly=False):
+    def _open(self, Reference reference, Pool messages, Channel topic=None, bint readonly=False):
         self.attach(reference, TOPIC if isinstance(self, Topic) else QUEUE)
-        self.messages, self._inlines, self.topic, self._readonly = messages, inline_arrays, topic, readonly
+        self.messages, self.topic, self._readonly = messages, topic, readonly
 
     cdef int attach(self, Reference reference, uint64_t kind) except -1:
         cdef QueueHeader* queue = <QueueHeader*>bytes_of(reference)
@@ -78,8 +79,18 @@ cdef class Channel:
 
     cdef Reference wrap(self, obj, double until):
         cdef Parcel parcel = Parcel.__new__(Parcel, self.session, obj)
-        if parcel.private is not None and not (self._inlines and parcel.place_inline()):
-            self._copy_private(parcel, time_left(until))
+        return self._write(parcel, until)
+
+    cpdef bint _plan(self, Parcel parcel) except -1:
+        if not parcel.has_private():
+            return False
+        if not self.knows_pool:
+            self.chosen, self.knows_pool = self._pool(), True
+        return parcel.plan(self.chosen)
+
+    cpdef Reference _write(self, Parcel parcel, double until):
+        if self._plan(parcel):
+            parcel.place(until)
         return write_message(self.messages, parcel, time_left(until))
 
     def _shut_down(self):

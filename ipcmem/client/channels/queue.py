@@ -5,8 +5,7 @@ from ipcmem.client import native
 from ipcmem.client.channels import asynchronous
 from ipcmem.client.channels.reader import Reader
 from ipcmem.client.channels.writer import Writer
-from ipcmem.client.memory.pool import Pool
-from ipcmem.client.objects import sharing
+from ipcmem.client.memory.pool import Pool, message_pool
 from ipcmem.client.session.session import Session
 from ipcmem.settings import check_count
 
@@ -52,7 +51,7 @@ def open_queue(
 
     def create() -> tuple[native.Reference, protocol.ChannelSettings]:
         size, deliveries = asked.maxsize or DEFAULT_SIZE, asked.max_deliveries or DEFAULT_DELIVERIES
-        reference = native.format_channel(sharing.message_pool(session), size, deliveries, False)
+        reference = native.format_channel(message_pool(session), size, deliveries, False)
         return reference, protocol.ChannelSettings(size, deliveries, asked.pool)
 
     return Queue._attach(session, name, asked, create)

@@ -129,7 +129,7 @@ cdef class Delivery:
         """Takes a reference to each of the item's blocks."""
         try:
             if self.contents is None:
-                self.contents = Contents.__new__(Contents, self.message)
+                self.contents = read_message(self.message)
             return self.contents
         except BaseException as error:
             self.abandon(error)

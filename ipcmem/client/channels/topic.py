@@ -7,8 +7,7 @@ from ipcmem.client import native
 from ipcmem.client.channels.queue import DEFAULT_DELIVERIES, DEFAULT_SIZE, MAX_SIZE
 from ipcmem.client.channels.reader import Reader
 from ipcmem.client.channels.writer import Writer
-from ipcmem.client.memory.pool import Pool
-from ipcmem.client.objects import sharing
+from ipcmem.client.memory.pool import Pool, message_pool
 from ipcmem.client.session.session import Session
 from ipcmem.errors import IpcMemError
 from ipcmem.settings import check_count
@@ -57,9 +56,9 @@ class Subscription(Reader):
     _incarnation: int | None = None
 
     def __init__(self, topic: Topic, maxsize: int, overflow: str, writable: bool) -> None:
-        messages, self._topic_label = sharing.message_pool(topic._session), topic._label()
+        messages, self._topic_label = message_pool(topic._session), topic._label()
         reference = native.format_channel(messages, maxsize, DEFAULT_DELIVERIES, False, overflow)
-        self._open(reference, messages, False, topic, not writable)
+        self._open(reference, messages, topic, not writable)
         self._incarnation = native.current_incarnation()
         if not topic._enlist(reference):
             raise IpcMemError(f"{topic._label()} has reached its limit of {native.MAX_SUBSCRIBERS} subscribers")
@@ -94,6 +93,6 @@ def open_topic(session: Session, name: str | None, pool: Pool | None) -> Topic:
     settings = protocol.ChannelSettings(pool=None if pool is None else pool._info.id)
 
     def create() -> tuple[native.Reference, protocol.ChannelSettings]:
-        return native.format_channel(sharing.message_pool(session), native.MAX_SUBSCRIBERS, 0, True), settings
+        return native.format_channel(message_pool(session), native.MAX_SUBSCRIBERS, 0, True), settings
 
     return Topic._attach(session, name, settings, create)

@@ -5,10 +5,9 @@ from typing import Any, Self
 
 from ipcmem import protocol
 from ipcmem.client import native
-from ipcmem.client.memory.pool import Pool, pool_by_id
-from ipcmem.client.objects import sharing
+from ipcmem.client.memory.pool import Pool, message_pool, pool_by_id
 from ipcmem.client.session.session import Session
-from ipcmem.errors import PoolNotFound, SettingsConflict
+from ipcmem.errors import SettingsConflict
 from ipcmem.settings import check_same
 
 
@@ -21,11 +20,7 @@ class Writer(native.Channel):
         self._name, self._settings = name, settings
         self._session: Session = reference.session
         reference.wait(0)
-        try:
-            inlines = (pool := self._pool()) is None or pool.kind == "host"
-        except PoolNotFound:  # it can still be read and deleted, and a put that needs the pool says so
-            inlines = False
-        self._open(reference, sharing.message_pool(self._session), inlines)
+        self._open(reference, message_pool(self._session))
 
     @classmethod
     def _attach(
@@ -59,9 +54,6 @@ class Writer(native.Channel):
 
     def _pool(self) -> Pool | None:
         return None if self._settings.pool is None else pool_by_id(self._session, self._settings.pool)
-
-    def _copy_private(self, parcel: native.Parcel, timeout: float | None) -> None:
-        sharing.copy_private(self._session, parcel, self._pool(), timeout)
 
     def _unbind(self) -> None:
         self._session.link.call(protocol.DeleteChannel(self._space, self._name, *self._reference.name))

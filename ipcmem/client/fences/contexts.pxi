@@ -1,4 +1,4 @@
-# The few driver calls that a fence makes, and which CUDA contexts this process has.
+# The few driver calls that a fence or a copy makes, and which CUDA contexts this process has.
 # They are found at run time in a libcuda that someone else has loaded: nothing here starts CUDA.
 
 from posix.dlfcn cimport RTLD_LAZY, dlopen, dlsym
@@ -25,6 +25,8 @@ cdef enum:
     MAX_DEVICES = 64
     EVENT_DISABLE_TIMING = 2
 
+ctypedef unsigned Dim
+
 cdef struct Driver:
     int (*device_count)(int*) noexcept nogil
     int (*primary_state)(int, unsigned*, int*) noexcept nogil
@@ -36,6 +38,10 @@ cdef struct Driver:
     int (*wait_event)(void*, void*, unsigned) noexcept nogil
     int (*write_value)(void*, uint64_t, uint64_t, unsigned) noexcept nogil
     int (*set_words)(uint64_t, unsigned, size_t, void*) noexcept nogil
+    int (*record_event)(void*, void*) noexcept nogil
+    int (*context_wait)(void*, void*) noexcept nogil
+    int (*copy)(uint64_t, uint64_t, size_t, void*) noexcept nogil
+    int (*launch)(void*, Dim, Dim, Dim, Dim, Dim, Dim, unsigned, void*, void**, void**) noexcept nogil
     int (*is_capturing)(void*, int*) noexcept nogil
 
 cdef Driver cu
@@ -67,6 +73,10 @@ cdef bint find_driver() noexcept:
     (<void**>&cu.wait_event)[0] = dlsym(library, "cuStreamWaitEvent")
     (<void**>&cu.write_value)[0] = dlsym(library, "cuStreamWriteValue64_v2")
     (<void**>&cu.set_words)[0] = dlsym(library, "cuMemsetD32Async")
+    (<void**>&cu.record_event)[0] = dlsym(library, "cuEventRecord")
+    (<void**>&cu.context_wait)[0] = dlsym(library, "cuCtxWaitEvent")
+    (<void**>&cu.copy)[0] = dlsym(library, "cuMemcpyAsync")
+    (<void**>&cu.launch)[0] = dlsym(library, "cuLaunchKernel")
     (<void**>&cu.is_capturing)[0] = dlsym(library, "cuStreamIsCapturing")
     (<void**>&cu.device_count)[0] = dlsym(library, "cuDeviceGetCount")
     return cu.device_count != NULL
@@ -113,6 +123,15 @@ cdef int follow_contexts(void* stream) noexcept:
             error = cu.wait_event(stream, events[device], 0)
         if error:
             break
+    return error
+
+
+# The reverse: makes all later work, on every stream of every GPU, wait for what `stream` has queued.
+cdef int lead_contexts(void* stream, void* event) noexcept:
+    cdef int device, error = cu.record_event(event, stream)
+    for device in range(device_count):
+        if contexts[device] and not error:
+            error = cu.context_wait(contexts[device], event)
     return error
 
 
@@ -178,5 +197,5 @@ cdef bint capture_seen() noexcept:
     return thread_captures()
 
 
-def capture_in_progress():
+cpdef bint capture_in_progress() noexcept:
     return declared_captures > 0 or (find_contexts() > 0 and capture_seen())

@@ -36,13 +36,15 @@ cdef class Fencer:
     cdef uint32_t nudges
     cdef Release* releases
     cdef size_t first, end, capacity
+    cdef object sources  # of copies in flight: a fence's value, and the arrays to keep until it passes
 
     def __cinit__(self, Session session, uint32_t index, uintptr_t counter_address):
-        if not find_driver() or not cu.record_context or not cu.write_value:
+        if not find_driver() or not cu.record_context or not cu.context_wait or not cu.write_value:
             raise CudaUnavailable("ipcmem needs an NVIDIA driver for CUDA 12.5 or later")
         self.session, self.index, self.counter_address = session, index % COUNTERS, counter_address
         self.counter = &session.t.counters[self.index]
         self.issued, self.nudges = load(&self.counter.reached), load32(&self.counter.nudges)
+        self.sources = deque()
         session.fencers.append(self)
 
     def __dealloc__(self):
@@ -76,14 +78,29 @@ cdef class Fencer:
 
     # The promise is shared before the fence leaves this process, so that the daemon knows to fail it.
     # It can be kept later: a fence issued later covers more.
+    cdef inline uint64_t promise(self) noexcept:
+        store(&self.counter.promised, self.issued + 1)
+        self.session.rouse()
+        return <uint64_t>self.index << COUNTER_SHIFT | self.issued + 1
+
     cpdef uint64_t fence(self) noexcept:
         cdef bint wait = self.must_postpone()
-        cdef uint64_t value = self.issued + 1
-        store(&self.counter.promised, value)
+        cdef uint64_t fence = self.promise()
         if not wait:
-            self.issue()
-        self.session.rouse()
-        return <uint64_t>self.index << COUNTER_SHIFT | value
+            self.issue(self.wide)
+        return fence
+
+    # If the copies are on our own stream, that has just followed all other work, and need not do so again.
+    cdef uint64_t fence_copies(self, uintptr_t stream, list sources) except 0:
+        cdef bint wait = self.must_postpone()
+        cdef bint follow = stream != self.stream or load(&self.counter.promised) > self.issued
+        self.last_sent = self.promise()
+        cdef uint64_t fence = self.last_sent
+        if not wait:
+            self.issue(follow)
+        self.sources.append((value_of(fence), sources))
+        self.session.draining += 1
+        return fence
 
     cdef uint64_t fence_to_send(self) noexcept:
         self.last_sent = self.fence()
@@ -98,19 +115,19 @@ cdef class Fencer:
     cpdef void flush(self) noexcept:
         """Issues the postponed fence, if there is one and it can be issued now."""
         if load(&self.counter.promised) > self.issued and not self.must_postpone():
-            self.issue()
+            self.issue(self.wide)
 
     cdef bint must_postpone(self) noexcept:
         if self.broken or self.issued - load(&self.counter.reached) >= MAX_OUTSTANDING:
             return True
         return capture_seen() if self.wide else declared_captures or stream_captures(<void*>self.stream)
 
-    cdef void issue(self) noexcept:
+    cdef void issue(self, bint follow) noexcept:
         cdef void* popped
         self.error = cu.push(<void*>self.context)
         if self.error:
             return
-        if self.wide:
+        if follow:
             self.error = follow_contexts(<void*>self.stream)
         if not self.error:
             self.error = cu.write_value(<void*>self.stream, self.counter_address, self.issued + 1, 0)
@@ -133,8 +150,8 @@ cdef class Fencer:
             cu.pop(&popped)
 
     # Without memory to remember it in, the reference stays until the process ends.
-    cdef void drop_later(self, Ref* ref) noexcept:
-        cdef uint64_t value = value_of(self.fence())
+    cdef void drop_after(self, Ref* ref, uint64_t fence) noexcept:
+        cdef uint64_t value = value_of(fence)
         if self.end == self.capacity and not self.make_room():
             return
         write_record(self.session.t, ref.record, DRAINING, ref.block)
@@ -162,6 +179,9 @@ cdef class Fencer:
             self.session.return_record(release.record)
             self.first += 1
             self.session.draining -= 1
+        while self.sources and self.sources[0][0] <= reached:
+            self.session.draining -= 1
+            self.sources.popleft()  # last: their destructors can let another thread in
 
 
 # A GPU cannot wake a futex. Spin through a context switch of the GPU, then sleep for a growing share of the wait.

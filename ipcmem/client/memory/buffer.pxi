@@ -31,7 +31,7 @@ cdef tuple look_up_dtype(spec):
         found = None
     # Equal dtypes can differ in their metadata.
     if found is None or (isinstance(spec, cnp.dtype) and spec is not found[0] and spec.metadata is not None):
-        found = resolve_dtype(spec)
+        found = dtypes.resolve(spec)
         if isinstance(found[1], str) and len(known_dtypes) < 4096 and getattr(spec, "__hash__", None):
             known_dtypes[spec] = found
     return <tuple>found
@@ -101,7 +101,7 @@ cdef class Buffer:
 
     @property
     def pool(self):
-        return find_pool(self._reference.session, self._reference.place[0])
+        return pools.pool_by_id(self._reference.session, self._reference.place[0])
 
     @property
     def _contiguous(self):
@@ -112,17 +112,18 @@ cdef class Buffer:
         """The address of the first element, on the GPU for a device buffer. Valid while the buffer lives."""
         return self.address(self._reference.expose(self.readonly))
 
-    def _before_complete(self):
-        """The address, and the GPU or -1, without waiting: the caller must `expose` before any use of it."""
-        cdef Mapping mapping = self._reference.map(self.readonly, True)
-        return self.address(mapping), mapping.device
-
     cdef inline uintptr_t address(self, Mapping mapping) noexcept:
         return mapping.address + self._reference.block().offset + self._offset
 
     def numpy(self):
         """The bytes of a host or pinned buffer as a numpy array, without a copy."""
         return self.as_numpy()
+
+    def torch(self):
+        """The bytes as a torch tensor, without a copy."""
+        tensor = unfinished_tensor(self)
+        self._reference.expose(self.readonly)
+        return tensor
 
     cdef as_numpy(self):
         cdef Mapping mapping = self._reference.expose(self.readonly)

@@ -11,7 +11,7 @@ from ipcmem.client import native
 from ipcmem.client.memory import copying, interchange
 from ipcmem.client.memory.handle import AllocationHandle
 from ipcmem.errors import IpcMemError
-from ipcmem.interop import cupy, foreign, torch
+from ipcmem.interop import cupy, foreign
 from ipcmem.interop.libraries import is_instance
 from ipcmem.interop.strided import Strided
 
@@ -25,13 +25,7 @@ class Buffer(native.Buffer):
     __slots__ = ()
     __module__ = "ipcmem"
 
-    # Views. `numpy()` and `ptr` are native.
-
-    def torch(self) -> Any:
-        """The bytes as a torch tensor, without a copy."""
-        tensor = torch.view(self, *self._before_complete())
-        self._reference.expose(self.readonly)  # last, so that the tensor is made while the GPU works
-        return tensor
+    # Views. `numpy()`, `torch()` and `ptr` are native.
 
     def cupy(self) -> Any:
         """The bytes of a device or pinned buffer as a CuPy array, without a copy."""

@@ -24,12 +24,9 @@ def _order(fencer: native.Fencer, stream: int, gpu: int) -> None:
         if fencer.wide:
             fencer.order(stream)
         elif (fencer.stream or _LEGACY_STREAM) != stream and not native.capture_in_progress():
-            event = driver.call("cuEventCreate", driver.api().CUevent_flags.CU_EVENT_DISABLE_TIMING)
-            try:
+            with driver.event() as event:
                 driver.call("cuEventRecord", event, fencer.stream)
                 driver.call("cuStreamWaitEvent", stream, event, 0)
-            finally:
-                driver.call("cuEventDestroy", event)
 
 
 def to_dlpack(

@@ -7,8 +7,10 @@ cdef class Pool:
     cdef readonly Session _session
     cdef uint32_t pool_id
     cdef int64_t largest
+    cdef bint is_host, is_device
 
-    def __init__(self, Session session, uint32_t pool_id, int64_t largest):
+    def __init__(self, Session session, uint32_t pool_id, int64_t largest, str kind):
+        self.is_host, self.is_device = kind == "host", kind == "device"
         self._session, self.pool_id = session, pool_id
         self.largest = min(largest, <int64_t>size_of(LARGEST_CLASS))
 
@@ -33,8 +35,11 @@ cdef class Pool:
         cdef Reference reference = self.take(size)
         return <Reference?>self._make_room(size, timeout) if reference is None else reference
 
+    def _allocate(self, int64_t size, timeout):
+        return self.allocate(size, timeout)
+
     cdef inline Reference take(self, int64_t size):
-        return self._session.allocate(self.pool_id << 8 | class_of(size))
+        return self._session.allocate(self.pool_id << 8 | class_of(size)) if size <= self.largest else None
 
     def _try_allocate(self, int64_t size):
         return self.take(size)

@@ -27,7 +27,7 @@ class Pool(native.Pool):
     _session: Session
 
     def __init__(self, session: Session, info: protocol.PoolInfo) -> None:
-        super().__init__(session, info.id, info.largest_buffer)
+        super().__init__(session, info.id, info.largest_buffer, info.kind)
         self._info = info
 
     @property
@@ -157,6 +157,15 @@ def named_pool(session: Session, name: str) -> Pool:
         if is_built_in(name):
             session.pools[name] = pool
     return pool
+
+
+def built_in_pool(session: Session, gpu: int) -> Pool:
+    """That of a GPU, or for -1 the host's."""
+    return named_pool(session, "host" if gpu < 0 else f"cuda:{driver.devices()[gpu]}")
+
+
+def message_pool(session: Session) -> Pool:
+    return named_pool(session, protocol.MESSAGE_POOL)
 
 
 def find_pool(session: Session, key: object) -> Pool:

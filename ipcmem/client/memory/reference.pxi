@@ -10,6 +10,14 @@ cdef extern from *:
 
 @cython.final
 @cython.no_gc
+cdef class Siblings:
+    """The many references of one item. They are mostly dropped together, so only the last one issues a fence."""
+
+    cdef Py_ssize_t alive
+
+
+@cython.final
+@cython.no_gc
 @cython.freelist(64)
 cdef class Reference:
     """Keeps a block alive, be it a buffer's, a message's or a queue's. A buffer's aliases and views share one."""
@@ -23,6 +31,8 @@ cdef class Reference:
     cdef Span spans[2]
     cdef readonly Fencer narrow
     cdef public bint mapped_by_user
+    cdef uint64_t filled  # the fence behind our own GPU copy into the block, or 0
+    cdef Siblings siblings
     cdef Message* message  # if the block is one, and this process has it mapped
     cdef QueueHeader* queue  # likewise
 
@@ -30,19 +40,31 @@ cdef class Reference:
         self.forget_addresses()
         if self.narrow is not None:
             self.narrow.users -= 1
+        if self.siblings is not None:
+            self.siblings.alive -= 1
         if not self.ref.held:
             return
         self.session.unlink(&self.ref)
-        cdef Fencer fencer = self.fencer()
-        if self.ref.owner != incarnation:
-            if self.ref.heir == incarnation:
-                drop(self.session.t, self.ref.heir_record, self.ref.block, self.ref.generation)
-        elif fencer is None:
+        if self.ref.owner == incarnation:
+            self.release()
+        elif self.ref.heir == incarnation:
+            drop(self.session.t, self.ref.heir_record, self.ref.block, self.ref.generation)
+
+    cdef inline void release(self) noexcept:
+        cdef Fencer fencer = self.fencer(), wide = self.session.fencer
+        cdef bint many = self.siblings is not None and wide is not None
+        if fencer is None and not (self.filled and outcome_of(self.session.t, self.filled) != PASSED):
             self.subtract()
             erase_record(self.session.t, self.ref.record)
             self.session.return_record(self.ref.record)
-        elif not Py_IsFinalizing():  # CUDA may be half shut down; the daemon reaps the record
-            fencer.drop_later(&self.ref)
+        elif Py_IsFinalizing():  # CUDA may be half shut down; the daemon reaps the record
+            return
+        elif fencer is None:
+            wide.drop_after(&self.ref, self.filled)
+        else:
+            fencer.drop_after(&self.ref, fencer.promise() if many and fencer is wide else fencer.fence())
+        if many and not self.siblings.alive and not Py_IsFinalizing():
+            wide.flush()
 
     cdef inline void subtract(self) noexcept:
         cdef Tables* t = self.session.t

@@ -1,72 +1,83 @@
-"""The Python side of a parcel: which objects are arrays, and how each library's are taken apart and rebuilt."""
+"""What a parcel asks of Python: which objects are arrays, and the layouts that its native half cannot tell."""
 
 import sys
 from typing import Any
 
 import numpy as np
-import numpy.typing as npt
 
 from ipcmem.client import native
+from ipcmem.client.memory import copying
 from ipcmem.client.memory.buffer import Buffer
-from ipcmem.client.native import Part
-from ipcmem.client.objects.sharing import Shared
+from ipcmem.client.native import Kind
+from ipcmem.client.objects.shared import Shared
+from ipcmem.client.session.session import Session
 from ipcmem.interop import cupy, numpy, torch
+from ipcmem.interop.libraries import is_instance
 from ipcmem.interop.strided import Strided
 
 _PICKLING = ("__reduce_ex__", "__reduce__", "__setstate__")
+_MOST_WORK = 10_000
 
 
 def _pickles_like(cls: type, base: type) -> bool:
     return issubclass(cls, base) and all(getattr(cls, name) is getattr(base, name) for name in _PICKLING)
 
 
-def classify(cls: Any) -> Part:
+def _classify_torch(cls: Any, library: Any) -> Kind:
+    if cls in (library.Tensor, library.nn.Parameter):
+        return Kind.TORCH
+    if _pickles_like(cls, library.Tensor) and cls.__torch_dispatch__ is library.Tensor.__torch_dispatch__:
+        return Kind.SPECIAL
+    return Kind.SPECIAL if cls in (library.UntypedStorage, library.TypedStorage) else Kind.PLAIN
+
+
+def classify(cls: Any) -> Kind:
     """A subclass with pickling of its own is left to that, and any plain arrays in its state are still found."""
-    torch, cupy = sys.modules.get("torch"), sys.modules.get("cupy")
-    if cls is Buffer:
-        return Part.BUFFER
-    if cls is native.Reference:
-        return Part.REFERENCE
-    if cls is Shared:
-        return Part.SPECIAL
-    if _pickles_like(cls, np.ndarray):
-        return Part.NUMPY if cls is np.ndarray else Part.SPECIAL
-    if hasattr(torch, "Tensor") and torch is not None and _pickles_like(cls, torch.Tensor):
-        if cls is torch.Tensor:
-            return Part.TORCH
-        return Part.SPECIAL if cls.__torch_dispatch__ is torch.Tensor.__torch_dispatch__ else Part.PLAIN
-    return Part.CUPY if cls is getattr(cupy, "ndarray", None) else Part.PLAIN
+    own = {Buffer: Kind.BUFFER, native.Reference: Kind.REFERENCE, Shared: Kind.SPECIAL, np.ndarray: Kind.NUMPY}
+    if cls in own:
+        return own[cls]
+    if _pickles_like(cls, np.ndarray) or cls is getattr(sys.modules.get("numpy.ma"), "MaskedArray", None):
+        return Kind.SPECIAL
+    if cls is getattr(sys.modules.get("cupy"), "ndarray", None):
+        return Kind.CUPY
+    library = sys.modules.get("torch")
+    return _classify_torch(cls, library) if hasattr(library, "nn") else Kind.PLAIN
 
 
-def layout_of(array: Any, kind: int) -> Strided | None:
+def reduce_special(obj: Any) -> Any:
+    if type(obj) is Shared:
+        return obj._reduce_in_parcel()
+    if is_instance(obj, "numpy.ma", "MaskedArray"):
+        return numpy.reduce_masked(obj)
+    if isinstance(obj, np.ndarray):
+        return numpy.reduce_subclass(obj)
+    return torch.reduce_special(obj) if is_instance(obj, "torch", "Tensor") else torch.reduce_storage(obj)
+
+
+def layout_of(session: Session, array: Any, kind: int) -> Strided | None:
     """None for a tensor that is more than its elements, which `reduce_special` then gets."""
-    if kind == Part.CUPY:
+    if kind == Kind.CUPY:
         return cupy.describe(array)
-    if array.requires_grad or array.__dict__ or not torch.is_plain_tensor(array):
+    if not torch.is_plain_tensor(array):
         return None
+    if array.is_cuda and (array.is_conj() or array.is_neg()):  # torch resolves those on its current stream
+        stream = sys.modules["torch"].cuda.current_stream(array.device).cuda_stream
+        copying.follow_all_work(session, array.device.index, stream)
     return torch.describe(array)
 
 
-def reduce_special(array: Any) -> Any:
-    if type(array) is Shared:
-        return array._reduce_in_parcel()
-    return numpy.reduce_subclass(array) if isinstance(array, np.ndarray) else torch.reduce_special(array)
+def _share_elements(left: native.Part, right: native.Part) -> bool:
+    a, b = (Strided(p.owner, p.address, p.shape, p.byte_strides(), np.dtype(f"V{p.itemsize}")) for p in (left, right))
+    try:  # works on addresses alone, so those of a GPU will do
+        return bool(np.shares_memory(a.elements(), b.elements(), max_work=_MOST_WORK))  # type: ignore[arg-type,unused-ignore]
+    except np.exceptions.TooHardError:
+        return True
 
 
-def inline_tensor(array: npt.NDArray[Any]) -> Any:
-    return torch.from_numpy(array)
-
-
-def build(kind: int, buffer: Buffer, storage: tuple[int, int] | None, storages: dict[object, Any]) -> Any:
-    """Tensors that name the same range of a block as their storage get one, as torch.save expects of them."""
-    if kind == Part.CUPY:
-        return buffer.cupy()
-    tensor = buffer.torch()
-    if storage is None:
-        return tensor
-    key = buffer._reference, storage
-    if key not in storages:
-        whole = native.make_buffer(buffer._reference, storage[1], "uint8", storage[0], None, buffer.readonly)
-        storages[key] = whole.torch().untyped_storage()
-    offset, misaligned = divmod(buffer._offset - storage[0], buffer.dtype.itemsize)
-    return tensor if misaligned else tensor.set_(storages[key], offset, tensor.shape, tensor.stride())
+def untangle(parts: list[native.Part]) -> list[list[native.Part]]:
+    """Two columns of a table overlap in range, but have no element in common."""
+    groups: list[list[native.Part]] = []
+    for part in parts:
+        linked = [group for group in groups if any(_share_elements(part, other) for other in group)]
+        groups = [g for g in groups if g not in linked] + [[part, *(other for g in linked for other in g)]]
+    return groups

@@ -1,66 +1,35 @@
-# Any object, split into a pickle and the arrays in it. Arrays that live in a pool are found here; the Python
-# side copies the others, and knows torch and CuPy.
+# Any object, split into a pickle and the arrays in it. Those in a pool go by reference, and the others are copied.
 #
-# A part is (kind, source, shape, dtype, offset, strides, readonly, storage). Its source is a place in the list
-# of references, or a bytearray that rides in the message.
+# The result is a list of references and a payload: a `Payload`, a table of the parts, the small arrays that ride
+# along, and the pickle. A row of the table is (kind, place, shape, dtype, offset, strides, readonly, storage), where
+# the place is one in the list of references, or -1 for an array that rides along.
 #
-# Setting up a pickler costs more than the rest of a hop, so the usual table of parts, and a flat dict of
-# scalars and arrays, go through marshal. A pickle's first byte tells the two apart.
+# Setting up a pickler costs more than the rest of a hop, so the usual table, and a flat dict of scalars and arrays,
+# go through marshal. A pickle's first byte tells the two apart.
 
 cdef extern from "marshal.h":
     object PyMarshal_ReadObjectFromString(const char*, Py_ssize_t)
     bytes PyMarshal_WriteObjectToString(object, int)
 
-from io import BytesIO
-from pickle import Pickler, Unpickler, dumps, loads
-
-cpdef enum Part:
-    PLAIN = 0  # not a part: pickled as usual
-    SPECIAL = 1  # not a part, but the Python side reduces it
-    BUFFER = 2
-    NUMPY = 3
-    TORCH = 4
-    CUPY = 5
-    REFERENCE = 6
-
 cdef enum:
     INLINE_LIMIT = 4096
+    MESSAGE_LIMIT = 64 << 20  # of the small arrays and the pickle; beyond it they take a block of a pool
+    LONGEST_SCALAR = 65536
     MARSHAL_VERSION = 2  # the same in every Python 3, and without the cost of tracking references
     PICKLE_MARK = 0x80
 
-INLINE_BYTES = INLINE_LIMIT
+cdef struct Payload:
+    uint64_t table_size
+    uint64_t inline_size
+    uint64_t body_size
+    int64_t spilled  # the place of the block that has the small arrays and the pickle, or -1 if they follow the table
 
-cdef dict kinds = {}  # by type
-cdef object arrays = None  # the Python side
-
-
-def install_arrays(module):
-    global arrays
-    arrays = module
-
-
-cdef inline int kind_of_type(type cls) except -1:
-    kind = kinds.get(cls)
-    if kind is None:
-        if len(kinds) > 4096:
-            kinds.clear()  # it keeps classes alive
-        kind = kinds[cls] = int(arrays.classify(cls))
-    return kind
+INLINE_BYTES, MESSAGE_BYTES = INLINE_LIMIT, MESSAGE_LIMIT
 
 
 cdef inline bint is_scalar(obj) noexcept:
     cdef type cls = type(obj)
-    return cls is str or cls is int or cls is float or cls is bool or obj is None
-
-
-cpdef list read_table(bytes table):
-    return parts_at(table, len(table))
-
-
-cdef list parts_at(const char* data, Py_ssize_t size):
-    if not size:
-        return []
-    return loads(data[:size]) if <uint8_t>data[0] == PICKLE_MARK else PyMarshal_ReadObjectFromString(data, size)
+    return cls is int or cls is float or cls is bool or obj is None or (cls is str and len(<str>obj) < LONGEST_SCALAR)
 
 
 class _Pickler(Pickler):
@@ -71,45 +40,73 @@ class _Pickler(Pickler):
         if is_scalar(obj) or cls is dict or cls is list or cls is tuple:
             return None
         cdef int kind = kind_of_type(cls)
-        return None if kind <= SPECIAL else (<Parcel>self.parcel).add(obj, kind)
+        cdef Parcel parcel = self.parcel
+        return None if kind <= SPECIAL or (kind > REFERENCE and parcel.reducer is not None) else parcel.add(obj, kind)
 
     def reducer_override(self, obj):
         cdef int kind = kind_of_type(type(obj))
-        return arrays.reduce_special(obj) if kind == SPECIAL or kind == TORCH else NotImplemented
+        cdef Parcel parcel = self.parcel
+        if kind != SPECIAL and kind != TORCH:
+            return NotImplemented
+        return arrays.reduce_special(obj) if parcel.reducer is None else parcel.reducer(obj)
 
 
-class _Unpickler(Unpickler):
-    __slots__ = ("parts",)
+class _MultiprocessingPickler(_Pickler):
+    __slots__ = ()
 
-    def persistent_load(self, index):
-        return (<list>self.parts)[index]
+    @property
+    def dispatch_table(self):
+        return {**copyreg.dispatch_table, **ForkingPickler._extra_reducers}
 
 
 @cython.final
 cdef class Parcel:
-    """Pickles the object at once. Before it can travel, `place` must be called for each of `private`."""
+    """Pickles the object at once. Before it can travel, `place` must have copied what is not in a pool.
+
+    With a `reducer`, the object is pickled as multiprocessing would, and that decides what becomes of tensors.
+    """
 
     cdef Session session
-    cdef readonly bytes body  # empty if the object is itself the only part
+    cdef object reducer
     cdef readonly list references
-    cdef readonly list private  # (index, kind, layout) of the arrays that are not in a pool
-    cdef list parts
-    cdef dict seen  # by id: the object, so that its id stays its own, and its index
     cdef dict places  # of the references
+    cdef list parts  # rows of the table, and `Part`s until they have their place
+    cdef list private, pooled_tensors, pieces, riders
+    cdef dict seen  # by id: the object, so that its id stays its own, and its index
+    cdef list body  # in chunks; none if the object is itself the only part
+    cdef Payload sizes
+    cdef bytes table
+    cdef readonly bint copying  # the GPU may still be at work on a copy
 
-    def __cinit__(self, Session session, obj):
+    def __cinit__(self, Session session, obj, reducer=None):
         cdef int kind = kind_of_type(type(obj))
-        self.session, self.references, self.parts, self.body = session, [], [], b""
-        if kind > SPECIAL and self.add_part(obj, kind) is not None:
+        self.session, self.reducer, self.references, self.parts = session, reducer, [], []
+        self.sizes.spilled = -1
+        if kind > SPECIAL and reducer is None and self.add_part(obj, kind) is not None:
             return
-        self.seen = {}
-        if type(obj) is dict and self.add_flat(obj):
+        self.seen, self.body = {}, []
+        if reducer is not None:
+            pickler = _MultiprocessingPickler(self)
+        elif type(obj) is dict and self.add_flat(obj):
             return
-        file = BytesIO()
-        pickler = _Pickler(file, 5)
+        else:
+            pickler = _Pickler(self, 5, buffer_callback=self.offer)
         pickler.parcel = self
         pickler.dump(obj)
-        self.body, self.seen = file.getvalue(), None
+        self.seen = None
+
+    # The pickler hands a large `bytes` over as it is, so that is copied only once.
+    def write(self, chunk):
+        self.body.append(chunk if type(chunk) is bytes else PickleBuffer(chunk).raw())
+        self.sizes.body_size += len(self.body[-1])
+
+    def offer(self, buffer):
+        """Returns whether the pickler's buffer stays in the pickle."""
+        cdef Part part = bytes_part(buffer.raw())
+        if part.nbytes <= INLINE_LIMIT:
+            return True
+        self.admit(part)
+        return False
 
     # In the flat form, a tuple stands for a part.
     cdef bint add_flat(self, dict items) except -1:
@@ -124,7 +121,9 @@ cdef class Parcel:
                 if index is None:
                     return False
                 flat[key] = (index,)
-        self.body, self.seen = PyMarshal_WriteObjectToString(flat, MARSHAL_VERSION), None
+        cdef bytes body = PyMarshal_WriteObjectToString(flat, MARSHAL_VERSION)
+        self.body.append(body)
+        self.sizes.body_size, self.seen = len(body), None
         return True
 
     cdef add(self, obj, int kind):
@@ -135,45 +134,36 @@ cdef class Parcel:
 
     # Returns the part's index, or None to leave the object to pickle.
     cdef add_part(self, obj, int kind):
-        cdef Reference reference
+        cdef Part part
         if kind == BUFFER or kind == REFERENCE:
-            reference = (<Buffer>obj)._reference if kind == BUFFER else <Reference>obj
-            if reference.session is not self.session or reference.error is not None:
-                return None
-            if kind == BUFFER:
-                part = self.part_of(BUFFER, <Buffer>obj, None)
-            else:
-                part = kind, self.place_of(reference)
-        elif kind == NUMPY:
-            if obj.dtype.hasobject or not cnp.PyArray_ITEMSIZE(obj):
-                return None
-            part = self.find_in_pool(
-                NUMPY, <uintptr_t>cnp.PyArray_DATA(obj), obj.shape, (<cnp.ndarray>obj).descr,
-                None if cnp.PyArray_IS_C_CONTIGUOUS(obj) else obj.strides, not cnp.PyArray_ISWRITEABLE(obj),
-            )
+            return self.add_reference(obj, kind)
+        if kind == NUMPY:
+            part = numpy_part(obj)
         else:
-            obj = arrays.layout_of(obj, kind)
-            if obj is None:
-                return None
-            part = self.find_in_pool(kind, obj.address, obj.shape, obj.dtype, obj.strides, False)
-        if part is None:
-            if self.private is None:
-                self.private = []
-            self.private.append((len(self.parts), kind, obj))
-        self.parts.append(part)
+            part = torch_part(self.session, obj) if kind == TORCH else described_part(self.session, obj, kind)
+        return None if part is None else self.admit(part)
+
+    cdef add_reference(self, obj, int kind):
+        cdef Buffer buffer = <Buffer>obj if kind == BUFFER else None
+        cdef Reference reference = <Reference>obj if buffer is None else buffer._reference
+        if reference.session is not self.session or reference.error is not None:
+            return None
+        if buffer is None:
+            self.parts.append((kind, self.place_of(reference)))
+        else:
+            self.parts.append((
+                kind, self.place_of(reference), buffer.shape, buffer.wire_dtype, buffer._offset,
+                buffer.explicit_strides, buffer.readonly, None,
+            ))
         return len(self.parts) - 1
 
-    cdef tuple find_in_pool(self, int kind, uintptr_t address, shape, dtype, strides, bint readonly):
-        cdef tuple found = locate(address)
-        if found is None or (<Reference>found[0]).session is not self.session:
-            return None
-        return self.part_of(kind, make_buffer(found[0], shape, dtype, found[1], strides, readonly or found[2]), None)
-
-    cdef tuple part_of(self, int kind, Buffer buffer, storage):
-        return (
-            kind, self.place_of(buffer._reference), buffer.shape, buffer.wire_dtype, buffer._offset, buffer.explicit_strides,
-            buffer.readonly, storage,
-        )
+    cdef admit(self, Part part):
+        if not part.find_in_pool(self.session):
+            self.private = appended(self.private, part)
+        elif part.kind == TORCH:
+            self.pooled_tensors = appended(self.pooled_tensors, part)
+        self.parts.append(part)
+        return len(self.parts) - 1
 
     cdef Py_ssize_t place_of(self, Reference reference) except -1:
         if not self.references:
@@ -187,63 +177,149 @@ cdef class Parcel:
             self.references.append(reference)
         return place
 
-    def place(self, Py_ssize_t index, int kind, source, shape, dtype, offset, strides, storage):
-        """Says where a private array's copy is: in a reference's block, or in a bytearray."""
-        if isinstance(source, Reference):
-            self.parts[index] = self.part_of(kind, make_buffer(source, shape, dtype, offset, strides), storage)
-        else:
-            self.parts[index] = kind, source, shape, look_up_dtype(dtype)[1], offset, strides, False, None
+    cdef inline bint has_private(self) noexcept:
+        return self.private is not None or self.sizes.body_size > MESSAGE_LIMIT
 
-    cpdef bint place_inline(self) except -1:
-        """Deals with the commonest private array, a lone small one. Returns whether none is left."""
-        if self.private is not None and len(self.private) == 1:
-            index, kind, array = self.private[0]
-            if kind == NUMPY and cnp.PyArray_NBYTES(array) <= INLINE_LIMIT and cnp.PyArray_IS_C_CONTIGUOUS(array):
-                data = PyByteArray_FromStringAndSize(cnp.PyArray_BYTES(array), cnp.PyArray_NBYTES(array))
-                self.parts[index] = kind, data, array.shape, look_up_dtype(array.dtype)[1], 0, None, False, None
-                self.private = None
-        return self.private is None
+    cpdef bint plan(self, Pool chosen, bint together=False, bint stay=False, uint64_t room=MESSAGE_LIMIT) except -1:
+        """Decides where each private array goes, and returns whether any needs a block.
 
-    cpdef bytes table(self):
-        self.private = None
-        for part in self.parts:
-            if (<tuple>part)[0] != REFERENCE and type((<tuple>part)[3]) is not str:
-                return dumps(self.parts, 5)
-        return PyMarshal_WriteObjectToString(self.parts, MARSHAL_VERSION) if self.parts else b""
-
-
-cpdef unpack(list parts, bytes body, list references, bint readonly):
-    """The object that a parcel held. Arrays wait here for their sender's GPU work; buffers do not."""
-    cdef tuple part
-    cdef int kind
-    cdef list built = []
-    cdef dict storages = None
-    for part in parts:
-        kind, source = part[0], part[1]
-        if kind == REFERENCE:
-            built.append(references[source])
-        elif type(source) is not int:
-            array = cnp.ndarray(part[2], look_up_dtype(part[3])[0], bytearray(source), part[4], part[5])
-            if kind == NUMPY and readonly:
-                cnp.PyArray_CLEARFLAGS(array, cnp.NPY_ARRAY_WRITEABLE)
-            built.append(array if kind == NUMPY else arrays.inline_tensor(array))
-        else:
-            buffer = make_buffer(references[source], part[2], part[3], part[4], part[5], readonly or part[6])
-            if kind == BUFFER or kind == NUMPY:
-                built.append(buffer if kind == BUFFER else buffer.as_numpy())
+        With `together` they share one, and none rides along. With `stay`, `chosen` takes no array off its GPU. The
+        pickle and the small arrays get a block too if they need more than `room`.
+        """
+        cdef Piece piece
+        if self.pieces is not None:
+            return len(self.pieces) > 0
+        if self.private is None and self.sizes.body_size <= room:
+            return False
+        cdef list pieces = [], riders = []
+        cdef uint64_t inline_size = 0
+        for piece in () if self.private is None else pieces_to_copy(self.private):
+            if (
+                piece.device < 0 and piece.nbytes <= INLINE_LIMIT and len(piece.members) == 1 and not together
+                and (chosen is None or chosen.is_host)
+            ):
+                riders.append(piece)
+                inline_size += piece.nbytes
             else:
-                storages = {} if storages is None else storages
-                built.append(arrays.build(kind, buffer, part[7], storages))
-    if not body:
-        return built[0]
-    if body[0] != PICKLE_MARK:
-        flat = PyMarshal_ReadObjectFromString(body, len(body))
-        for key, value in (<dict?>flat).items():
-            if type(value) is tuple:
-                flat[key] = built[value[0]]
-        return flat
-    if not built:
-        return loads(body)
-    unpickler = _Unpickler(BytesIO(body))
-    unpickler.parts = built
-    return unpickler.load()
+                piece.pool = self.destination(piece, None if stay and piece.device >= 0 else chosen)
+                piece.out_of_band = (<Part>piece.members[0]).kind == BYTES and len(piece.members) == 1
+                pieces.append(piece)
+        if inline_size + self.sizes.body_size > room:
+            piece = Piece.__new__(Piece)
+            piece.nbytes = inline_size + self.sizes.body_size
+            piece.pool = placing.pool_for_pickle(self.session, chosen, piece.nbytes)
+            pieces.append(piece)
+        self.pieces, self.riders, self.sizes.inline_size = pieces, riders, inline_size
+        return len(pieces) > 0
+
+    # The chosen pool, unless an array could not keep its type there.
+    cdef Pool destination(self, Piece piece, Pool chosen):
+        if chosen is not None and not (piece.has(NUMPY) or piece.has(BYTES) if chosen.is_device else piece.has(CUPY)):
+            return chosen
+        pool = self.session.built_in_pools.get(piece.device)
+        if pool is None:
+            pool = self.session.built_in_pools[piece.device] = pools.built_in_pool(self.session, piece.device)
+        return pool
+
+    cpdef place(self, double until, bint together=False):
+        """Allocates and copies as `plan` has decided. After PoolExhausted it holds nothing, and can be tried again."""
+        cdef Piece piece, spilled = None
+        cdef list pieces = self.pieces
+        if not pieces:
+            return
+        self.session.check_alive()
+        try:
+            if together or not take_blocks(pieces):
+                placing.allocate(self.session, pieces, until, together)
+            if (<Piece>pieces[-1]).members is None:
+                spilled, pieces = pieces[-1], pieces[:-1]
+            for piece in pieces:
+                piece.start += piece.padding
+                piece.locate_members(piece.reference, piece.start, False)
+            self.copying = copy_into_pool(self.session, pieces)
+            if spilled is not None:
+                self.write_data(bytes_of(spilled.reference) + spilled.start)
+                self.sizes.spilled = self.place_of(spilled.reference)
+            self.pieces = []
+        finally:
+            for piece in self.pieces:
+                piece.reference, piece.start = None, 0
+
+    # Makes the table, and returns the payload's size.
+    cdef size_t seal(self) except 0:
+        cdef Piece piece
+        cdef Part part
+        cdef int64_t start = 0
+        cdef bint plain = True
+        if self.table is None:
+            if self.pooled_tensors is not None and len(self.pooled_tensors) > 1:
+                for piece in overlapping(self.pooled_tensors, True):
+                    part = piece.members[0]
+                    piece.locate_members(part.reference, part.offset - <int64_t>(part.address - part.low), True)
+            for piece in () if self.riders is None else self.riders:
+                piece.locate_members(None, 0, False)
+                (<Part>piece.members[0]).storage = start, piece.nbytes
+                start += piece.nbytes
+            rows = [self.row_of(row) if type(row) is Part else row for row in self.parts]
+            for row in rows:
+                plain &= len(<tuple>row) == 2 or type((<tuple>row)[3]) is str
+            if plain:
+                self.table = PyMarshal_WriteObjectToString(rows, MARSHAL_VERSION) if rows else b""
+            else:
+                self.table = dumps(rows, 5)
+            self.sizes.table_size = len(self.table)
+        cdef size_t data_size = self.sizes.inline_size + self.sizes.body_size if self.sizes.spilled < 0 else 0
+        return sizeof(Payload) + self.sizes.table_size + data_size
+
+    cdef tuple row_of(self, Part part):
+        return (
+            part.kind | part.flags, -1 if part.reference is None else self.place_of(part.reference), part.shape,
+            part.wire_dtype, part.offset, part.strides, part.readonly, part.storage,
+        )
+
+    cdef int write_payload(self, char* target) except -1:
+        memcpy(target, &self.sizes, sizeof(Payload))
+        memcpy(target + sizeof(Payload), <char*>self.table, self.sizes.table_size)
+        if self.sizes.spilled < 0:
+            self.write_data(target + sizeof(Payload) + self.sizes.table_size)
+        return 0
+
+    cdef int write_data(self, char* target) except -1:
+        cdef Piece piece
+        cdef const char* start
+        for piece in () if self.riders is None else self.riders:
+            if piece.shape is None:
+                memcpy(target, <void*>piece.source, piece.nbytes)
+            else:
+                piece.target, piece.target_device = <uintptr_t>target, -1
+                copying.copy_and_wait(self.session, [piece])
+            target += piece.nbytes
+        for chunk in () if self.body is None else self.body:
+            start = PyBytes_AS_STRING(chunk) if type(chunk) is bytes else <char*>PyMemoryView_GET_BUFFER(chunk).buf
+            copy_bytes(target, start, len(chunk))
+            target += len(chunk)
+        return 0
+
+    def payload(self):
+        cdef bytes payload = PyBytes_FromStringAndSize(NULL, self.seal())
+        self.write_payload(PyBytes_AS_STRING(payload))
+        return payload
+
+
+cdef inline list appended(list items, item):
+    if items is None:
+        return [item]
+    items.append(item)
+    return items
+
+
+# A block of its own for each piece, so that keeping one array does not keep the others. False if any is lacking.
+cdef bint take_blocks(list pieces) except -1:
+    cdef Piece piece
+    for piece in pieces:
+        piece.reference = piece.pool.take(piece.padding + piece.nbytes)
+        if piece.reference is None:
+            for piece in pieces:
+                piece.reference = None
+            return False
+    return True

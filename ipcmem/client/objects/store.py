@@ -6,9 +6,9 @@ from typing import Any
 
 from ipcmem import protocol
 from ipcmem.client import native
-from ipcmem.client.memory.pool import Pool, chosen_pool
-from ipcmem.client.objects import sharing
+from ipcmem.client.memory.pool import Pool, chosen_pool, message_pool
 from ipcmem.client.session.session import Session
+from ipcmem.errors import IncompleteBuffer
 from ipcmem.settings import check_name
 
 
@@ -24,21 +24,32 @@ class Store(MutableMapping[str, Any]):
         """Replaces the value in one step, once the new one is complete, and returns its version."""
         session = self._session
         check_name(name, "value")
-        native.deadline(timeout)
-        parcel = native.Parcel(session, obj)
-        sharing.copy_private(session, parcel, chosen_pool(session, pool), timeout, to_store=True)
-        message = native.write_message(sharing.message_pool(session), parcel, timeout)
-        for reference in native.Contents(
-            message
-        ).references:  # as a reader would see them: with our fences and those received
-            reference.wait(math.inf)
-        return session.link.call(protocol.Bind("store", name, *message.name)).version
+        until, parcel = native.deadline(timeout), native.Parcel(session, obj)
+        # One block per pool, so that a reader maps it at once and every array of it can be written to.
+        parcel.plan(chosen_pool(session, pool), together=True)
+        parcel.place(until, together=True)
+        message = native.write_message(message_pool(session), parcel, timeout)
+        fences = native.fences_in(message)
+        if not parcel.copying:  # otherwise the daemon keeps the old value until the fences pass
+            while fences:
+                session.wait_for_fence(fences.pop(), math.inf)
+        return session.link.call(protocol.Bind("store", name, *message.name, fences=fences)).version
 
     def _read(self, name: object, writable: bool, newer_than: int = 0) -> tuple[int, Any] | None:
-        found = self._session.look_up("store", check_name(name, "value"))
-        if found is None or found[1].version <= newer_than:
-            return None
-        return found[1].version, native.Contents(found[0]).load(not writable)
+        """If the GPU work behind the newest value fails, the daemon goes back to the one before."""
+        failed = None
+        while (found := self._session.look_up("store", check_name(name, "value"))) and found[1].version > newer_than:
+            try:
+                contents = native.read_message(found[0])
+                value = contents.load(not writable)
+                for reference in contents.references:
+                    reference.wait(math.inf)
+                return found[1].version, value
+            except IncompleteBuffer:
+                if found[0].name == failed:
+                    raise
+                failed = found[0].name
+        return None
 
     def get(self, name: str, default: Any = None, *, writable: bool = False) -> Any:
         """The value, or `default`. With `writable`, writes go to the shared bytes, where every reader sees them."""

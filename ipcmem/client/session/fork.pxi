@@ -108,7 +108,7 @@ cdef class Heir:
             reference.ref.record, reference.ref.owner = reference.ref.heir_record, incarnation
             if reference.ref.heir != incarnation:
                 let_go(reference, error)
-            reference.narrow, reference.mapped_by_user = None, False
+            reference.narrow, reference.mapped_by_user, reference.filled = None, False, 0
         start_afresh(self.session)
         self.session.add_pages(self.pages)
 
@@ -132,8 +132,9 @@ cdef start_afresh(Session session):
     session.spare_count = session.ticket_count = session.record_count = session.draining = 0
     session.owner = incarnation
     never_destroyed.extend(session.fencers)  # each may be the last to hold a user's stream
-    session.fencer, session.fencers, session.claims = None, [], []
+    session.fencer, session.fencers, session.claims, session.copiers = None, [], [], {}
     for key, mapping in list(session.mappings.items()):
+        mapping.landing = 0
         mapping.device_address, mapping.pinnable = 0, mapping.pinnable and not cuda_lost
         if mapping.needs_cuda:
             never_destroyed.append(session.mappings.pop(key))

@@ -10,6 +10,7 @@ cdef class Mapping:
     cdef readonly bint needs_cuda
     cdef readonly bint readonly
     cdef public uintptr_t device_address  # where kernels find the bytes; 0 until CUDA knows them
+    cdef public uintptr_t landing  # where the GPU's copies reach a host pool's bytes; see `Segments.land`
     cdef public bint pinnable  # to be registered as soon as this process uses CUDA
 
     def __init__(self, uintptr_t address, size_t size, int device, bint needs_cuda, bint readonly):

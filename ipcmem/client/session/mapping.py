@@ -23,14 +23,20 @@ class Mapping(native.Mapping):
         super().__init__(region.address, grant.size, device, region.gpu is not None, protected)
         self.region, self.kind = region, grant.pool.kind
         self.pinned_on = 0
+        self.second: Region | None = None  # see `Segments.land`
         self.pinnable = self.kind == "pinned" and region.gpu is None
 
     def close(self) -> None:
-        while self.device_address and native.capture_in_progress():  # the driver waits for the GPU, which ruins one
+        # The driver waits for the GPU, which would ruin a capture.
+        while (self.device_address or self.landing) and native.capture_in_progress():
             time.sleep(0.01)
         try:
             if self.device_address and not self.needs_cuda:
                 memfd.unpin(self.address, self.pinned_on)
+            if self.second is not None:
+                if self.landing:
+                    memfd.unpin(self.second.address, self.pinned_on)
+                self.second.unmap()
             self.region.unmap()
         except IpcMemError as error:  # after a kernel's fault, every driver call fails
             log.warning("a segment stays mapped until this process ends: %s", error)
@@ -89,6 +95,26 @@ class Segments:
                 except IpcMemError as error:
                     log.warning("cannot pin a segment, so copies from it will be slow: %s", error)
                 mapping.pinnable = False
+
+    def land(self, segment: int, gpu: int) -> None:
+        """Lets the GPU copy into a host pool's segment while the CPU goes on.
+
+        That takes a second mapping. If CUDA knew the one that users see, their own copies from it would become
+        asynchronous too, and no fence guards a host buffer.
+        """
+        with self._lock:
+            mapping = self.map(segment, False)
+            if mapping.second is not None or mapping.kind != "host":
+                return
+            grant, fd = self.grant(segment, mapping=True)
+            try:
+                mapping.second, mapping.pinned_on = memfd.map_file(fd, grant.size), gpu
+            finally:
+                os.close(fd)
+            try:
+                mapping.landing = memfd.pin(mapping.second.address, grant.size, gpu)
+            except IpcMemError as error:
+                log.warning("cannot pin a segment, so copies from a GPU into it will wait: %s", error)
 
     def unmap(self, segment: int) -> None:
         """Nothing refers to a retired segment, so nobody can be mapping or using it."""

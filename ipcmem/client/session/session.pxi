@@ -24,7 +24,7 @@ cdef struct Ref:
 
 
 cdef class Session:
-    """A client of one daemon. The subclass does the talking: `_more_pages`, `_map` and `_pin`."""
+    """A client of one daemon. The subclass does the talking: `_more_pages`, `_map`, `_pin` and `_land`."""
 
     cdef Tables* t
     cdef readonly bytes identity
@@ -38,6 +38,8 @@ cdef class Session:
     cdef public bint dozing  # that thread waits with no timeout
     cdef readonly size_t draining  # releases and claims that wait for a fence
     cdef list claims
+    cdef dict copiers  # by GPU
+    cdef dict built_in_pools  # for copies: by GPU, and -1 for the host
     cdef public uint64_t taker  # this client's number plus one
     cdef uint64_t owner  # the incarnation that the records belong to
     cdef Ref refs  # the head of a ring
@@ -51,6 +53,7 @@ cdef class Session:
         self.refs.before = self.refs.after = &self.refs
         self.owner = incarnation
         self.mappings, self.fencers, self.claims, self.doorbell = {}, [], [], -1
+        self.copiers, self.built_in_pools = {}, {}
 
     def __init__(self, int ledger_fd, bytes identity, bytes path):
         if len(identity) != 16 or self.t:

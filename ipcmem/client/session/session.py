@@ -71,6 +71,9 @@ class Session(native.Session):
     def _pin(self, mapping: Mapping) -> None:
         self.segments.pin(mapping)
 
+    def _land(self, segment: int, gpu: int) -> None:
+        self.segments.land(segment, gpu)
+
     # The background thread
 
     def _give_up(self, error: BaseException) -> None:

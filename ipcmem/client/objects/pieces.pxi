@@ -1,0 +1,129 @@
+# Decides which bytes to copy, so that arrays that shared storage still do and nothing else comes along.
+
+cdef enum:
+    PIECE_ALIGNMENT = 64  # of any element, and what Arrow likes
+    ELEMENT_ALIGNMENT = 16
+    MOST_UNTANGLED = 64
+
+
+@cython.final
+@cython.no_gc
+cdef class Piece(Copy):
+    """What one copy takes: a range of addresses as it is, or the elements of equal strided arrays."""
+
+    cdef list members
+    cdef uintptr_t high, base
+    cdef int64_t padding  # in front of the copy, so that each of its arrays stays as aligned as it was
+    cdef public Pool pool
+    cdef readonly bint out_of_band
+
+    @property
+    def size(self):
+        return self.padding + self.nbytes
+
+    @property
+    def is_pickle(self):
+        return self.members is None
+
+    cdef inline void join(self, Part part) noexcept:
+        self.members.append(part)
+        self.source, self.high = min(self.source, part.low), max(self.high, part.high)
+        self.base, self.nbytes = part.base or self.base, self.high - self.source
+
+    cdef bint has(self, int kind) noexcept:
+        for part in self.members:
+            if (<Part>part).kind == kind:
+                return True
+        return False
+
+    cdef bint is_sparse(self) noexcept:
+        cdef int64_t left = self.nbytes
+        for part in self.members:
+            left -= min((<Part>part).nbytes, left)
+        return left > 0
+
+    # Equal arrays with gaps are gathered. Their dimensions keep their order in memory, so a channels-last slice stays
+    # channels-last, and each member gets the strides that it will have.
+    cdef int settle(self) except -1:
+        cdef Part part, first = self.members[0]
+        if len(self.members) > 1:
+            self.padding = self.source % PIECE_ALIGNMENT
+        if self.nbytes <= first.nbytes:
+            return 0
+        for part in self.members:
+            if not part.is_like(first):
+                return 0
+        order = [i for _, i in sorted([(-abs(stride), i) for i, stride in enumerate(first.strides)])]
+        self.shape, self.strides = tuple([first.shape[i] for i in order]), tuple([first.strides[i] for i in order])
+        self.source, self.nbytes, self.itemsize, self.padding = first.address, first.nbytes, first.itemsize, 0
+        strides = tuple([stride for _, stride in sorted(zip(order, packed_strides(self.shape, self.itemsize)))])
+        for part in self.members:
+            part.strides, part.low, part.high = strides, self.source, self.source + self.nbytes
+        return 0
+
+    # Tells each member where it is, given where `source` is. Tensors get one storage, as torch.save expects of them.
+    cdef int locate_members(self, Reference reference, int64_t offset, bint in_place) except -1:
+        cdef Part part
+        cdef uintptr_t start = self.high, end = 0
+        cdef list tensors = []
+        for part in self.members:
+            part.reference, part.offset = reference, offset + <int64_t>(part.address - self.source)
+            part.readonly &= in_place
+            if part.kind == TORCH and len(self.members) > 1:
+                tensors.append(part)
+                start, end = min(start, part.low), max(end, part.high)
+                if in_place and <int64_t>(self.source - part.base) <= offset:
+                    start = min(start, part.base)
+        for part in tensors:
+            if (part.address - start) % part.itemsize and self.shape is None:
+                start -= start % ELEMENT_ALIGNMENT
+        if len(tensors) > 1:
+            storage = offset + <int64_t>(start - self.source), end - start
+            for part in tensors:
+                part.storage = storage
+        return 0
+
+
+cdef Piece new_piece(Part part):
+    cdef Piece piece = Piece.__new__(Piece)
+    piece.members, piece.owner, piece.device = [], part.owner, part.device
+    piece.source, piece.high = part.low, part.high
+    piece.join(part)
+    return piece
+
+
+# Arrays belong together if they overlap. So do tensors over one storage, if that costs no byte: when they lie
+# end to end, as an LSTM's weights do, or when they stay where they are.
+cdef list overlapping(list parts, bint in_place):
+    cdef Part part
+    cdef Piece last = None
+    cdef list pieces = []
+    parts.sort()
+    for part in parts:
+        if not part.nbytes:
+            pieces.append(new_piece(part))
+        elif last is not None and part.device == last.device and (
+            part.low < last.high or (part.base and part.base == last.base and (in_place or part.low == last.high))
+        ):
+            last.join(part)
+        else:
+            last = new_piece(part)
+            pieces.append(last)
+    return pieces
+
+
+cdef list pieces_to_copy(list parts):
+    cdef Piece piece, found
+    cdef list pieces = []
+    for found in overlapping(parts, False):
+        if 1 < len(found.members) <= MOST_UNTANGLED and found.is_sparse():
+            for group in arrays.untangle(found.members):
+                piece = new_piece(group[0])
+                for part in group[1:]:
+                    piece.join(part)
+                pieces.append(piece)
+        else:
+            pieces.append(found)
+    for piece in pieces:
+        piece.settle()
+    return pieces

@@ -1,0 +1,98 @@
+"""Finds blocks for a parcel's copies when they are not all free, or are to share one."""
+
+import random
+import time
+from collections import Counter
+from dataclasses import dataclass, field
+
+from ipcmem import protocol
+from ipcmem.client import native
+from ipcmem.client.memory.pool import Pool, built_in_pool, message_pool
+from ipcmem.client.session.session import Session
+from ipcmem.errors import NeverFits, PoolExhausted
+from ipcmem.sizes import KiB
+
+_ALIGNMENT = 512
+_SMALL_BYTES = 256 * KiB
+
+
+@dataclass
+class _Block:
+    pool: Pool
+    size: int = 0
+    pieces: list[tuple[native.Piece, int]] = field(default_factory=list)  # each with its start
+
+
+def pool_for_pickle(session: Session, chosen: Pool | None, size: int) -> Pool:
+    """Only a pickle that is too large for a message counts against a pool's capacity."""
+    if size <= native.MESSAGE_BYTES:
+        return message_pool(session)
+    return chosen if chosen is not None and chosen.kind == "host" else built_in_pool(session, -1)
+
+
+def allocate(session: Session, pieces: list[native.Piece], until: float, together: bool) -> None:
+    """Out-of-band buffers that a message could hold need not wait for a full pool: the host's takes them."""
+    optional = [piece for piece in pieces if piece.out_of_band and piece.pool.name != "host"]
+    if optional and sum(piece.size for piece in optional) <= native.MESSAGE_BYTES:
+        try:
+            return _assign(_lay_out(pieces, together), 0)
+        except PoolExhausted:
+            for piece in optional:
+                piece.pool = built_in_pool(session, -1)
+    return _assign(_lay_out(pieces, together), until)
+
+
+def _lay_out(pieces: list[native.Piece], together: bool) -> list[_Block]:
+    """Rounding each array up can keep an item from fitting that nearly fills its pool, so its small ones then share."""
+    totals: Counter[Pool] = Counter()
+    for piece in () if together else pieces:
+        totals[piece.pool] += native.block_size(piece.size)
+    tight = {pool for pool, total in totals.items() if total > pool.capacity * 7 // 8}
+    blocks: list[_Block] = []
+    common: dict[Pool, _Block] = {}
+    for piece in pieces:
+        pool, size = piece.pool, piece.size
+        shares = not piece.is_pickle and (together or (pool in tight and size < _SMALL_BYTES))
+        block = common.get(pool) if shares else None
+        start = 0 if block is None else -(-block.size // _ALIGNMENT) * _ALIGNMENT
+        if block is None or start + size > pool._info.largest_buffer:
+            blocks.append(block := _Block(pool))
+            start = 0
+            if shares:
+                common[pool] = block
+        block.pieces.append((piece, start))
+        block.size = start + size
+    return blocks
+
+
+def _assign(blocks: list[_Block], until: float) -> None:
+    for block, reference in zip(blocks, allocate_all([(b.pool, b.size) for b in blocks], until), strict=True):
+        for piece, start in block.pieces:
+            piece.reference, piece.start = reference, start
+
+
+def allocate_all(sizes: list[tuple[Pool, int]], until: float) -> list[native.Reference]:
+    """All or nothing: producers that each waited with a part in hand could wait for each other forever."""
+    for pool in {pool for pool, _ in sizes} if len(sizes) > 1 else ():
+        total = sum(min(native.block_size(size), pool.capacity) for other, size in sizes if other is pool)
+        if total > pool.capacity:
+            pool._refuse(total)
+    while True:
+        taken: list[native.Reference | None] = []
+        try:
+            taken.append(sizes[0][0]._allocate(sizes[0][1], max(until - time.monotonic(), 0)))
+            taken += [pool._try_allocate(size) for pool, size in sizes[1:]]
+            _order([wanted for wanted, reference in zip(sizes, taken, strict=True) if reference is None])
+            return [found or pool._allocate(size, 0) for (pool, size), found in zip(sizes, taken, strict=True)]
+        except PoolExhausted as error:
+            taken.clear()
+            if isinstance(error, NeverFits) or time.monotonic() >= until:
+                raise
+        time.sleep(random.SystemRandom().uniform(0.001, 0.02))
+
+
+def _order(missing: list[tuple[Pool, int]]) -> None:
+    """Asks for all that each pool lacks in one request, and not in one per size."""
+    for pool in {pool for pool, _ in missing} if len(missing) > 1 else ():
+        counts = Counter(min(native.block_size(size), pool.capacity) for other, size in missing if other is pool)
+        pool._session.link.call(protocol.Stock(pool._info.id, [protocol.Demand(*each) for each in counts.items()]))
