@@ -149,3 +149,12 @@ def interleave(rounds=ROUNDS, **rivals):
     """By name, the median of what each function returns, after one round to warm up."""
     figures = [{name: rival() for name, rival in rivals.items()} for _ in range(rounds + 1)][1:]
     return {name: statistics.median(figure[name] for figure in figures) for name in rivals}
+
+
+def in_a_fresh_process(function, *arguments):
+    """What the function puts into the queue that it gets as its last argument."""
+    results = spawn.SimpleQueue()
+    process = spawn.Process(target=function, args=(*arguments, results))
+    process.start()
+    join_all([process])
+    return results.get()

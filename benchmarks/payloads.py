@@ -84,6 +84,24 @@ class TorchDeviceTensor(OnDevice):
     check = OnDevice.read
 
 
+class TorchDeviceDict(TorchDeviceTensor):
+    """200 tensors, of which the first and the last are written and read."""
+
+    streams = False
+    names = tuple(f"layer{number}" for number in range(200))
+
+    def make(self, number):
+        empty, int64, count = self.torch.empty, self.torch.int64, self.size // 8
+        tensors = {name: empty(count, dtype=int64, device="cuda") for name in self.names}
+        for name in (self.names[0], self.names[-1]):
+            self.write(tensors[name], number)
+        return tensors
+
+    def check(self, message, number):
+        for name in (self.names[0], self.names[-1]):
+            self.read(message[name], number)
+
+
 def sized(way, size, pool=None):
     way.size, way.pool = size, pool
     return way

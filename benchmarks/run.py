@@ -17,6 +17,7 @@ import memory
 import pickling
 import queues
 import scaling
+import tensors
 import training
 from rich.console import Console
 from rich.progress import track
@@ -33,6 +34,9 @@ BENCHMARKS = {
     "pinned": (memory.pinned, ["gpu"]),
     "queue-host": (queues.host, ["iceoryx2"]),
     "queue-device": (queues.device, ["gpu", "torch"]),
+    "tensor-host": (tensors.host, ["torch"]),
+    "tensor-device": (tensors.device, ["gpu", "torch"]),
+    "tensor-calls": (tensors.calls, ["gpu", "torch"]),
     "many": (queues.many, []),
     "crowded": (queues.crowded, []),
     "growth": (scaling.growth, []),

@@ -4,10 +4,17 @@ import tempfile
 import time
 from pathlib import Path
 
-from harness import Row, interleave, join_all, spawn
+from harness import Row, in_a_fresh_process, interleave
 
 LAYERS, WIDTH = 72, 2048  # 1.13 GiB of float32
-BATCH, WORKERS, BATCHES = 256, 8, 48
+WORKERS = 8
+# A batch's shape and dtype, how many make an epoch, and the least ratio to torch's loader.
+LOADS = [
+    ((32, 3, 32, 32), "float32", 800, 1),
+    ((64, 3, 128, 128), "uint8", 400, 1),
+    ((64, 3, 224, 224), "uint8", 200, 1),
+    ((256, 3, 224, 224), "float32", 48, 2),
+]
 
 
 def _model():
@@ -52,27 +59,19 @@ def _time_weights(client, checkpoint, results):
     results.put(interleave(rounds=5, ours=attach, disk=lambda: milliseconds(from_disk)))
 
 
-def _in_a_fresh_process(function, *arguments):
-    results = spawn.SimpleQueue()
-    process = spawn.Process(target=function, args=(*arguments, results))
-    process.start()
-    join_all([process])
-    return results.get()
-
-
 def weights(client):
     with tempfile.TemporaryDirectory() as directory:
-        took = _in_a_fresh_process(_time_weights, client, Path(directory, "model.safetensors"))
+        took = in_a_fresh_process(_time_weights, client, Path(directory, "model.safetensors"))
     path, peer = "attach to a 1.13 GiB model on the GPU", "safetensors, warm cache"
     yield Row(path, took["ours"], peer, took["disk"], "ms", took["disk"] / took["ours"], at_least=10)
 
 
 class Images:
-    def __init__(self, image):
-        self.image = image
+    def __init__(self, image, count):
+        self.image, self.count = image, count
 
     def __len__(self):
-        return BATCH * BATCHES
+        return self.count
 
     def __getitem__(self, index):
         return self.image, index
@@ -83,30 +82,32 @@ def _time_loaders(client, results):
 
     from ipcmem.torch import DataLoader
 
-    images = Images(torch.rand(3, 224, 224))
     options = {
         "num_workers": WORKERS,
         "pin_memory": True,
         "persistent_workers": True,
         "multiprocessing_context": "fork",
     }
-    ours, theirs = (
-        DataLoader(images, BATCH, client=client, **options),
-        torch.utils.data.DataLoader(images, BATCH, **options),
-    )
-    expected = images.image.cuda()
 
-    def batches_per_second(loader):
-        started, labels = time.perf_counter(), 0
-        for batch, indices in loader:
-            on_gpu, labels = batch.cuda(non_blocking=True), labels + indices.cuda(non_blocking=True).sum()
-        assert labels.item() == sum(range(len(images))) and (on_gpu == expected).all()
-        return BATCHES / (time.perf_counter() - started)
+    def compare(shape, dtype, batches):
+        images = Images((255 * torch.rand(shape[1:])).to(getattr(torch, dtype)), shape[0] * batches)
+        ours = DataLoader(images, shape[0], client=client, **options)
+        theirs = torch.utils.data.DataLoader(images, shape[0], **options)
+        expected = images.image.cuda()
 
-    results.put(interleave(rounds=3, ours=lambda: batches_per_second(ours), torch=lambda: batches_per_second(theirs)))
+        def per_second(loader):
+            started, labels = time.perf_counter(), 0
+            for batch, indices in loader:
+                on_gpu, labels = batch.cuda(non_blocking=True), labels + indices.cuda(non_blocking=True).sum()
+            assert labels.item() == sum(range(len(images))) and (on_gpu == expected).all()
+            return batches / (time.perf_counter() - started)
+
+        return interleave(rounds=3, ours=lambda: per_second(ours), torch=lambda: per_second(theirs))
+
+    results.put([compare(*load[:3]) for load in LOADS])
 
 
 def loader(client):
-    rate = _in_a_fresh_process(_time_loaders, client)
-    path = f"{BATCH}x3x224x224 float32 batches to the GPU, {WORKERS} workers"
-    yield Row(path, rate["ours"], "torch, pin_memory", rate["torch"], "/s", rate["ours"] / rate["torch"], at_least=2)
+    for (shape, dtype, _, least), rate in zip(LOADS, in_a_fresh_process(_time_loaders, client), strict=True):
+        path = f"{'x'.join(map(str, shape))} {dtype} batches to the GPU, {WORKERS} workers"
+        yield Row(path, rate["ours"], "torch, pin_memory", rate["torch"], "/s", rate["ours"] / rate["torch"], least)

@@ -1,9 +1,11 @@
 import contextlib
 import functools
+import pickle
 import shutil
 import signal
 import tempfile
 import uuid
+from multiprocessing.reduction import ForkingPickler
 from pathlib import Path
 
 import faulty_build
@@ -211,3 +213,30 @@ def start(address, short_path):
 @pytest.fixture
 def target(start):
     return start("")
+
+
+@pytest.fixture(params=["share", "queue", "topic", "store"])
+def carry(request, client):
+    """Takes an object through each of the ways that follow the rule for objects."""
+
+    def by_queue(obj, pool=None):
+        queue = client.queue(pool=pool)
+        queue.put(obj)
+        return queue.get()
+
+    def by_topic(obj, pool=None):
+        topic = client.topic(pool=pool)
+        with topic.subscribe(writable=True) as subscription:
+            topic.publish(obj)
+            return subscription.get()
+
+    def by_store(obj, pool=None):
+        client.store.put("value", obj, pool=pool)
+        value = client.store.get("value", writable=True)
+        del client.store["value"]
+        return value
+
+    def by_share(obj, pool=None):
+        return pickle.loads(ForkingPickler.dumps(client.share(obj, pool=pool)))
+
+    return {"share": by_share, "queue": by_queue, "topic": by_topic, "store": by_store}[request.param]

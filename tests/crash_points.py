@@ -19,6 +19,7 @@ from support import KiB, assert_nothing_leaked, holds, pattern, wait_until
 import ipcmem
 from ipcmem import protocol
 from ipcmem.client import native
+from ipcmem.client.channels.chain import Chain
 
 
 def drain(source):
@@ -250,8 +251,82 @@ class Store(Case):
         assert seed_of(self.client.store.pop("value")) in [1] + [0] * (not said)
 
 
+class Unbounded(Case):
+    """The victim's put overflows the first queue of a chain."""
+
+    def set_up(self):
+        self.chain = Chain.new(self.client._session)
+        for _ in range(63):
+            self.put("filler")
+
+    def put(self, obj):
+        assert self.chain._send(self.chain._write(native.Parcel(self.client._session, obj), 0), 0)
+
+    def take(self):
+        if delivery := self.chain._take(0):
+            obj = delivery.load()
+            delivery.acknowledge()
+            return obj
+
+    def drain(self):
+        return [item for item in iter(self.take, None) if item != "filler"]
+
+    def prepare(self):
+        self.put("filler")
+
+    def act(self, say):
+        for number in (1, 2):
+            self.put(number)
+            say(number)
+
+    def meanwhile(self):
+        self.put(9)
+        self.got = self.drain()
+
+    def check(self, said, killed):
+        got = self.got + self.drain()
+        got.remove(9)
+        assert got == [1, 2][: len(got)] and len(got) >= len(said)
+
+
+class Unlink(Unbounded):
+    """The victim's get finds that queue drained."""
+
+    def set_up(self):
+        super().set_up()
+        for item in ("filler", 1, 2):
+            self.put(item)
+        for _ in range(64):
+            self.take()
+
+    def prepare(self):
+        pass
+
+    def act(self, say):
+        say(self.take())
+
+    def check(self, said, killed):
+        got = [item for item in self.got + self.drain() + said if item]
+        assert len(got) == len(set(got)) >= 3 - killed and {2, 9} <= set(got)
+
+
+class Abandon(Case):
+    """The last reference to a queue that still has items, one of them a queue."""
+
+    def prepare(self):
+        self.queues = [self.client.queue(), self.client.queue()]
+        self.queues[1].put(self.item(1))
+        self.queues[0].put([self.queues[1], pattern(2, 8 * KiB), pattern(3, 8 * KiB)])
+        self.queues[0].put(self.item(2))
+
+    def act(self, say):
+        self.queues.pop()
+        assert holds(ipcmem.buffer_of(self.queues[0].get()[1]), 2), "a wrong byte"
+        self.queues.pop()
+
+
 CASES = [Allocate, Pickle, Unpickle, Fork, Put, PutDuringShutdown, Get, Claim, FailedClaim, Shutdown]
-CASES += [Publish, Subscribe, Store]
+CASES += [Publish, Subscribe, Store, Unbounded, Unlink, Abandon]
 library = ctypes.CDLL(native.__file__)
 
 

@@ -57,6 +57,13 @@ def test_shared_model(device, request):
     assert 0.95 <= float(re.search(r"([\d.]+) copies", output)[1]) <= 1.2
 
 
+@pytest.mark.timeout(420)
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=gpu)])
+def test_split_network(device):
+    options = "--device", device, "--batches", 2, "--steps", 3, "--rounds", 1, "--size", 64
+    assert "24 of 24 outputs equal those of one process" in example("split_network.py", *options, needs=["torch"])
+
+
 def blocks():
     for page in ("README.md", "docs/guide.md"):
         for number, code in enumerate(re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)):

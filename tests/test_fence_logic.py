@@ -10,6 +10,8 @@ from support import holds, kill, pattern, python, receive, wait_until
 
 import ipcmem
 from ipcmem import protocol
+from ipcmem.client import native
+from ipcmem.client.memory.pool import message_pool
 
 
 def send_fenced(pipe, pool):
@@ -109,3 +111,41 @@ except KeyboardInterrupt:
     print("interrupted")
 """
     assert python(code, input=pickle.dumps(buffer), text=False).stdout == b"interrupted\n"
+
+
+def store_fenced(pipe, pool):
+    """Binds values as `store.put` does after a copy on the GPU."""
+    session = pool._session
+    counter = session.link.call(protocol.GrantCounter())
+    while True:
+        promised, reached = pipe.recv()
+        buffer, fence = pool.copy_from(pattern(promised)), session.write_counter(counter, promised, reached)
+        buffer._reference.add_fences((fence,))
+        message = native.write_message(message_pool(session), native.Parcel(session, buffer), 0)
+        session.link.call(protocol.Bind("store", "v", *message.name, fences=native.fences_in(message)))
+        del buffer, message
+        pipe.send("bound")
+
+
+@pytest.mark.parametrize("passed", [0, 1, 2])
+def test_a_stored_value_stays_until_a_later_one_is_complete(own_daemon, pool, children, passed):
+    store = ipcmem.connect(own_daemon.address).store
+    store["v"] = pool.copy_from(pattern(0))
+    writer, pipe = children.talk(store_fenced, pool, method="fork")
+    for step in [(1, 0), (2, 0), (3, passed)]:
+        pipe.send(step)
+        receive(pipe)
+    assert pool.stats().buffers == 4 - passed and not pool.stats().in_transit
+    threading.Timer(0.1, writer.kill).start()
+    assert holds(store["v"], passed)  # it waits for the newest, and then makes do
+    wait_until(lambda: pool.stats().buffers == 1)
+
+
+def test_a_name_whose_only_value_fails_is_gone(own_daemon, pool, children):
+    store = ipcmem.connect(own_daemon.address).store
+    writer, pipe = children.talk(store_fenced, pool, method="fork")
+    pipe.send((1, 0))
+    receive(pipe)
+    assert list(store) == ["v"]
+    kill(writer)
+    assert store.get("v") is None and not list(store)

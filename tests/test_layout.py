@@ -48,7 +48,7 @@ def signature(function):
 
 def check_signatures(owner, section):
     for name, written in documented(section).items():
-        assert not written or signature(getattr(owner, name)) == written
+        assert not written or written.startswith("(...") or signature(getattr(owner, name)) == written
 
 
 def test_the_top_level_is_the_released_and_documented_one():
@@ -70,7 +70,8 @@ def test_each_class_has_exactly_its_released_and_documented_members(name):
 
 def test_the_torch_module_is_the_documented_one():
     pytest.importorskip("torch")
-    assert sorted(ipcmem.torch.__all__) == ["DataLoader", "load_module", "share_module"]
+    assert sorted(ipcmem.torch.__all__) == ["DataLoader", "load_module", "share_memory_", "share_module"]
+    assert sorted(documented("ipcmem.torch")) == ipcmem.torch.__all__
     check_signatures(ipcmem.torch, "ipcmem.torch")
 
 

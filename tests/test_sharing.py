@@ -3,7 +3,6 @@
 import collections
 import dataclasses
 import pickle
-from multiprocessing.reduction import ForkingPickler
 
 import numpy as np
 import pytest
@@ -24,31 +23,6 @@ class Sample:
 
 class Tagged(np.ndarray):
     pass
-
-
-@pytest.fixture(params=["share", "queue", "topic", "store"])
-def carry(request, client):
-    def by_queue(obj, pool=None):
-        queue = client.queue(pool=pool)
-        queue.put(obj)
-        return queue.get()
-
-    def by_topic(obj, pool=None):
-        topic = client.topic(pool=pool)
-        with topic.subscribe(writable=True) as subscription:
-            topic.publish(obj)
-            return subscription.get()
-
-    def by_store(obj, pool=None):
-        client.store.put("value", obj, pool=pool)
-        value = client.store.get("value", writable=True)
-        del client.store["value"]
-        return value
-
-    def by_share(obj, pool=None):
-        return pickle.loads(ForkingPickler.dumps(client.share(obj, pool=pool)))
-
-    return {"share": by_share, "queue": by_queue, "topic": by_topic, "store": by_store}[request.param]
 
 
 def test_containers_arrive_as_themselves(carry, host):
@@ -196,7 +170,7 @@ def test_tensors_arrive_as_they_were(carry, torch):
 
 
 def test_a_tensor_subclass_keeps_its_class(carry, torch):
-    from test_torch import Image
+    from test_torch_modules import Image
 
     got = carry(torch.arange(5000.0).as_subclass(Image))
     assert type(got) is Image and got.tolist() == list(range(5000))

@@ -48,15 +48,15 @@ cnp.import_array()
 
 # The Python halves, which import this module and so cannot be imported by it.
 cdef type buffer_type = None
-cdef object find_session = None, pools = None, copying = None, arrays = None, placing = None
+cdef object find_session = None, pools = None, copying = None, arrays = None, placing = None, tensors = None
 
 # The daemons that this process has reached, by identity.
 sessions = {}
 
 
 def install(*python_halves):
-    global buffer_type, find_session, pools, copying, arrays, placing
-    buffer_type, find_session, pools, copying, arrays, placing = python_halves
+    global buffer_type, find_session, pools, copying, arrays, placing, tensors
+    buffer_type, find_session, pools, copying, arrays, placing, tensors = python_halves
 
 
 include "deadlines.pxi"
@@ -83,3 +83,4 @@ include "channels/channel.pxi"
 include "channels/reader.pxi"
 include "channels/queue.pxi"
 include "channels/topic.pxi"
+include "channels/chain.pxi"

@@ -1,6 +1,7 @@
-"""Shared model weights, and a DataLoader whose workers collate straight into shared memory. Needs torch."""
+"""Tensors and model weights in shared memory, and a DataLoader whose workers collate straight into it. Needs torch."""
 
 from ipcmem.torch._loader import DataLoader
 from ipcmem.torch._modules import load_module, share_module
+from ipcmem.torch._moving import share_memory_
 
-__all__ = ["DataLoader", "load_module", "share_module"]
+__all__ = ["DataLoader", "load_module", "share_memory_", "share_module"]

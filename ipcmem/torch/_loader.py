@@ -1,10 +1,13 @@
 """torch's DataLoader, without its two copies: into fresh shared memory, and from there into pinned memory."""
 
+import inspect
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
+import numpy as np
 import torch
 import torch.utils.data
+from torch.utils import _pytree
 from torch.utils.data._utils.collate import collate, default_collate_fn_map
 
 from ipcmem import driver
@@ -18,6 +21,15 @@ from ipcmem.interop.torch import is_plain_tensor
 _ROOM_SECONDS = 60.0
 
 
+Sample = TypeVar("Sample", covariant=True)
+
+
+def _is_plain(obj: Any) -> bool:
+    if type(obj) is np.ndarray:
+        return not obj.dtype.hasobject
+    return type(obj) is torch.Tensor and obj.is_cpu and not obj.requires_grad and is_plain_tensor(obj)
+
+
 class _Collate:
     def __init__(self, inner: Callable[[Any], Any], pool: Pool) -> None:
         self.inner, self._pool = inner, pool
@@ -25,7 +37,7 @@ class _Collate:
     def _stack(self, batch: Any, *, collate_fn_map: Any = None) -> Any:
         first = batch[0]
         alike = all(type(t) is torch.Tensor and t.dtype == first.dtype and not t.requires_grad for t in batch)
-        if not (alike and first.is_cpu and is_plain_tensor(first)):
+        if not (alike and _is_plain(first)):
             return default_collate_fn_map[torch.Tensor](batch, collate_fn_map=collate_fn_map)
         out = self._pool.empty((len(batch), *first.shape), first.dtype, timeout=_ROOM_SECONDS).torch()
         return torch.stack(batch, 0, out=out)
@@ -35,14 +47,38 @@ class _Collate:
             batch = collate(samples, collate_fn_map={**default_collate_fn_map, torch.Tensor: self._stack})
         else:
             batch = self.inner(samples)
-        shared = Shared(self._pool._session, batch, self._pool, _ROOM_SECONDS, from_worker=True)
         if torch.utils.data.get_worker_info() is None:
-            return shared.load()
+            return self._copy_leaves(batch)
         # A loop that is left early never loads its last batches, so their tickets end with the worker.
-        return shared
+        return Shared(self._pool._session, batch, self._pool, _ROOM_SECONDS, from_worker=True)
+
+    def _copy_leaves(self, batch: Any) -> Any:
+        """Without workers a batch is never pickled, so gradients and objects of every kind stay as they are."""
+        leaves, structure = _pytree.tree_flatten(batch)
+        places = [place for place, leaf in enumerate(leaves) if _is_plain(leaf)]
+        if not places:
+            return batch
+        copies = Shared(self._pool._session, [leaves[place] for place in places], self._pool, _ROOM_SECONDS).load()
+        for place, copy in zip(places, copies, strict=True):
+            leaves[place] = copy
+        return _pytree.tree_unflatten(leaves, structure)
 
 
-class DataLoader(torch.utils.data.DataLoader):  # type: ignore[misc]
+class _AsSeenByIterators:
+    """The loader with our collating. Its own attributes stay as given, since frameworks build new loaders from them."""
+
+    def __init__(self, loader: "DataLoader[Any]") -> None:
+        self._loader = loader
+        self.collate_fn = _Collate(loader.collate_fn, loader._chosen_pool)
+        # torch's pinning thread would have nothing to do. Without workers there is none, and a batch of the
+        # user's own class gets to pin itself.
+        self.pin_memory = loader.pin_memory and not loader.num_workers and loader._chosen_pool.kind == "pinned"
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._loader, name)
+
+
+class DataLoader(torch.utils.data.DataLoader[Sample]):  # type: ignore[misc]
     """Takes torch's arguments. Batches arrive in pinned memory, or without a GPU in host memory.
 
     `client` defaults to `ipcmem.connect()`, and `pool` names another pinned or host pool to use.
@@ -52,6 +88,7 @@ class DataLoader(torch.utils.data.DataLoader):  # type: ignore[misc]
         self, *arguments: Any, client: Client | None = None, pool: Pool | str | None = None, **options: Any
     ) -> None:
         super().__init__(*arguments, **options)
+        self.client, self.pool = client, pool
         if client is None and isinstance(pool, Pool):
             chosen = pool
         else:
@@ -59,17 +96,23 @@ class DataLoader(torch.utils.data.DataLoader):  # type: ignore[misc]
             chosen = chosen_pool(client._session, pool) or _best_pool(client)
         if chosen.kind == "device":
             raise ValueError(f"workers never touch CUDA, so they cannot fill the device pool {chosen.name!r}")
-        self._pin_early = self.pin_memory and chosen.kind == "pinned"  # type: ignore[has-type]
-        self.pin_memory = False  # torch's thread for that would have nothing to do
-        inner = self.collate_fn  # type: ignore[has-type]
-        self.collate_fn = _Collate(inner.inner if isinstance(inner, _Collate) else inner, chosen)
+        self._chosen_pool = chosen
 
-    def __iter__(self) -> Any:
-        batches = super().__iter__()
-        if self._pin_early and torch.cuda.is_available():
+    def _get_iterator(self) -> Any:
+        batches = torch.utils.data.DataLoader._get_iterator(_AsSeenByIterators(self))
+        if self.pin_memory and self._chosen_pool.kind == "pinned" and torch.cuda.is_available():
             # Memory is registered only in a process that uses CUDA, so without this the first batch may not be.
             driver.primary_context(torch.cuda.current_device())
         return batches
+
+
+def _signature() -> inspect.Signature:
+    """torch's parameters, whichever its version has, and ours."""
+    theirs, ours = (inspect.signature(cls.__init__).parameters for cls in (torch.utils.data.DataLoader, DataLoader))
+    return inspect.Signature([*theirs.values(), ours["client"], ours["pool"]])
+
+
+DataLoader.__init__.__signature__ = _signature()  # type: ignore[attr-defined]
 
 
 def _best_pool(client: Client) -> Pool:

@@ -1,12 +1,14 @@
 """A module's weights, once in memory for any number of processes."""
 
+import functools
 import io
 import pickle
+import weakref
 from typing import Any
 
 import torch
 
-from ipcmem.client import Client, Pool
+from ipcmem.client import Client, Pool, native
 
 
 def _tensors(module: Any) -> dict[str, Any]:
@@ -30,6 +32,29 @@ class _SkeletonUnpickler(pickle.Unpickler):
 
     def persistent_load(self, name: str) -> Any:
         return self._tensors[name]
+
+
+class _FlattenUnlessShared:
+    """Stands in for an RNN's `flatten_parameters`, which would swap the shared weights for a private copy."""
+
+    def __init__(self, rnn: Any) -> None:
+        self._rnn = weakref.ref(rnn)
+
+    def __call__(self) -> None:
+        rnn = self._rnn()
+        if rnn is not None and not any(native.locate(weight.data_ptr()) for weight in rnn.parameters()):
+            type(rnn).flatten_parameters(rnn)
+
+    def __reduce__(self) -> Any:
+        rnn: Any = self._rnn()
+        return functools.partial, (type(rnn).flatten_parameters, rnn)
+
+
+def _keep_shared(module: Any) -> Any:
+    for rnn in module.modules():
+        if isinstance(rnn, torch.nn.RNNBase):
+            rnn.flatten_parameters = _FlattenUnlessShared(rnn)
+    return module
 
 
 def share_module(
@@ -68,7 +93,7 @@ def load_module(
     if module is None:
         if isinstance(skeleton, str):
             raise TypeError(f'"{name}" could not be pickled ({skeleton}): build the module, and pass it in')
-        return _SkeletonUnpickler(skeleton, tensors).load()
+        return _keep_shared(_SkeletonUnpickler(skeleton, tensors).load())
 
     own = _tensors(module)
     problems = [f"{key} is not shared" for key in own if key not in tensors]
@@ -83,4 +108,4 @@ def load_module(
     for key, tensor in tensors.items():
         path, _, attribute = key.rpartition(".")
         setattr(module.get_submodule(path), attribute, tensor)
-    return module
+    return _keep_shared(module)

@@ -98,5 +98,9 @@ cdef class Channel:
         shut_down(self.queue)
 
     @property
+    def _is_open(self):
+        return load(&self.queue.state) == OPEN
+
+    @property
     def _dropped(self):
         return load(&self.queue.dropped)

@@ -300,6 +300,10 @@ cdef class Parcel:
             target += len(chunk)
         return 0
 
+    @property
+    def pickle_size(self):
+        return self.sizes.body_size
+
     def payload(self):
         cdef bytes payload = PyBytes_FromStringAndSize(NULL, self.seal())
         self.write_payload(PyBytes_AS_STRING(payload))

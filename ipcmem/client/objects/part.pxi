@@ -161,3 +161,9 @@ cdef Part exchanged_part(tensor):
         tuple([found.shape[i] for i in range(found.ndim)]),
         None if contiguous else tuple([found.strides[i] * (found.bits // 8) for i in range(found.ndim)]), dtype,
     )
+
+
+def reducer_override(pickler, obj):
+    """For multiprocessing's pickler. A registered reducer would not do: torch replaces those when it is imported."""
+    cdef int kind = kind_of_type(type(obj))
+    return tensors.reduce_for_multiprocessing(obj) if kind == TORCH or kind == SPECIAL else NotImplemented

@@ -65,21 +65,21 @@ cdef class Piece(Copy):
     cdef int locate_members(self, Reference reference, int64_t offset, bint in_place) except -1:
         cdef Part part
         cdef uintptr_t start = self.high, end = 0
-        cdef list tensors = []
+        cdef list aliases = []
         for part in self.members:
             part.reference, part.offset = reference, offset + <int64_t>(part.address - self.source)
             part.readonly &= in_place
             if part.kind == TORCH and len(self.members) > 1:
-                tensors.append(part)
+                aliases.append(part)
                 start, end = min(start, part.low), max(end, part.high)
                 if in_place and <int64_t>(self.source - part.base) <= offset:
                     start = min(start, part.base)
-        for part in tensors:
+        for part in aliases:
             if (part.address - start) % part.itemsize and self.shape is None:
                 start -= start % ELEMENT_ALIGNMENT
-        if len(tensors) > 1:
+        if len(aliases) > 1:
             storage = offset + <int64_t>(start - self.source), end - start
-            for part in tensors:
+            for part in aliases:
                 part.storage = storage
         return 0
 

@@ -67,7 +67,7 @@ cdef class Session:
         if self.t:
             munmap(self.t, sizeof(Tables))
 
-    cdef inline int check_alive(self) except -1:
+    cpdef int check_alive(self) except -1:
         if self.dead:
             stopped = f"the daemon at ipc://{self.path.decode(errors='replace')} has stopped"
             raise DaemonUnavailable(self.failure or stopped)
@@ -177,6 +177,10 @@ cdef class Session:
         reference.ref.block, reference.ref.generation, reference.ref.record = block, generation, record
         self.link(&reference.ref)
         return reference
+
+    def is_live(self, uint32_t block, uint64_t generation):
+        cdef uint64_t word = load(&self.t.blocks[block & BLOCK_MASK].word)
+        return is_live(word) and generation_of(word) == generation
 
     # Fences
 

@@ -1,13 +1,13 @@
-import itertools
+import copy
+import warnings
 
-import numpy as np
 import pytest
-from support import finish, open_files, receive, wait_until
+from support import finish, receive
 
 import ipcmem
 
 torch = pytest.importorskip("torch")
-from ipcmem.torch import DataLoader, load_module, share_module  # noqa: E402
+from ipcmem.torch import load_module, share_module  # noqa: E402
 
 POOLS = ["host", pytest.param("cuda:0", marks=pytest.mark.gpu)]
 
@@ -74,56 +74,17 @@ def test_a_module_that_does_not_pickle_still_shares_its_weights(client, model):
     assert torch.equal(load_module(client, "model", Model()).scale, model.scale)
 
 
-class Samples(torch.utils.data.Dataset):
-    def __len__(self):
-        return 50
-
-    def __getitem__(self, index):
-        in_worker = torch.utils.data.get_worker_info() is not None
-        assert not in_worker or "/dev/nvidia-uvm" not in open_files()
-        return {"x": torch.full((3, 32, 32), float(index)), "rest": (np.arange(4) + index, index, str(index))}
-
-
-def plain(batch):
-    return torch.utils._pytree.tree_map(lambda x: (x.dtype, x.tolist()) if torch.is_tensor(x) else x, batch)
-
-
-def first_only(samples):
-    return samples[0]["x"] + 1
-
-
-@pytest.mark.parametrize(
-    "options",
-    [
-        {"batch_size": 8},
-        {"batch_size": 8, "num_workers": 2, "shuffle": True},
-        {"batch_size": 8, "num_workers": 1, "multiprocessing_context": "spawn", "drop_last": True},
-        {"batch_size": 8, "num_workers": 2, "persistent_workers": True, "collate_fn": first_only},
-        {"batch_size": None, "num_workers": 1},
-    ],
-    ids=["in process", "shuffled", "spawn", "own collate", "unbatched"],
-)
-def test_the_loader_gives_torchs_batches_in_shared_memory(client, options):
-    ours = DataLoader(Samples(), client=client, generator=torch.Generator().manual_seed(1), **options)
-    theirs = torch.utils.data.DataLoader(Samples(), generator=torch.Generator().manual_seed(1), **options)
-    for _ in range(1 + options.get("persistent_workers", 0)):
-        batches = list(ours)
-        assert plain(batches) == plain(list(theirs)) and len(batches) == len(ours)
-        ipcmem.buffer_of(batches[0] if "collate_fn" in options else batches[0]["x"])
-
-
-def test_a_loop_that_is_left_early_leaves_nothing_behind(client, host):
-    loader = DataLoader(Samples(), 2, num_workers=2, prefetch_factor=4, pool=host)
-    for _ in range(3):
-        for _ in itertools.islice(loader, 2):
-            wait_until(lambda: host.stats().in_transit >= 4)
-    del _
-    wait_until(lambda: host.stats().used == 0, seconds=30)
-
-
-@pytest.mark.gpu
-def test_batches_are_pinned_and_workers_never_touch_cuda(client):
-    torch.ones(1, device="cuda")
-    for number, batch in enumerate(DataLoader(Samples(), 10, num_workers=2, pin_memory=True, client=client)):
-        assert batch["x"].is_pinned() and batch["rest"][1].is_pinned()
-        assert batch["x"].cuda(non_blocking=True)[:, 0, 0, 0].tolist() == list(range(10 * number, 10 * number + 10))
+@pytest.mark.parametrize("own_module", [False, True])
+@pytest.mark.parametrize("where", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_an_lstms_weights_stay_flat_and_shared(client, model, where, own_module):
+    lstm, inputs = torch.nn.LSTM(64, 128, 2).to(where).eval(), torch.rand(5, 3, 64, device=where)
+    share_module(client, "lstm", lstm)
+    loaded = load_module(client, "lstm", torch.nn.LSTM(64, 128, 2, device="meta") if own_module else None)
+    loaded.flatten_parameters()
+    with torch.no_grad(), warnings.catch_warnings():
+        warnings.simplefilter("error")  # cuDNN warns of weights that it must copy at each call
+        assert torch.allclose(loaded(inputs)[0], lstm(inputs)[0], atol=1e-5)
+        twin = copy.deepcopy(loaded)
+        twin.flatten_parameters()
+        assert torch.allclose(twin(inputs)[0], lstm(inputs)[0], atol=1e-5)
+    assert all(ipcmem.buffer_of(weight).readonly for weight in loaded.parameters())

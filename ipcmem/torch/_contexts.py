@@ -1,0 +1,96 @@
+"""multiprocessing's contexts, processes and pipes, which move the tensors that they send."""
+
+import multiprocessing
+from multiprocessing import connection, context
+from typing import Any
+
+from ipcmem.client.objects import tensors
+from ipcmem.torch import _pool, _queues
+from ipcmem.torch._moving import find_and_move
+
+
+class Connection(connection.Connection):
+    def send(self, obj: object) -> None:
+        with tensors.finding_with(find_and_move):
+            super().send(obj)
+
+    def __reduce__(self) -> Any:
+        return _load_connection, connection.reduce_connection(self)[1]  # type: ignore[attr-defined]
+
+
+def _load_connection(descriptor: Any, readable: bool, writable: bool) -> Connection:
+    return Connection(descriptor.detach(), readable, writable)
+
+
+class _Moving(multiprocessing.process.BaseProcess):
+    def start(self) -> None:
+        with tensors.finding_with(find_and_move):
+            super().start()
+
+
+# A process is named after its class, so these keep multiprocessing's names.
+
+
+class Process(_Moving, context.Process):
+    pass
+
+
+class ForkProcess(_Moving, context.ForkProcess):
+    pass
+
+
+class SpawnProcess(_Moving, context.SpawnProcess):
+    pass
+
+
+class ForkServerProcess(_Moving, context.ForkServerProcess):
+    pass
+
+
+class _Context(context.BaseContext):
+    def get_context(self, method: str | None = None) -> Any:
+        return self if method is None else get_context(method)
+
+    def Queue(self, maxsize: int = 0) -> Any:
+        return _queues.Queue(maxsize)
+
+    def JoinableQueue(self, maxsize: int = 0) -> Any:
+        return _queues.JoinableQueue(maxsize, ctx=self)
+
+    def SimpleQueue(self) -> Any:
+        return _queues.SimpleQueue()
+
+    def Pipe(self, duplex: bool = True) -> Any:
+        ends = connection.Pipe(duplex)
+        for end in ends:
+            end.__class__ = Connection
+        return ends
+
+    def Pool(
+        self,
+        processes: int | None = None,
+        initializer: Any = None,
+        initargs: Any = (),
+        maxtasksperchild: int | None = None,
+    ) -> Any:
+        return _pool.Pool(processes, initializer, initargs, maxtasksperchild, context=self)
+
+
+class ForkContext(_Context, context.ForkContext):
+    Process = ForkProcess
+
+
+class SpawnContext(_Context, context.SpawnContext):
+    Process = SpawnProcess
+
+
+class ForkServerContext(_Context, context.ForkServerContext):
+    Process = ForkServerProcess
+
+
+_CONTEXTS = {"fork": ForkContext(), "spawn": SpawnContext(), "forkserver": ForkServerContext()}
+
+
+def get_context(method: str | None = None) -> _Context:
+    """Without a method, that of `set_start_method`, which this module has in common with multiprocessing."""
+    return _CONTEXTS[multiprocessing.get_context(method).get_start_method()]
