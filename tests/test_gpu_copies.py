@@ -2,6 +2,8 @@
 
 import threading
 import time
+import tracemalloc
+import types
 
 import numpy as np
 import pytest
@@ -173,8 +175,6 @@ def test_strided_and_channels_last_tensors_keep_their_format_and_take_no_more(ca
 
 
 def test_a_strided_buffer_is_gathered_on_the_gpu(device, torch):
-    import tracemalloc
-
     buffer = device.empty((4096, 4096), "float32")
     buffer.torch().copy_(torch.arange(4096.0))
     tracemalloc.start()
@@ -242,3 +242,13 @@ def test_weights_that_are_replaced_often_fit_twice_their_size(client, torch):
         state[0].fill_(version)
         client.store.put("w", state, pool=pool)
     assert client.store.pop("w")[0][0] == 19
+
+
+def test_an_array_interface_without_a_stream_is_copied_after_all_earlier_work(device, torch):
+    x = torch.zeros(1000, device="cuda")
+    foreign = types.SimpleNamespace(__cuda_array_interface__={**x.__cuda_array_interface__, "stream": None})
+    device.copy_from(foreign)
+    x.fill_(0)
+    torch.cuda._sleep(SECOND // 4)
+    x.fill_(1)
+    assert (device.copy_from(foreign).copy_to_host() == 1).all()

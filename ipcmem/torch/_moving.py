@@ -43,18 +43,22 @@ def _python_references(tensor: Any) -> int:
     return sys.getrefcount(tensor.untyped_storage())
 
 
+_UNHELD = _python_references(torch.empty(0, device="cpu"))
+
+
 def _are_alone(users: list[Any]) -> bool:
     """Whether no other tensor uses their storage, and the program does not hold the storage itself."""
-    alone = torch.empty(0, device="cpu")
-    if _python_references(users[0]) > _python_references(alone):
+    if _python_references(users[0]) > _UNHELD:
         return False
     return bool(torch._C._storage_Use_Count(users[0].untyped_storage()._cdata) == len(users) + 1)
 
 
 def _with_bases(known: list[Any]) -> list[Any]:
     """A view keeps the tensor that it was taken from."""
-    address = known[0].untyped_storage()._cdata
     bases = [base for tensor in known if (base := tensor._base) is not None]
+    if not bases:
+        return known
+    address = known[0].untyped_storage()._cdata
     return list({id(t): t for t in known + [b for b in bases if b.untyped_storage()._cdata == address]}.values())
 
 

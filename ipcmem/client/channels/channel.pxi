@@ -68,6 +68,7 @@ cdef class Channel:
         if self.session.draining:  # what we wait for may be our own acknowledgement
             self.session.collect()
             seconds = min(seconds, 2e-4) if self.session.claims else seconds
+        self.patience[<int>want].longest = SPIN if self.session.fencer is None else GPU_SPIN
         with nogil:
             await_ready(self.queue, self.size, want, &self.patience[<int>want] if eager else NULL, seconds)
         PyErr_CheckSignals()

@@ -17,6 +17,7 @@ cdef enum Want:
     ROOM
 
 cdef double SPIN = 250e-6  # longer than a sleeping peer takes to wake and answer
+cdef double GPU_SPIN = 1e-3  # where an answer also takes the GPU's switch between two processes
 cdef double SELFISH_SPIN = 6e-6  # after this, yield: the scheduler likes to wake the peer on our own core
 cdef double SPIN_GAIN = 30e-6  # what a sleep and a wake would have cost
 cdef double SPIN_DEBT = 8e-3
@@ -25,6 +26,7 @@ cdef double SPIN_DEBT = 8e-3
 # rest. Giving up at the first miss would be wrong. Two processes that sleep in turn get packed onto one core,
 # by a hypervisor too, and only some milliseconds of both being busy part them again.
 cdef struct Patience:
+    double longest  # spin
     double debt
     uint32_t rest  # waits that go straight to sleep
     bint slow  # the last wait was long
@@ -45,7 +47,7 @@ cdef bint is_ready(QueueHeader* queue, uint64_t size, Want want) noexcept nogil:
 
 cdef bint spin(QueueHeader* queue, uint64_t size, Want want, Patience* patience, double seconds) noexcept nogil:
     cdef double started = monotonic(), spun = 0
-    while spun < min(SPIN, seconds):
+    while spun < min(patience.longest, seconds):
         if is_ready(queue, size, want):
             patience.debt = max(patience.debt - SPIN_GAIN, 0)
             return True
@@ -71,4 +73,4 @@ cdef void await_ready(QueueHeader* queue, uint64_t size, Want want, Patience* pa
     if not is_ready(queue, size, want):
         futex_wait(&signal.word, token, seconds)
     if patience:
-        patience.slow = monotonic() - started > SPIN
+        patience.slow = monotonic() - started > patience.longest

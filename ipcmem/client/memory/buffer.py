@@ -43,7 +43,7 @@ class Buffer(native.Buffer):
 
     def copy_to_host(self) -> npt.NDArray[Any]:
         """A private numpy copy, made after this process's own GPU work on the buffer."""
-        return copying.to_host(copying.source(self))
+        return copying.to_host(copying.source(self._reference.session, self))
 
     # Aliases: other windows on the same bytes, which keep them alive and travel as any buffer does.
 

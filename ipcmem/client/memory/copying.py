@@ -43,10 +43,13 @@ def for_kernels(buffer: Buffer) -> Strided:
     return found
 
 
-def source(array: Any) -> Strided:
+def source(session: Session, array: Any) -> Strided:
     """Anything that can be copied from, once it is safe to read on its `stream`."""
     if not isinstance(array, Buffer):
-        return foreign.describe(array, own_stream)
+        found = foreign.describe(array, own_stream)
+        if found.device is not None and found.stream is None:  # a CUDA array interface that names none
+            follow_all_work(session, found.device, own_stream(found.device))
+        return found
     array._reference.wait(float("inf"))
     array._reference.session.fences.finish(array._reference)
     return strided(array)

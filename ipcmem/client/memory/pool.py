@@ -71,7 +71,7 @@ class Pool(native.Pool):
 
     def copy_from(self, array: Any, *, timeout: float | None = 0, stream: object = None) -> Buffer:
         """A new buffer with the array's shape, dtype and elements, in C order. The copy is complete on return."""
-        source = copying.source(array)
+        source = copying.source(self._session, array)
         buffer = self.empty(source.shape, source.dtype, timeout=timeout, stream=stream)
         copying.fill(buffer, source)
         return buffer
