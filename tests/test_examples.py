@@ -1,4 +1,4 @@
-"""Every program in client/, and every Python block of the README and the guide."""
+"""Every program in client/, and every Python block of the README and the docs."""
 
 import importlib.util
 import re
@@ -65,7 +65,7 @@ def test_split_network(device):
 
 
 def blocks():
-    for page in ("README.md", "docs/guide.md"):
+    for page in ("README.md", "docs/guide.md", "docs/moving.md"):
         for number, code in enumerate(re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)):
             yield pytest.param(code, id=f"{page}-{number}", marks=[gpu] * ('"cuda' in code))
 
