@@ -81,3 +81,16 @@ def test_a_pending_fence_blocks_neither_the_loop_nor_a_cancellation(own_daemon):
         return await q.aget()
 
     assert asyncio.run(main()).ready
+
+
+def test_a_bytearray_is_the_callers_again_once_aput_has_begun(client):
+    q, data = client.queue(), bytearray(100_000)
+
+    async def main():
+        task = asyncio.create_task(q.aput([data, pattern(1, MiB)]))
+        await asyncio.sleep(0)
+        data.clear()
+        await task
+
+    asyncio.run(main())
+    assert q.get()[0] == bytes(100_000)

@@ -149,3 +149,16 @@ def test_a_name_whose_only_value_fails_is_gone(own_daemon, pool, children):
     assert list(store) == ["v"]
     kill(writer)
     assert store.get("v") is None and not list(store)
+
+
+def test_a_value_whose_fence_has_failed_is_refused(own_daemon, pool, children):
+    client, sender = ipcmem.connect(own_daemon.address), Sender(children, pool)
+    client.store["v"], cut_short = "old", sender.send(1, 0)
+    kill(sender.process)
+    wait_until(lambda: cut_short.ready)
+    message = native.write_message(message_pool(client._session), native.Parcel(client._session, cut_short), 0)
+    with pytest.raises(ipcmem.IncompleteBuffer):
+        client._session.link.call(protocol.Bind("store", "v", *message.name, fences=native.fences_in(message)))
+    with pytest.raises(ipcmem.IncompleteBuffer):
+        client.store["v"] = cut_short
+    assert client.store["v"] == "old"

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
-from support import KiB, MiB, finish, kill, linger, receive, wait_until
+from support import KiB, MiB, finish, kill, linger, python, receive, wait_until
 
 import ipcmem
 
@@ -252,3 +252,22 @@ def test_an_array_interface_without_a_stream_is_copied_after_all_earlier_work(de
     torch.cuda._sleep(SECOND // 4)
     x.fill_(1)
     assert (device.copy_from(foreign).copy_to_host() == 1).all()
+
+
+@pytest.mark.parametrize(
+    "allocator", ["expandable_segments:False", "expandable_segments:True", "backend:cudaMallocAsync"]
+)
+def test_a_source_whose_storage_is_freed_under_it_is_still_copied(client, allocator):
+    code = """
+import sys, torch, ipcmem
+queue, side = ipcmem.connect(sys.argv[1]).queue(), torch.cuda.Stream()
+for cycles in (1, 1_000_000_000):
+    x = torch.full((16 << 20,), 7.0, device="cuda")
+    with torch.cuda.stream(side):
+        torch.cuda._sleep(cycles)
+    queue.put(x)
+    x.untyped_storage().resize_(0)
+    torch.cuda.empty_cache()
+    assert (queue.get() == 7).all()
+"""
+    python(code, client.address, env={"PYTORCH_CUDA_ALLOC_CONF": allocator})

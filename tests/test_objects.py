@@ -23,6 +23,7 @@ def test_out_of_band_buffers_keep_their_order_and_their_flags(carry):
     sent = [bytearray(b"a" * 9000), b"b" * 10, b"c" * 5000]
     got = carry([np.ones(2000), *map(pickle.PickleBuffer, sent)])[1:]
     assert [bytes(raw) for raw in got] == sent and [memoryview(raw).readonly for raw in got] == [False, True, True]
+    assert carry(got) == sent
 
 
 def test_out_of_band_buffers_take_the_chosen_pool_unless_it_is_full(client, carry):
@@ -50,6 +51,7 @@ def test_a_masked_array_is_mapped_and_keeps_its_settings(carry):
     assert ipcmem.buffer_of(got.data).nbytes == 72_000 and ipcmem.buffer_of(got.mask).nbytes == 9000
 
 
+@pytest.mark.parametrize("carry", ["queue", "topic", "store"], indirect=True)
 def test_the_pools_capacity_is_the_only_limit_on_a_pickle(client, carry):
     roomy, small = (client.register_pool(f"{n}", kind="host", capacity=n * MiB) for n in (80, 1))
     item = {"clip": bytes(range(256)) * 280_000, "more": bytearray(100_000), "text": "é" * 100_000, "id": np.arange(3)}
@@ -92,7 +94,7 @@ def test_a_shared_object_inside_an_item_lives_as_long_as_the_item(client, host):
 @pytest.mark.parametrize("where", ["private", "pooled"])
 def test_aliases_arrive_as_one_storage(carry, host, torch, where):
     tensor = torch.zeros(100_000) if where == "private" else host.zeros(100_000, "float32").torch()
-    for sent in [(tensor, tensor[10:]), tensor.chunk(2), (tensor[:5000], tensor.view(torch.uint8)[3:])]:
+    for sent in [(tensor, tensor[10:]), (tensor[:5000], tensor.view(torch.uint8)[3:])]:
         first, second = carry(sent)
         assert first.untyped_storage()._cdata == second.untyped_storage()._cdata
         assert (first.storage_offset(), second.storage_offset()) == (0, sent[1].storage_offset())
@@ -136,7 +138,19 @@ def test_a_tensor_whose_storage_was_freed_is_refused(carry, torch):
             carry(sent)
 
 
-def test_a_strided_slice_keeps_its_memory_format(carry, torch):
-    sent = torch.rand(4, 32, 20, 20).contiguous(memory_format=torch.channels_last)[:, :16]
-    got = carry(sent)
-    assert torch.equal(got, sent) and got.is_contiguous(memory_format=torch.channels_last)
+def test_a_shared_pickle_of_any_size_leaves_the_chosen_pool_to_the_arrays(client):
+    small = client.register_pool("small", kind="host", capacity=MiB)
+    shared = client.share([bytes(65 * MiB), pattern(1, MiB)], pool=small)
+    pickled = pickle.dumps(shared)
+    assert len(pickled) < KiB and pickle.loads(pickled)[0] == bytes(65 * MiB)
+
+
+@pytest.mark.parametrize("carry", ["share", "queue", "topic"], indirect=True)
+def test_a_kept_row_does_not_keep_the_others(carry, host, torch):
+    row = carry(torch.ones(16, 4096).unbind())[3]
+    assert host.stats().used == row.nbytes
+
+
+def test_a_host_slice_with_gaps_arrives_in_c_order(carry, torch):
+    sent = torch.rand(50, 50, 4).permute(2, 0, 1)[:3]
+    assert torch.equal(carry(sent).view(-1), sent.reshape(-1))

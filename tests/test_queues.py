@@ -161,24 +161,38 @@ TAKERS = {"get": lambda q: q.get_nowait(), "aget": lambda q: asyncio.run(q.aget(
 
 
 @pytest.mark.parametrize("how", TAKERS)
-def test_an_item_that_cannot_be_loaded_is_a_failed_delivery(client, how):
+@pytest.mark.parametrize("error", [ValueError, MemoryError])
+def test_an_item_that_cannot_be_loaded_is_a_failed_delivery(client, how, error):
     q = client.queue(max_deliveries=2)
-    q.put(FailsToLoad(ValueError("never")))
+    q.put(FailsToLoad(error("never")))
     q.put("next")
     for _ in range(2 if how == "claim" else 1):
-        with pytest.raises(ValueError, match="never"):
+        with pytest.raises(error, match="never"):
             TAKERS[how](q)
     assert TAKERS[how](q) == "next" and q.dropped == 1
 
 
 @pytest.mark.parametrize("how", TAKERS)
-@pytest.mark.parametrize("error", [KeyboardInterrupt(), MemoryError(), OSError(errno.EMFILE, "none left")], ids=repr)
+@pytest.mark.parametrize("error", [KeyboardInterrupt(), OSError(errno.EMFILE, "none left")], ids=repr)
 def test_the_receivers_own_trouble_leaves_the_item(client, how, error):
     q = client.queue(max_deliveries=1)
     q.put(FailsToLoad(error))
     with pytest.raises(type(error)):
         TAKERS[how](q)
     assert q.qsize() == 1 and not q.dropped
+
+
+@pytest.mark.parametrize("how", TAKERS)
+def test_an_item_that_there_is_no_memory_to_map_stays(client, host, children, monkeypatch, how):
+    def refuse(*_):
+        raise ipcmem.PoolExhausted("no room")
+
+    q = client.queue(max_deliveries=1)
+    finish(children.start(q.put, pattern(1, MiB), method="fork"))
+    with monkeypatch.context() as patch, pytest.raises(MemoryError):
+        patch.setattr(client._session.segments, "map", refuse)
+        TAKERS[how](q)
+    assert (TAKERS[how](q) == pattern(1, MiB)).all()
 
 
 def test_a_copy_of_something_that_holds_a_queue_reaches_that_queue(client):

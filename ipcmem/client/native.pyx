@@ -36,7 +36,7 @@ import operator
 import sys
 from collections import deque
 from multiprocessing.reduction import ForkingPickler
-from pickle import PickleBuffer, Pickler, Unpickler, UnpicklingError, dumps, loads
+from pickle import Pickler, Unpickler, UnpicklingError, dumps, loads
 from queue import Empty, Full
 
 from ipcmem.errors import CudaUnavailable, DaemonUnavailable, IncompleteBuffer, ShutDown, StaleBuffer

@@ -1,6 +1,6 @@
 """Stored values, queues and topics by name. Each name is a reference of the daemon's own."""
 
-from ipcmem.errors import IpcMemError, StaleBuffer
+from ipcmem.errors import IncompleteBuffer, IpcMemError, StaleBuffer
 from ipcmem.protocol import Bind, Named, Space
 from ipcmem.server.keeper import Keeper
 from ipcmem.settings import check_name
@@ -34,6 +34,8 @@ class Names:
         if request.space == "store":
             self.unsettled.setdefault(name, [] if old is None else [(old, [])]).append((named, request.fences))
             self._settle(name)
+            if names.get(name) is not named:
+                raise IncompleteBuffer(f'the GPU work that was writing the new "{name}" never finished')
         return named
 
     def settle(self) -> None:

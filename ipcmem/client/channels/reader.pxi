@@ -1,8 +1,5 @@
 # The native half of `Reader`: taking an item, and settling it.
 
-cdef tuple SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.ENOMEM)
-
-
 @cython.no_gc_clear
 cdef class Reader(Channel):
     def get(self, block=True, timeout=None):
@@ -115,12 +112,13 @@ cdef class Delivery:
         ):
             reader._note_drop()
 
-    # The one rule for an error between taking an item and handing it over, on every path. An interruption, or a
-    # receiver that is short of descriptors or memory, says nothing against the item, which stays in its place.
+    # The one rule for an error between taking an item and handing it over, on every path. An interruption, a lack of
+    # descriptors, or a lack of memory to map the item says nothing against it, so it stays in its place.
     # Any other error is a failed delivery, or the item would stop every reader in turn. A `get` allows only one.
     cdef abandon(self, error):
-        short = isinstance(error, MemoryError) or getattr(error, "errno", None) in SHORTAGES
-        if short or not isinstance(error, Exception):
+        cdef bint mapping = self.contents is None or not self.contents.unpickling
+        code = errno.ENOMEM if isinstance(error, MemoryError) else getattr(error, "errno", None)
+        if not isinstance(error, Exception) or code in (errno.EMFILE, errno.ENFILE) or mapping and code == errno.ENOMEM:
             self.give_back()
         else:
             self.fail()

@@ -6,7 +6,7 @@ cdef enum:
     THREADS = 256
     UNITS_PER_BLOCK = 1024
     MOST_BLOCKS = 0x7FFFFFFF
-    MOST_WITHOUT_KERNEL = 256
+    MOST_WITHOUT_KERNEL = 768  # copies in all; somewhat more could fill the stream, and would wait as well
     COPY_WITHOUT_GIL = 65536
 
 # These two are as copy.ptx reads them. The starts fill the table from the front, and the jobs from the back.
@@ -158,7 +158,7 @@ cdef class Copier:
 
     cdef int device
     cdef uintptr_t context, stream, event, kernel
-    cdef uint64_t batches
+    cdef uint64_t batches, batched
 
     def __init__(self, int device, uintptr_t context, uintptr_t stream, uintptr_t event):
         self.device, self.context, self.stream, self.event = device, context, stream, event
@@ -167,7 +167,8 @@ cdef class Copier:
     # and ever more rarely.
     cdef bint has_kernel_for(self, list copies) except -1:
         cdef Copy copy
-        cdef bint needed = len(copies) > MOST_WITHOUT_KERNEL
+        self.batched += len(copies) - 1
+        cdef bint needed = len(copies) > 1 and self.batched > MOST_WITHOUT_KERNEL
         for copy in copies:
             needed |= copy.shape is not None
         self.batches += 1
@@ -214,13 +215,13 @@ cdef class Copier:
 
 
 # Where a copy from that GPU can write the segment, or 0.
-cdef uintptr_t address_for_gpu(Session session, Mapping mapping, uint32_t segment, int device) except? 0:
+cdef uintptr_t address_for_gpu(Session session, Mapping mapping, Block* block, int device) except? 0:
     if mapping.device >= 0:
         return mapping.address if mapping.device == device else 0
     if mapping.pinnable:
         session._pin(mapping)
     if not mapping.device_address and not mapping.landing:
-        session._land(segment, device)
+        session._land(block.segment, device)
     return mapping.device_address or mapping.landing
 
 
@@ -232,6 +233,8 @@ cpdef bint copy_into_pool(Session session, list copies) except -1:
     cdef uintptr_t address
     cdef dict by_gpu = {}
     cdef list slow = []
+    # Ordering a copy against the whole context would ruin a graph capture.
+    cdef bint ordered = any([copy.device >= 0 for copy in copies]) and not capture_in_progress()
     for copy in copies:
         if not copy.nbytes:
             continue
@@ -240,20 +243,15 @@ cpdef bint copy_into_pool(Session session, list copies) except -1:
         copy.target, copy.target_device = mapping.address + block.offset + copy.start, mapping.device
         if copy.device < 0 and mapping.device < 0 and copy.shape is None:
             copy_bytes(<void*>copy.target, <void*>copy.source, copy.nbytes)
-        elif copy.device >= 0 and (address := address_for_gpu(session, mapping, block.segment, copy.device)):
-            by_gpu.setdefault(copy.device, []).append((copy, address + block.offset + copy.start))
+        elif copy.device >= 0 and ordered and (address := address_for_gpu(session, mapping, block, copy.device)):
+            copy.target = address + block.offset + copy.start
+            by_gpu.setdefault(copy.device, []).append(copy)
         else:
             slow.append(copy)
-    for device in by_gpu:
-        if device not in session.copiers:
-            session.copiers[device] = copying.new_copier(session, device)
-    if by_gpu and capture_in_progress():  # ordering the whole context would ruin it
-        slow += [pair[0] for batch in by_gpu.values() for pair in batch]
-        by_gpu.clear()
     if slow:
         copying.copy_and_wait(session, slow)
     for device, batch in by_gpu.items():
-        for copy, address in batch:
-            copy.target = address
-        (<Copier>session.copiers[device]).run(session.fencer, [pair[0] for pair in batch])
+        if device not in session.copiers:
+            session.copiers[device] = copying.new_copier(session, device)
+        (<Copier>session.copiers[device]).run(session.fencer, batch)
     return bool(by_gpu)

@@ -1,5 +1,6 @@
 """What a parcel asks of Python: which objects are arrays, and the layouts that its native half cannot tell."""
 
+import pickle
 import sys
 from typing import Any
 
@@ -33,9 +34,11 @@ def _classify_torch(cls: Any, library: Any) -> Kind:
 
 def classify(cls: Any) -> Kind:
     """A subclass with pickling of its own is left to that, and any plain arrays in its state are still found."""
-    own = {Buffer: Kind.BUFFER, native.Reference: Kind.REFERENCE, Shared: Kind.SPECIAL, np.ndarray: Kind.NUMPY}
+    own = {Buffer: Kind.BUFFER, native.Reference: Kind.REFERENCE, np.ndarray: Kind.NUMPY}
     if cls in own:
         return own[cls]
+    if cls in (Shared, memoryview):
+        return Kind.SPECIAL
     if _pickles_like(cls, np.ndarray) or cls is getattr(sys.modules.get("numpy.ma"), "MaskedArray", None):
         return Kind.SPECIAL
     if cls is getattr(sys.modules.get("cupy"), "ndarray", None):
@@ -47,11 +50,21 @@ def classify(cls: Any) -> Kind:
 def reduce_special(obj: Any) -> Any:
     if type(obj) is Shared:
         return obj._reduce_in_parcel()
+    if type(obj) is memoryview:  # as which an out-of-band buffer arrives, and must be able to travel on
+        return (
+            (_as_memoryview, (pickle.PickleBuffer(obj),))
+            if obj.format == "B" and obj.ndim == 1 and obj.contiguous
+            else NotImplemented
+        )
     if is_instance(obj, "numpy.ma", "MaskedArray"):
         return numpy.reduce_masked(obj)
     if isinstance(obj, np.ndarray):
         return numpy.reduce_subclass(obj)
     return torch.reduce_special(obj) if is_instance(obj, "torch", "Tensor") else torch.reduce_storage(obj)
+
+
+def _as_memoryview(buffer: Any) -> memoryview:
+    return memoryview(buffer)
 
 
 def layout_of(session: Session, array: Any, kind: int) -> Strided | None:

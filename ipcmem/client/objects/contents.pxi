@@ -45,6 +45,7 @@ cdef class Contents:
     cdef Payload sizes
     cdef const char* data
     cdef list rows
+    cdef bint unpickling  # the object's own code may be running
 
     cpdef load(self, bint readonly):
         """The object. Arrays wait here for their sender's GPU work; buffers do not."""
@@ -60,6 +61,7 @@ cdef class Contents:
                 if type(value) is tuple:
                     flat[key] = built[value[0]]
             return flat
+        self.unpickling = True
         if not built:
             return loads(PyMemoryView_FromMemory(<char*>body, self.sizes.body_size, PyBUF_READ))
         file = PickleFile.__new__(PickleFile)

@@ -97,8 +97,9 @@ cdef class Parcel:
 
     # The pickler hands a large `bytes` over as it is, so that is copied only once.
     def write(self, chunk):
-        self.body.append(chunk if type(chunk) is bytes else PickleBuffer(chunk).raw())
-        self.sizes.body_size += len(self.body[-1])
+        cdef bytes kept = chunk if type(chunk) is bytes else bytes(chunk)
+        self.body.append(kept)
+        self.sizes.body_size += len(kept)
 
     def offer(self, buffer):
         """Returns whether the pickler's buffer stays in the pickle."""
@@ -193,7 +194,7 @@ cdef class Parcel:
             return False
         cdef list pieces = [], riders = []
         cdef uint64_t inline_size = 0
-        for piece in () if self.private is None else pieces_to_copy(self.private):
+        for piece in () if self.private is None else pieces_to_copy(self.private, together):
             if (
                 piece.device < 0 and piece.nbytes <= INLINE_LIMIT and len(piece.members) == 1 and not together
                 and (chosen is None or chosen.is_host)
@@ -207,7 +208,7 @@ cdef class Parcel:
         if inline_size + self.sizes.body_size > room:
             piece = Piece.__new__(Piece)
             piece.nbytes = inline_size + self.sizes.body_size
-            piece.pool = placing.pool_for_pickle(self.session, chosen, piece.nbytes)
+            piece.pool = placing.pool_for_pickle(self.session, chosen if room == MESSAGE_LIMIT else None, piece.nbytes)
             pieces.append(piece)
         self.pieces, self.riders, self.sizes.inline_size = pieces, riders, inline_size
         return len(pieces) > 0
@@ -253,7 +254,7 @@ cdef class Parcel:
         cdef bint plain = True
         if self.table is None:
             if self.pooled_tensors is not None and len(self.pooled_tensors) > 1:
-                for piece in overlapping(self.pooled_tensors, True):
+                for piece in overlapping(self.pooled_tensors, True, True):
                     part = piece.members[0]
                     piece.locate_members(part.reference, part.offset - <int64_t>(part.address - part.low), True)
             for piece in () if self.riders is None else self.riders:
@@ -277,16 +278,18 @@ cdef class Parcel:
             part.wire_dtype, part.offset, part.strides, part.readonly, part.storage,
         )
 
+    # Once only: it lets go of the sources, which their owner may then resize.
     cdef int write_payload(self, char* target) except -1:
         memcpy(target, &self.sizes, sizeof(Payload))
         memcpy(target + sizeof(Payload), <char*>self.table, self.sizes.table_size)
         if self.sizes.spilled < 0:
             self.write_data(target + sizeof(Payload) + self.sizes.table_size)
+        self.parts = self.private = self.riders = self.body = None
         return 0
 
     cdef int write_data(self, char* target) except -1:
         cdef Piece piece
-        cdef const char* start
+        cdef bytes chunk
         for piece in () if self.riders is None else self.riders:
             if piece.shape is None:
                 memcpy(target, <void*>piece.source, piece.nbytes)
@@ -295,8 +298,7 @@ cdef class Parcel:
                 copying.copy_and_wait(self.session, [piece])
             target += piece.nbytes
         for chunk in () if self.body is None else self.body:
-            start = PyBytes_AS_STRING(chunk) if type(chunk) is bytes else <char*>PyMemoryView_GET_BUFFER(chunk).buf
-            copy_bytes(target, start, len(chunk))
+            copy_bytes(target, <char*>chunk, len(chunk))
             target += len(chunk)
         return 0
 

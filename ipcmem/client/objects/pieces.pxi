@@ -42,8 +42,8 @@ cdef class Piece(Copy):
             left -= min((<Part>part).nbytes, left)
         return left > 0
 
-    # Equal arrays with gaps are gathered. Their dimensions keep their order in memory, so a channels-last slice stays
-    # channels-last, and each member gets the strides that it will have.
+    # Equal arrays with gaps are gathered, and each member gets the strides that it will have. That is C order on the
+    # host. On a GPU the dimensions keep their order in memory, so that a channels-last slice stays channels-last.
     cdef int settle(self) except -1:
         cdef Part part, first = self.members[0]
         if len(self.members) > 1:
@@ -53,7 +53,7 @@ cdef class Piece(Copy):
         for part in self.members:
             if not part.is_like(first):
                 return 0
-        order = [i for _, i in sorted([(-abs(stride), i) for i, stride in enumerate(first.strides)])]
+        order = [i for _, i in sorted([(-abs(stride) * (self.device >= 0), i) for i, stride in enumerate(first.strides)])]
         self.shape, self.strides = tuple([first.shape[i] for i in order]), tuple([first.strides[i] for i in order])
         self.source, self.nbytes, self.itemsize, self.padding = first.address, first.nbytes, first.itemsize, 0
         strides = tuple([stride for _, stride in sorted(zip(order, packed_strides(self.shape, self.itemsize)))])
@@ -92,9 +92,9 @@ cdef Piece new_piece(Part part):
     return piece
 
 
-# Arrays belong together if they overlap. So do tensors over one storage, if that costs no byte: when they lie
-# end to end, as an LSTM's weights do, or when they stay where they are.
-cdef list overlapping(list parts, bint in_place):
+# Arrays belong together if they overlap. Where they have `one_block` anyway, so do tensors over one storage if that
+# costs no byte: when they lie end to end, as an LSTM's weights do, or when they stay `in_place`.
+cdef list overlapping(list parts, bint one_block, bint in_place):
     cdef Part part
     cdef Piece last = None
     cdef list pieces = []
@@ -103,7 +103,8 @@ cdef list overlapping(list parts, bint in_place):
         if not part.nbytes:
             pieces.append(new_piece(part))
         elif last is not None and part.device == last.device and (
-            part.low < last.high or (part.base and part.base == last.base and (in_place or part.low == last.high))
+            part.low < last.high
+            or (one_block and part.base and part.base == last.base and (in_place or part.low == last.high))
         ):
             last.join(part)
         else:
@@ -112,10 +113,10 @@ cdef list overlapping(list parts, bint in_place):
     return pieces
 
 
-cdef list pieces_to_copy(list parts):
+cdef list pieces_to_copy(list parts, bint one_block):
     cdef Piece piece, found
     cdef list pieces = []
-    for found in overlapping(parts, False):
+    for found in overlapping(parts, one_block, False):
         if 1 < len(found.members) <= MOST_UNTANGLED and found.is_sparse():
             for group in arrays.untangle(found.members):
                 piece = new_piece(group[0])

@@ -76,7 +76,7 @@ def allocate_all(sizes: list[tuple[Pool, int]], until: float) -> list[native.Ref
     for pool in {pool for pool, _ in sizes} if len(sizes) > 1 else ():
         total = sum(min(native.block_size(size), pool.capacity) for other, size in sizes if other is pool)
         if total > pool.capacity:
-            pool._refuse(total)
+            pool._refuse(max(total, sum(size for other, size in sizes if other is pool)))
     while True:
         taken: list[native.Reference | None] = []
         try:
