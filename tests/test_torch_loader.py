@@ -83,10 +83,14 @@ def test_it_shows_its_arguments_and_can_be_rebuilt_from_them(client, host):
 
 def test_it_is_generic_and_can_be_subclassed(host):
     class Doubled(DataLoader[int]):
+        def __init__(self, *arguments, **options):
+            self.client = "its own"
+            super().__init__(*arguments, **options)
+
         def __iter__(self):
             return (2 * batch for batch in super().__iter__())
 
-    assert DataLoader[int].__origin__ is DataLoader
+    assert DataLoader[int].__origin__ is DataLoader and Doubled(range(4), pool=host).client == "its own"
     assert [batch.tolist() for batch in Doubled(range(4), 2, pool=host)] == [[0, 2], [4, 6]]
 
 
@@ -94,8 +98,16 @@ def test_without_workers_gradients_and_unpicklable_batches_stay(host):
     weights = torch.ones(4, 3, requires_grad=True)
     next(iter(DataLoader(list(weights * 2), batch_size=4, pool=host))).sum().backward()
     assert weights.grad.sum() == 24
-    local = next(iter(DataLoader(range(4), collate_fn=lambda _: {"f": lambda: 7, "w": weights}, pool=host)))
-    assert local["f"]() == 7 and local["w"] is weights
+    local = next(
+        iter(
+            DataLoader(
+                range(4),
+                collate_fn=lambda _: {"f": lambda: 7, "w": weights, "s": weights.shape, "x": torch.ones(1)},
+                pool=host,
+            )
+        )
+    )
+    assert local["f"]() == 7 and local["w"] is weights and type(local["s"]) is torch.Size
 
 
 def to_gpu(samples):
@@ -136,9 +148,12 @@ trainer.fit(model, loader())
 expected = [list(range(n, n + 4)) for n in (0, 4, 8)]
 assert model.pooled == 6 and trainer.predict(model, loader()) == [("host", labels) for labels in expected]
 
-assert [labels.tolist() for _, labels in accelerate.Accelerator(cpu=True).prepare(loader())] == expected
+def pooled_labels(loader):
+    return [labels.tolist() for x, labels in loader if ipcmem.buffer_of(x).pool.name == "host"]
+prepared = accelerate.Accelerator(cpu=True).prepare(loader())
+assert pooled_labels(prepared) == expected and pooled_labels(accelerate.skip_first_batches(prepared, 2)) == expected[2:]
 shard = accelerate.data_loader.prepare_data_loader(loader(), num_processes=3, process_index=1)
-assert [labels.tolist() for _, labels in shard] == expected[1:2]
+assert pooled_labels(shard) == expected[1:2]
 """
 
 

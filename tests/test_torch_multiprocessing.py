@@ -3,15 +3,18 @@
 import concurrent.futures
 import itertools
 import multiprocessing.connection
+import multiprocessing.pool
 import os
 import queue
+import selectors
 import signal
 import threading
 import time
+import weakref
 
 import numpy as np
 import pytest
-from support import PATIENCE, churn, descriptors, finish, kill, receive, wait_until
+from support import PATIENCE, churn, descriptors, finish, is_running, kill, linger, receive, wait_until
 
 import ipcmem
 
@@ -50,6 +53,9 @@ def test_every_public_name_is_there():
     assert (
         dir(mp) == theirs and all(hasattr(mp, name) for name in theirs) and mp.__all__ == torch.multiprocessing.__all__
     )
+    from ipcmem.torch.multiprocessing.reductions import reduce_tensor
+
+    assert reduce_tensor is torch.multiprocessing.reductions.reduce_tensor
     assert spawn.get_start_method() == "spawn" and spawn.get_context("fork") is fork and spawn.get_context() is spawn
     assert isinstance(fork.JoinableQueue(), multiprocessing.queues.JoinableQueue)
     assert mp.Process().name.startswith("Process-") and spawn.Process().name.startswith("SpawnProcess-")
@@ -246,6 +252,47 @@ def test_without_a_swap_a_tensor_with_unseen_users_goes_torchs_way(monkeypatch):
     assert ipcmem.buffer_of(view).pool.stats().buffers == 1
 
 
+def test_without_a_swap_a_view_that_is_taken_in_mid_move_is_not_left_behind(monkeypatch):
+    monkeypatch.setattr(_moving, "CAN_SWAP", False)
+    q, tensor, views = fork.Queue(), torch.zeros(6), []
+
+    class TakesAView:
+        def __reduce__(self):
+            views.append(tensor[3:])
+            return int, ()
+
+    q.put([tensor, TakesAView()])
+    q.get()[0].fill_(1)
+    assert tensor.sum() == 6 and views[0].sum() == 3
+
+
+def test_a_storage_that_arrives_twice_is_one_storage(either):
+    q, x = either.SimpleQueue(), torch.arange(5.0)
+    q.put(x[1:])
+    q.put(x[:-1])
+    first, second = q.get(), q.get()
+    with pytest.raises(RuntimeError, match="single memory location"):
+        first.add_(second)
+
+
+def test_threads_that_send_one_tensor_at_once_share_one_copy():
+    for _ in range(10):
+        queues, tensor, gate = [fork.Queue(), fork.Queue()], torch.zeros(1 << 21), threading.Barrier(2)
+        with concurrent.futures.ThreadPoolExecutor(2) as threads:
+            list(threads.map(lambda q, tensor=tensor, gate=gate: (gate.wait(), q.put(tensor)), queues))
+        tensor[-1] = 1
+        assert [q.get()[-1] for q in queues] == [1, 1]
+
+
+def test_old_memory_is_kept_only_for_a_numpy_view():
+    array = np.ones(1 << 20)
+    q, alone, viewed = fork.Queue(), torch.from_numpy(array), torch.ones(1 << 20)
+    view, gone = viewed.numpy() if _moving.CAN_SWAP else np.ones(1), weakref.ref(array)
+    del array
+    q.put([alone, viewed])
+    assert gone() is None and torch.zeros(1 << 20).sum() == 0 and view.all()
+
+
 def fill_and_add(tensor):
     return tensor.fill_(4) + 1
 
@@ -281,6 +328,34 @@ def test_a_killed_idle_worker_does_not_jam_its_pool():
         os.kill(pid := pool.apply(os.getpid), signal.SIGKILL)
         wait_until(lambda: not os.path.exists(f"/proc/{pid}"))
         assert pool.apply_async(os.getpid).get(PATIENCE) != pid
+
+
+def own_a_pool(pipe):
+    with fork.Pool(2) as pool:
+        pipe.send([worker.pid for worker in pool._pool])
+        linger()
+
+
+def test_workers_end_with_a_killed_owner(children):
+    owner, pipe = children.talk(own_a_pool, method="fork")
+    workers = receive(pipe)
+    kill(owner)
+    wait_until(lambda: not any(map(is_running, workers)))
+
+
+def test_multiprocessings_own_pool_takes_the_context(either):
+    with multiprocessing.pool.Pool(2, context=either) as pool:
+        assert pool.map(abs, range(-50, 0)) == list(range(50, 0, -1))
+        pool.imap(time.sleep, itertools.repeat(0.01))
+
+
+def test_a_queues_descriptor_is_ready_only_while_it_has_an_item(either):
+    q = either.SimpleQueue()
+    with selectors.DefaultSelector() as selector:
+        selector.register(q._reader, selectors.EVENT_READ)
+        for number in range(300):
+            q.put(number)
+            assert (number % 2 or selector.select(PATIENCE)) and q.get() == number and not selector.select(0.0002)
 
 
 def test_executors_loaders_and_wait_take_the_context(either):

@@ -1,6 +1,7 @@
 """torch's DataLoader, without its two copies: into fresh shared memory, and from there into pinned memory."""
 
 import inspect
+import sys
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -30,9 +31,15 @@ def _is_plain(obj: Any) -> bool:
     return type(obj) is torch.Tensor and obj.is_cpu and not obj.requires_grad and is_plain_tensor(obj)
 
 
+def _has_no_arrays(obj: Any) -> bool:
+    """Spares the walk through a list of token ids, and keeps a shape's type."""
+    return type(obj) is torch.Size or (type(obj) is list and set(map(type, obj)) <= {int, float, str})
+
+
 class _Collate:
     def __init__(self, inner: Callable[[Any], Any], pool: Pool) -> None:
-        self.inner, self._pool = inner, pool
+        self.inner: Callable[[Any], Any] = inner.inner if isinstance(inner, _Collate) else inner
+        self._pool = pool
 
     def _stack(self, batch: Any, *, collate_fn_map: Any = None) -> Any:
         first = batch[0]
@@ -54,7 +61,10 @@ class _Collate:
 
     def _copy_leaves(self, batch: Any) -> Any:
         """Without workers a batch is never pickled, so gradients and objects of every kind stay as they are."""
-        leaves, structure = _pytree.tree_flatten(batch)
+        try:
+            leaves, structure = _pytree.tree_flatten(batch, _has_no_arrays)
+        except RecursionError:  # it contains itself
+            return batch
         places = [place for place, leaf in enumerate(leaves) if _is_plain(leaf)]
         if not places:
             return batch
@@ -84,11 +94,14 @@ class DataLoader(torch.utils.data.DataLoader[Sample]):  # type: ignore[misc]
     `client` defaults to `ipcmem.connect()`, and `pool` names another pinned or host pool to use.
     """
 
+    client: Client | None = None
+    pool: Pool | str | None = None
+
     def __init__(
         self, *arguments: Any, client: Client | None = None, pool: Pool | str | None = None, **options: Any
     ) -> None:
         super().__init__(*arguments, **options)
-        self.client, self.pool = client, pool
+        self.__dict__.update({name: given for name, given in (("client", client), ("pool", pool)) if given is not None})
         if client is None and isinstance(pool, Pool):
             chosen = pool
         else:
@@ -97,6 +110,21 @@ class DataLoader(torch.utils.data.DataLoader[Sample]):  # type: ignore[misc]
         if chosen.kind == "device":
             raise ValueError(f"workers never touch CUDA, so they cannot fill the device pool {chosen.name!r}")
         self._chosen_pool = chosen
+
+    @property
+    def collate_fn(self) -> Any:
+        """As it was given, except to Accelerate.
+
+        That copies the attributes into a loader of its own class, and has no hook for a subclass. The collate
+        function is the only thing through which that loader can go on filling a pool.
+        """
+        given = self.__dict__["collate_fn"]
+        asker = sys._getframe(1).f_globals.get("__name__", "")
+        return _Collate(given, self._chosen_pool) if asker.startswith("accelerate.") else given
+
+    @collate_fn.setter
+    def collate_fn(self, function: Any) -> None:
+        self.__dict__["collate_fn"] = function
 
     def _get_iterator(self) -> Any:
         batches = torch.utils.data.DataLoader._get_iterator(_AsSeenByIterators(self))

@@ -1,11 +1,14 @@
 """Moves storages into a pool, so that every tensor over them follows."""
 
+import contextlib
 import functools
 import gc
+import os
 import sys
+import threading
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 
 import torch
 
@@ -19,6 +22,10 @@ T = TypeVar("T")
 
 # Swapping a storage's memory takes all its tensors along. Without it, each tensor must be known and be moved.
 CAN_SWAP = hasattr(torch.UntypedStorage, "_swap_data_ptr_")
+
+
+class Overtaken(RuntimeError):
+    """Nothing has moved."""
 
 
 class _Graphs:
@@ -46,11 +53,15 @@ def _python_references(tensor: Any) -> int:
 _UNHELD = _python_references(torch.empty(0, device="cpu"))
 
 
+def _tensors_over(storage: Any) -> int:
+    return int(torch._C._storage_Use_Count(storage._cdata)) - 1
+
+
 def _are_alone(users: list[Any]) -> bool:
     """Whether no other tensor uses their storage, and the program does not hold the storage itself."""
     if _python_references(users[0]) > _UNHELD:
         return False
-    return bool(torch._C._storage_Use_Count(users[0].untyped_storage()._cdata) == len(users) + 1)
+    return _tensors_over(users[0].untyped_storage()) == len(users)
 
 
 def _with_bases(known: list[Any]) -> list[Any]:
@@ -82,25 +93,46 @@ class _Move:
 
 
 class Mover:
-    """Collects storages, and moves them in one batch. Until `finish`, nothing has changed."""
+    """Collects storages in its `with` block, and moves them in one batch if that ends well.
+
+    From its first storage until then, it keeps other threads from moving any.
+    """
+
+    lock = threading.RLock()
 
     def __init__(self, session: Session | None = None, pool: Pool | None = None) -> None:
         self._session, self._pool = session, pool
         self._found: dict[int, Buffer] = {}
         self._moves: list[_Move] = []
+        self._held: threading.RLock | None = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, *_: object) -> None:
+        try:
+            if kind is None and self._moves:
+                self._finish()
+        finally:
+            self._moves, self._found = [], {}
+            if self._held is not None:
+                self._held.release()
 
     def add(self, obj: Any, known: list[Any]) -> Buffer | str | None:
         """The buffer for a tensor's or a bare storage's bytes, or what is in the way; None if there is no need.
 
         `known` are the tensors that the caller has over that storage.
         """
+        if self._held is None:
+            (lock := Mover.lock).acquire()
+            self._held = lock
         key = tensors.storage_of(obj)._cdata
         if (buffer := self._found.get(key)) is not None or (buffer := tensors.find_in_pool(obj)) is not None:
             return buffer
         size = tensors.storage_of(obj).nbytes()
         if not size or (not obj.is_cuda and obj.is_shared()):
             return None
-        users = [] if CAN_SWAP or not known else _with_bases(known)
+        users = _with_bases(known)
         if obstacle := _obstacle(obj, users):
             return obstacle
         self._session = self._session or connect()._session
@@ -120,10 +152,9 @@ class Mover:
     def reduce(self, obj: Any) -> Any:
         return tensors.reduce(obj, self.find)
 
-    def finish(self) -> None:
-        moves, self._moves, self._found = self._moves, [], {}
-        if not moves or self._session is None:
-            return
+    def _finish(self) -> None:
+        assert self._session is not None
+        moves = self._moves
         targets, copies = [move.buffer.torch().untyped_storage() for move in moves], []
         for move, target in zip(moves, targets, strict=True):
             old = move.storage
@@ -133,38 +164,47 @@ class Mover:
             gpu = old.device.index if old.is_cuda else -1
             copies.append(native.Copy(owner, old.data_ptr(), old.nbytes(), gpu, move.buffer._reference))
         native.copy_into_pool(self._session, copies)
+        if not CAN_SWAP:
+            return _repoint(moves, targets)
         for move, target in zip(moves, targets, strict=True):
-            if CAN_SWAP:
-                _swap(move.storage, target)
-            else:
-                _repoint(move.users, target)
+            _swap(move, target)
 
 
-def _swap(storage: Any, target: Any) -> None:
-    lent = not storage.resizable()
+os.register_at_fork(after_in_child=lambda: setattr(Mover, "lock", threading.RLock()))
+
+
+def _swap(move: _Move, target: Any) -> None:
+    storage = move.storage
+    lent = not storage.resizable() and _tensors_over(storage) > len(move.users)  # as after `numpy()`
     storage._swap_data_ptr_(target)
     tensors.mark_shared(storage)
     if lent:
         storage.before_the_move = target  # numpy may still be viewing it
 
 
-def _repoint(users: list[Any], target: Any) -> None:
+def _repoint(moves: list[_Move], targets: list[Any]) -> None:
     """`set_` would count as a write, and fail a backward pass that is still to come."""
-    tensors.mark_shared(target)
-    for tensor in users:
-        if tensor.is_inference() == torch.is_inference_mode_enabled():
-            tensor.data = tensors.tensor_over(target, tensors.layout_of(tensor))
-        else:
-            with torch.inference_mode(tensor.is_inference()):
-                tensor.data = tensors.tensor_over(target, tensors.layout_of(tensor))
+    pairs = [(user, _twin(user, target)) for move, target in zip(moves, targets, strict=True) for user in move.users]
+    if any(_tensors_over(move.storage) != len(move.users) for move in moves):
+        raise Overtaken("another thread took a view of a tensor while it was being moved into a pool")
+    for user, twin in pairs:
+        user.data = twin
+    for target in targets:
+        tensors.mark_shared(target)
+
+
+def _twin(tensor: Any, storage: Any) -> Any:
+    if tensor.is_inference() == torch.is_inference_mode_enabled():
+        return tensors.tensor_over(storage, tensors.layout_of(tensor))
+    with torch.inference_mode(tensor.is_inference()):
+        return tensors.tensor_over(storage, tensors.layout_of(tensor))
 
 
 def find_and_move(obj: Any) -> Buffer | None:
     """For a pickle with tickets, whose fences must follow the copy."""
-    mover = Mover()
-    buffer = mover.find(obj)
-    mover.finish()
-    return buffer
+    with contextlib.suppress(Overtaken), Mover() as mover:
+        return mover.find(obj)
+    return None
 
 
 def _tensors_in(obj: Any, seen: set[int]) -> Iterator[Any]:
@@ -189,14 +229,13 @@ def share_memory_(obj: T, *, pool: Pool | str | None = None) -> T:
     if not isinstance(obj, torch.Tensor | torch.nn.Module | Mapping | list | tuple | set | frozenset):
         raise TypeError(f"share_memory_ takes a tensor, a module or containers of them, not a {type(obj).__name__}")
     session = pool._session if isinstance(pool, Pool) else connect()._session
-    mover = Mover(session, chosen_pool(session, pool))
     by_storage: dict[int, list[Any]] = {}
     for tensor in _tensors_in(obj, set()):
         if not tensors.is_strided(tensor):
             raise TypeError(f"cannot move a {tensor.layout} {tensor.dtype} tensor on {tensor.device} into a pool")
         by_storage.setdefault(tensor.untyped_storage()._cdata, []).append(tensor)
-    for known in by_storage.values():
-        if isinstance(obstacle := mover.add(known[0], known), str):
-            raise RuntimeError(f"cannot move a tensor of shape {tuple(known[0].shape)} into a pool: {obstacle}")
-    mover.finish()
+    with Mover(session, chosen_pool(session, pool)) as mover:
+        for known in by_storage.values():
+            if isinstance(obstacle := mover.add(known[0], known), str):
+                raise RuntimeError(f"cannot move a tensor of shape {tuple(known[0].shape)} into a pool: {obstacle}")
     return obj

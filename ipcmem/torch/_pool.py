@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 from ipcmem.client import Buffer, Shared, native
-from ipcmem.torch._moving import Mover
+from ipcmem.torch._moving import Mover, Overtaken
 from ipcmem.torch._queues import SimpleQueue
 
 _WITHOUT_TENSORS = np.ndarray | Buffer | Shared | native.Reference | multiprocessing.connection.Connection
@@ -41,11 +41,10 @@ def _move_tensors(function: object, items: object) -> None:
     """
     if isinstance(items, ValuesView):
         items = list(items)
-    mover = Mover()
-    for obj in (function, items if isinstance(items, list | tuple | set | deque | torch.Tensor) else None):
-        with contextlib.suppress(Exception):  # the task's own pickle meets it again, and reports it in the result
-            _Search(mover).dump(obj)
-    mover.finish()
+    with contextlib.suppress(Overtaken), Mover() as mover:
+        for obj in (function, items if isinstance(items, list | tuple | set | deque | torch.Tensor) else None):
+            with contextlib.suppress(Exception):  # the task's own pickle meets it again, and reports it in the result
+                _Search(mover).dump(obj)
 
 
 class Pool(multiprocessing.pool.Pool):
@@ -62,10 +61,6 @@ class Pool(multiprocessing.pool.Pool):
 
     def _get_sentinels(self) -> list[Any]:
         return [self._change_notifier._reader]
-
-    @staticmethod
-    def _help_stuff_finish(inqueue: SimpleQueue, task_handler: object, size: int) -> None:
-        inqueue._holds_back = False
 
     def apply_async(
         self, func: Any, args: Any = (), kwds: Any = None, callback: Any = None, error_callback: Any = None

@@ -1,5 +1,6 @@
 """multiprocessing's three queues, on ipcmem's. `put` pickles, and moves tensors, before it returns."""
 
+import contextlib
 import multiprocessing.queues
 import os
 import queue
@@ -8,16 +9,19 @@ import time
 import weakref
 from collections import deque
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any
 
 from ipcmem.client import connect, native
 from ipcmem.client.channels.chain import Chain
 from ipcmem.client.channels.queue import MAX_SIZE
 from ipcmem.client.channels.queue import Queue as Bounded
-from ipcmem.torch._moving import Mover
+from ipcmem.errors import DaemonUnavailable
+from ipcmem.torch._moving import Mover, Overtaken
 
 _PIPE_BYTES = 65536
 _LONGEST_PAUSE = 0.005
+_ORPHAN_SECONDS = 0.2
 
 
 def _deadline(block: bool, timeout: float | None) -> float:
@@ -41,37 +45,55 @@ class _Reader:
     def __init__(self, channel: Chain | Bounded) -> None:
         self._channel, self.pid = channel, os.getpid()
         self._fd = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
-        self._watched = threading.Lock()
+        self._lock, self._watched = threading.Lock(), False
+        self.closed = False
         weakref.finalize(self, os.close, self._fd).atexit = False
 
     def fileno(self) -> int:
-        """A descriptor that is readable once the queue has an item. Each wait asks for it anew."""
-        os.eventfd_write(self._fd, 1)
-        if not self._channel.qsize():
-            os.eventfd_read(self._fd)
-            if self._watched.acquire(blocking=False):
+        """Brings the descriptor up to date, and returns it. It is readable while the queue has an item."""
+        with self._lock:
+            if not self._update() and not self._watched:
+                self._watched = True
                 threading.Thread(target=_Reader._watch, args=(weakref.ref(self),), daemon=True).start()
         return self._fd
+
+    def _update(self) -> bool:
+        ready = self._channel._reference.session.dead or self._channel.qsize() > 0
+        if ready:
+            os.eventfd_write(self._fd, 1)
+        else:
+            with contextlib.suppress(BlockingIOError):
+                os.eventfd_read(self._fd)
+        return ready
 
     @staticmethod
     def _watch(alive: "weakref.ref[_Reader]") -> None:
         while reader := alive():
-            if reader._channel._reference.session.dead or reader._channel.qsize():
-                reader._watched.release()
-                os.eventfd_write(reader._fd, 1)
-                return
+            with reader._lock:
+                if reader._update():
+                    reader._watched = False
+                    return
             channel = reader._channel
             del reader
-            channel._await(False)
+            with contextlib.suppress(DaemonUnavailable):  # the next round sees that
+                channel._await(False)
 
     def poll(self, timeout: float | None = 0) -> bool:
-        return _poll(self._channel.qsize, _deadline(True, timeout))
+        return not self.closed and _poll(self._channel.qsize, _deadline(True, timeout))
 
     def recv(self) -> Any:
-        return _receive(self._channel, _deadline(True, None))
+        try:
+            return _receive(self._channel, _deadline(True, None))
+        finally:
+            self.fileno()
 
     def close(self) -> None:
-        pass
+        self.closed = True
+
+
+def _is_orphan() -> bool:
+    parent = multiprocessing.parent_process()
+    return parent is not None and not parent.is_alive()
 
 
 def _receive(channel: Chain | Bounded, until: float) -> Any:
@@ -91,10 +113,19 @@ class _Common:
     def _pack(self, obj: object) -> tuple[native.Reference, int]:
         """The message, and the size of its pickle."""
         session = self._channel._reference.session
-        mover = Mover(session)
-        parcel = native.Parcel(session, obj, mover.reduce)
-        mover.finish()
+        try:
+            with Mover(session) as mover:
+                parcel = native.Parcel(session, obj, mover.reduce)
+        except Overtaken:
+            return self._pack(obj)  # which sees the new view
         return self._channel._write(parcel, _deadline(True, None)), parcel.pickle_size
+
+    def _get(self, until: float) -> Any:
+        try:
+            return _receive(self._channel, until)
+        finally:
+            if self._own_reader is not None and self._own_reader.pid == os.getpid() and not self._own_reader.closed:
+                self._own_reader.fileno()
 
     @property
     def _reader(self) -> _Reader:
@@ -136,7 +167,7 @@ class Queue(_Common, multiprocessing.queues.Queue):  # type: ignore[type-arg]
 
     def get(self, block: bool = True, timeout: float | None = None) -> Any:
         self._check_open()
-        return _receive(self._channel, _deadline(block, timeout))
+        return self._get(_deadline(block, timeout))
 
     def qsize(self) -> int:
         return self._channel.qsize()
@@ -185,7 +216,7 @@ class SimpleQueue(_Common, multiprocessing.queues.SimpleQueue):  # type: ignore[
         super().__init__(Chain.new(connect()._session))
         self._unread: deque[tuple[tuple[int, int], int]] = deque()  # this process's messages, and the bytes before each
         self._written = 0
-        self._holds_back = True
+        self._holds_back, self._only_reads = True, False
 
     def _has_room(self) -> bool:
         session, unread = self._channel._reference.session, self._unread
@@ -193,9 +224,13 @@ class SimpleQueue(_Common, multiprocessing.queues.SimpleQueue):  # type: ignore[
         try:
             while not session.is_live(*unread[0][0]):
                 unread.popleft()
-            return not self._holds_back or len(unread) < 2 or self._written - unread[0][1] <= _PIPE_BYTES
+            if not self._holds_back or len(unread) < 2 or self._written - unread[0][1] <= _PIPE_BYTES:
+                return True
         except IndexError:
             return True
+        if self._own_reader is not None and self._own_reader.closed and _is_orphan():
+            raise BrokenPipeError("the process that read this queue has ended")
+        return False
 
     def _check_open(self) -> None:
         if self._closed:
@@ -211,7 +246,27 @@ class SimpleQueue(_Common, multiprocessing.queues.SimpleQueue):  # type: ignore[
 
     def get(self) -> Any:
         self._check_open()
-        return _receive(self._channel, _deadline(True, None))
+        while self._only_reads:
+            with contextlib.suppress(queue.Empty):
+                return self._get(time.monotonic() + _ORPHAN_SECONDS)
+            if _is_orphan():
+                raise EOFError
+        return self._get(_deadline(True, None))
+
+    # multiprocessing's Pool treats this as a pipe. A worker closes the ends that it does not use, so as to end with
+    # the pool's owner. The owner takes the readers' lock as it terminates, and then needs `put` to block no more.
+
+    @property
+    def _writer(self) -> Any:
+        return SimpleNamespace(send=self.put, close=lambda: setattr(self, "_only_reads", True))
+
+    @property
+    def _rlock(self) -> Any:
+        return SimpleNamespace(acquire=self._terminate)
+
+    def _terminate(self) -> None:
+        self._holds_back = False
+        self._reader.close()
 
     def __getstate__(self) -> Any:
         return {**super().__getstate__(), "_unread": deque()}

@@ -3,6 +3,8 @@
 Every name that is not defined here is torch.multiprocessing's own.
 """
 
+import importlib as _importlib
+import sys as _sys
 from typing import Any
 
 import torch.multiprocessing as _torch
@@ -13,6 +15,9 @@ from ipcmem.torch._contexts import _Context, get_context
 from ipcmem.torch._moving import find_and_move as _find_and_move
 
 __all__ = list(_torch.__all__)
+
+for _name in ("pool", "queue", "reductions", "spawn"):  # so that they can be imported through this module too
+    _sys.modules[f"{__name__}.{_name}"] = _importlib.import_module(f"torch.multiprocessing.{_name}")
 
 
 def Queue(maxsize: int = 0) -> Any:

@@ -16,6 +16,9 @@ Finder: TypeAlias = Callable[[Any], Buffer | None]
 
 _sending = threading.local()
 
+# By address and size. As with torch, a storage that arrives twice is one storage, or torch could not see overlaps.
+_storages: "weakref.WeakValueDictionary[tuple[int, int], Any]" = weakref.WeakValueDictionary()
+
 
 def storage_of(obj: Any) -> Any:
     return obj.untyped_storage() if hasattr(obj, "untyped_storage") else obj
@@ -39,6 +42,7 @@ def _yes() -> bool:
 def mark_shared(storage: Any) -> None:
     """Otherwise `share_memory_()` would move it into torch's own shared memory, away from those who have it."""
     storage.is_shared, storage.share_memory_ = _yes, weakref.ref(storage)  # which returns the storage, as it should
+    _storages[storage.data_ptr(), storage.nbytes()] = storage
 
 
 def is_strided(tensor: Any) -> bool:
@@ -79,8 +83,11 @@ def tensor_over(storage: Any, layout: tuple[Any, ...]) -> Any:
 
 
 def _load_storage(buffer: Buffer) -> Any:
-    storage = buffer.torch().untyped_storage()
-    mark_shared(storage)
+    address = buffer.ptr  # which waits for the sender's GPU work
+    storage = _storages.get((address, buffer.nbytes))
+    if storage is None or storage.data_ptr() != address:
+        storage = buffer.torch().untyped_storage()
+        mark_shared(storage)
     return storage
 
 
