@@ -37,6 +37,7 @@ BENCHMARKS = {
     "tensor-host": (tensors.host, ["torch"]),
     "tensor-device": (tensors.device, ["gpu", "torch"]),
     "tensor-calls": (tensors.calls, ["gpu", "torch"]),
+    "tensor-copies": (tensors.copies, ["gpu", "torch"]),
     "many": (queues.many, []),
     "crowded": (queues.crowded, []),
     "growth": (scaling.growth, []),

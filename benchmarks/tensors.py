@@ -1,5 +1,6 @@
 """Tensors that torch has just allocated, sent as they are, beside torch.multiprocessing."""
 
+import ctypes
 import os
 import time
 
@@ -9,6 +10,7 @@ import queues
 from harness import OverMultiprocessing, Row, contest, in_a_fresh_process, interleave
 from payloads import sized
 
+from ipcmem.client import native
 from ipcmem.sizes import KiB, MiB, format_size
 
 PEER = "torch.multiprocessing"
@@ -71,15 +73,19 @@ def device(client):
     yield faster("CUDA tensor 1 MiB, the drop-in", hop["drop-in"], hop["torch", MiB], 2.5)
 
 
-def _time_calls(client, results):
+def milliseconds(work):
+    """Until the GPU has finished it."""
     import torch
 
-    def milliseconds(work):
-        torch.cuda.synchronize()
-        started = time.perf_counter()
-        work()
-        torch.cuda.synchronize()
-        return (time.perf_counter() - started) * 1e3
+    torch.cuda.synchronize()
+    started = time.perf_counter()
+    work()
+    torch.cuda.synchronize()
+    return (time.perf_counter() - started) * 1e3
+
+
+def _time_calls(client, results):
+    import torch
 
     queue = client.queue()
     torch.cuda._sleep(1)
@@ -115,3 +121,52 @@ def calls(client):
     yield Row("put behind a 100 ms kernel", put, "the kernel", kernel, "ms", put / kernel, at_most=0.01)
     path = f"store.put and get of {STORED} CUDA tensors, {format_size(STORED * STORED_BYTES)}"
     yield Row(path, store, "one flat copy", flat, "ms", store / flat, at_most=3)
+
+
+def _time_copies(client, results):
+    import torch
+
+    count, size, stream = 200, 64 * KiB, torch.cuda.Stream()
+    sources = torch.randint(0, 256, (count, size + 512), dtype=torch.uint8, device="cuda")[:, :size].unbind()
+    buffers = [client.pool("cuda:0").empty(size) for _ in sources]
+    copies = [native.Copy(a, a.data_ptr(), size, 0, b._reference) for a, b in zip(sources, buffers, strict=True)]
+    column = ctypes.c_uint64 * count
+    batch = column(*(b.ptr for b in buffers)), column(*(a.data_ptr() for a in sources)), column(*[size] * count)
+    in_stream_order, first, one = (ctypes.c_int * 6)(1), ctypes.c_size_t(0), ctypes.c_size_t(1)
+    rest = ctypes.c_size_t(count), in_stream_order, ctypes.byref(first), one, ctypes.c_void_p(stream.cuda_stream)
+    driver_batch = ctypes.CDLL("libcuda.so.1").cuMemcpyBatchAsync_v2
+
+    def checked(copy):
+        targets = [buffer.torch().zero_() for buffer in buffers]
+        took = milliseconds(copy)
+        assert torch.equal(torch.stack(targets), torch.stack(sources))
+        return took
+
+    queue, pooled = client.queue(), buffers[0]
+
+    def two_streams(item):
+        def work():
+            torch.cuda._sleep(10_000_000)
+            queue.put(item)
+            with torch.cuda.stream(stream):
+                torch.cuda._sleep(10_000_000)
+
+        took = milliseconds(work)
+        queue.get()
+        return took
+
+    results.put(
+        interleave(
+            ours=lambda: checked(lambda: native.copy_into_pool(client._session, copies)),
+            driver=lambda: checked(lambda: driver_batch(*batch, *rest)),
+            private=lambda: two_streams(sources[0]),
+            pooled=lambda: two_streams(pooled),
+        )
+    )
+
+
+def copies(client):
+    took = in_a_fresh_process(_time_copies, client)
+    ours, driver, private, pooled = (took[name] for name in ("ours", "driver", "private", "pooled"))
+    yield Row("copy 200 arrays of 64 KiB", ours, "cuMemcpyBatchAsync", driver, "ms", driver / ours)
+    yield Row("a put between kernels on two streams", private, "of a pooled buffer", pooled, "ms", private / pooled)

@@ -16,6 +16,7 @@ USE_SPAWN = (
     "this process was forked after CUDA began, so it cannot use the GPU: "
     'start it with multiprocessing.get_context("spawn")'
 )
+PER_THREAD_STREAM = 2  # the last of the handles that name a default stream
 _OUT_OF_MEMORY = 2
 
 

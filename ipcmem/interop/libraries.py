@@ -17,8 +17,3 @@ def load(name: str) -> Any:
 def is_instance(obj: object, module: str, name: str) -> bool:
     """Without importing the module: if nobody has, there is no such object."""
     return isinstance(obj, getattr(sys.modules.get(module), name, ()))
-
-
-def loaded(name: str) -> Any:
-    """None if nobody has imported it."""
-    return sys.modules.get(name)

@@ -9,11 +9,16 @@ from ipcmem.interop.dtypes import DType
 from ipcmem.interop.strided import Strided
 
 
-def is_plain_tensor(tensor: Any) -> bool:
-    """Whether it is a strided array, of a type that numpy has, in memory that we can reach."""
+def is_strided(tensor: Any) -> bool:
+    """Whether it is a strided array in memory that we can reach."""
     if tensor.layout is not sys.modules["torch"].strided or tensor.is_quantized or tensor.is_nested:
         return False
-    return bool(tensor.is_cpu or tensor.is_cuda) and dtypes.of_torch(tensor.dtype) is not None
+    return bool(tensor.is_cpu or tensor.is_cuda)
+
+
+def is_plain_tensor(tensor: Any) -> bool:
+    """Whether it is also of a type that numpy has."""
+    return is_strided(tensor) and dtypes.of_torch(tensor.dtype) is not None
 
 
 def describe(tensor: Any) -> Strided:

@@ -17,6 +17,7 @@ from ipcmem.client.memory.pool import built_in_pool, chosen_pool
 from ipcmem.client.objects import tensors
 from ipcmem.client.session.session import Session
 from ipcmem.errors import CudaUnavailable, PoolExhausted
+from ipcmem.interop.torch import is_strided
 
 T = TypeVar("T")
 
@@ -231,7 +232,7 @@ def share_memory_(obj: T, *, pool: Pool | str | None = None) -> T:
     session = pool._session if isinstance(pool, Pool) else connect()._session
     by_storage: dict[int, list[Any]] = {}
     for tensor in _tensors_in(obj, set()):
-        if not tensors.is_strided(tensor):
+        if not is_strided(tensor):
             raise TypeError(f"cannot move a {tensor.layout} {tensor.dtype} tensor on {tensor.device} into a pool")
         by_storage.setdefault(tensor.untyped_storage()._cdata, []).append(tensor)
     with Mover(session, chosen_pool(session, pool)) as mover:

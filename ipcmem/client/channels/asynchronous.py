@@ -66,7 +66,6 @@ async def put(channel: Any, obj: object, timeout: float | None) -> None:
     until, session = native.deadline(timeout), channel._reference.session
     messages, parcel = message_pool(session), native.Parcel(session, obj)
     await asyncio.sleep(0)
-
     message = None if channel._plan(parcel) else native.write_message(messages, parcel, 0, False)
     while message is None:  # in slices, so that a cancelled call leaves no thread waiting for memory
         try:

@@ -18,7 +18,6 @@ from ipcmem.interop import foreign
 
 log = logging.getLogger("ipcmem")
 
-_PER_THREAD_STREAM = 2
 _NOT_READY = 600
 _CAPTURE_ERRORS = range(900, 909)
 _STALL_SECONDS = 0.05  # without progress, before asking the driver whether the work has faulted
@@ -52,7 +51,7 @@ class Fences:
 
     def narrow(self, reference: native.Reference, stream: object, device: str | None) -> None:
         handle = foreign.stream_handle(stream)
-        if handle == _PER_THREAD_STREAM:
+        if handle == driver.PER_THREAD_STREAM:
             reference.use_fencer(None)  # it would mean another stream on the thread that sends or drops
             return
         gpu = driver.ordinal_of(device) if device else driver.current_device()

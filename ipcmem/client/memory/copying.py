@@ -17,7 +17,6 @@ from ipcmem.errors import CudaUnavailable, IpcMemError
 from ipcmem.interop import foreign, numpy
 from ipcmem.interop.strided import Strided, packed_strides
 
-_PER_THREAD_STREAM = 2  # the default streams have the handles up to this
 _IDLE_SECONDS = 200e-6  # for an idle GPU to pass an event
 
 own_stream = functools.cache(driver.new_stream)
@@ -110,7 +109,7 @@ def pack(target: int, target_gpu: int, array: Strided) -> None:
         return
     stream = own_stream(gpu) if array.stream is None else array.stream
     with driver.context(gpu):
-        if stream > _PER_THREAD_STREAM and driver.call("cuStreamIsCapturing", stream):
+        if stream > driver.PER_THREAD_STREAM and driver.call("cuStreamIsCapturing", stream):
             raise RuntimeError("cannot copy a GPU array from a stream that is capturing a graph: end the capture first")
         if target_gpu < 0:
             _download(target, array, gpu, stream)

@@ -53,7 +53,9 @@ cdef class Piece(Copy):
         for part in self.members:
             if not part.is_like(first):
                 return 0
-        order = [i for _, i in sorted([(-abs(stride) * (self.device >= 0), i) for i, stride in enumerate(first.strides)])]
+        order = range(len(first.shape))
+        if self.device >= 0:
+            order = [i for _, i in sorted([(-abs(stride), i) for i, stride in enumerate(first.strides)])]
         self.shape, self.strides = tuple([first.shape[i] for i in order]), tuple([first.strides[i] for i in order])
         self.source, self.nbytes, self.itemsize, self.padding = first.address, first.nbytes, first.itemsize, 0
         strides = tuple([stride for _, stride in sorted(zip(order, packed_strides(self.shape, self.itemsize)))])

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterator
@@ -10,6 +11,7 @@ from typing import Any, TypeAlias
 from ipcmem.client import native
 from ipcmem.client.memory.buffer import Buffer
 from ipcmem.interop import libraries
+from ipcmem.interop.torch import is_strided
 
 # Given a tensor or a bare storage, it returns the buffer that has, or will have, the storage's bytes; or None.
 Finder: TypeAlias = Callable[[Any], Buffer | None]
@@ -45,15 +47,9 @@ def mark_shared(storage: Any) -> None:
     _storages[storage.data_ptr(), storage.nbytes()] = storage
 
 
-def is_strided(tensor: Any) -> bool:
-    if tensor.layout is not libraries.load("torch").strided or tensor.is_quantized or tensor.is_nested:
-        return False
-    return bool(tensor.is_cpu or tensor.is_cuda)
-
-
 def reduce(obj: Any, find: Finder) -> Any:
     """NotImplemented leaves the object to torch, which comes back here with the storages of unusual tensors."""
-    torch = libraries.loaded("torch")
+    torch = sys.modules.get("torch")
     if torch is None:
         return NotImplemented
     if type(obj) is torch.UntypedStorage:
