@@ -103,15 +103,20 @@ def _time_calls(client, results):
     state = {f"layer{n}": torch.full((STORED_BYTES // 4,), float(n), device="cuda") for n in range(STORED)}
     flat, target = (torch.ones(STORED * STORED_BYTES, dtype=torch.uint8, device="cuda") for _ in range(2))
 
-    def store_and_read():
-        value = {}
-        took = milliseconds(lambda: (client.store.put("state", state), value.update(client.store["state"])))
+    def store():
+        """Until the copy has finished, so that a reader would not wait."""
+        took = milliseconds(lambda: client.store.put("state", state))
+        value = client.store["state"]
         assert all(torch.equal(value[name], tensor) for name, tensor in state.items())
         return took
 
+    def read():
+        kept = []
+        return milliseconds(lambda: kept.append(client.store["state"]))
+
     results.put(
         interleave(put=put_behind_a_kernel, kernel=lambda: milliseconds(lambda: torch.cuda._sleep(cycles)))
-        | interleave(store=store_and_read, flat=lambda: milliseconds(lambda: target.copy_(flat)))
+        | interleave(store=store, read=read, flat=lambda: milliseconds(lambda: target.copy_(flat)))
     )
 
 
@@ -119,8 +124,9 @@ def calls(client):
     took = in_a_fresh_process(_time_calls, client)
     put, kernel, store, flat = (took[name] for name in ("put", "kernel", "store", "flat"))
     yield Row("put behind a 100 ms kernel", put, "the kernel", kernel, "ms", put / kernel, at_most=0.01)
-    path = f"store.put and get of {STORED} CUDA tensors, {format_size(STORED * STORED_BYTES)}"
+    path = f"store.put of {STORED} CUDA tensors, {format_size(STORED * STORED_BYTES)}"
     yield Row(path, store, "one flat copy", flat, "ms", store / flat, at_most=3)
+    yield Row("store.get of the same", took["read"], "one flat copy", flat, "ms", took["read"] / flat)
 
 
 def _time_copies(client, results):

@@ -75,6 +75,11 @@ def open_files():
     return paths
 
 
+def using_build(directory, **env):
+    """The environment for a process that uses the build of ipcmem in that directory."""
+    return {"PYTHONPATH": os.pathsep.join([str(directory), os.environ.get("PYTHONPATH", "")]).rstrip(os.pathsep), **env}
+
+
 def python(code, *arguments, flags=(), env=None, check=True, **options):
     """Runs a program that has nothing in common with this one."""
     return run(sys.executable, *flags, "-c", code, *arguments, env=env, check=check, **options)

@@ -4,13 +4,13 @@ import sys
 
 import pytest
 from crash_points import CASES
-from support import ROOT, run
+from support import ROOT, run, using_build
 
 pytestmark = pytest.mark.timeout(400)
 
 
 def visit(build, *arguments, bug=""):
-    env = {"PYTHONPATH": str(build), "IPCMEM_BUG": bug}
+    env = using_build(build, IPCMEM_BUG=bug)
     return run(sys.executable, ROOT / "tests/crash_points.py", *arguments, env=env, check=not bug)
 
 

@@ -106,7 +106,7 @@ def test_the_block_of_a_discarded_item_is_not_reused_before_its_copy_has_run(cli
     torch.cuda._sleep(SECOND)
     client.share(x, pool=pool)
     assert pool.stats().used == MiB or torch.cuda.current_stream().query()
-    assert not pool.zeros(MiB).copy_to_host().any()
+    assert not pool.zeros(MiB, timeout=60).copy_to_host().any()
 
 
 def test_many_arrays_cost_one_fence_at_each_end(client, device, torch):

@@ -3,7 +3,7 @@
 import sys
 
 import pytest
-from support import ROOT, run
+from support import ROOT, run, using_build
 
 pytestmark = pytest.mark.timeout(400)
 
@@ -17,6 +17,6 @@ ORDINARY = [
 @pytest.mark.parametrize(("bug", "says"), [("", "2 passed in"), ("missing drop", "by +1"), ("double drop", "by -2")])
 def test_a_planted_counting_bug_fails_the_suite(build, bug, says):
     tests = [ROOT / "tests" / name for name in ORDINARY]
-    env = {"PYTHONPATH": str(build), "IPCMEM_BUG": bug}
+    env = using_build(build, IPCMEM_BUG=bug)
     done = run(sys.executable, "-m", "pytest", "-p", "no:cacheprovider", *tests, cwd=build, env=env, check=False)
     assert says in done.stdout and "2 passed" in done.stdout and done.returncode == bool(bug)

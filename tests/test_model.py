@@ -238,6 +238,7 @@ class Program(RuleBasedStateMachine):
             if error:
                 raise error
         if error is None:
+            ipcmem.synchronize()  # once other tests have used the GPU here, the claim ends only with a fence
             self.items.remove(item)
         elif error is ZeroDivisionError:
             self.fail(item)

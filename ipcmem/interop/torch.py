@@ -45,6 +45,11 @@ def recipe(dtype: DType) -> tuple[int, Any]:
     return dtypes.to_dlpack(dtype), None
 
 
+@functools.cache
+def external_stream(handle: int, gpu: int) -> Any:
+    return sys.modules["torch"].cuda.ExternalStream(handle, gpu)
+
+
 def from_numpy(array: Any) -> Any:
     torch = libraries.load("torch")
     if not dtypes.is_extra(array.dtype):

@@ -98,10 +98,7 @@ class Service:
             case p.Trim(pool):
                 return await self.pools.trim(pool)
             case p.Bind():
-                replaces = request.name in self.names[request.space]
                 named = self.names.bind(request)
-                if replaces:
-                    self._sweep_soon()  # for any queue that the old value was the last to name
                 if request.fences and self._next_settling is None:
                     self._settle()
                 return named

@@ -24,6 +24,7 @@ cdef extern from *:
 cdef enum:
     MAX_DEVICES = 64
     EVENT_DISABLE_TIMING = 2
+    POINTER_IS_LEGACY_IPC_CAPABLE = 10
 
 ctypedef unsigned Dim
 
@@ -42,6 +43,7 @@ cdef struct Driver:
     int (*context_wait)(void*, void*) noexcept nogil
     int (*copy)(uint64_t, uint64_t, size_t, void*) noexcept nogil
     int (*launch)(void*, Dim, Dim, Dim, Dim, Dim, Dim, unsigned, void*, void**, void**) noexcept nogil
+    int (*pointer_attribute)(void*, int, uint64_t) noexcept nogil
     int (*is_capturing)(void*, int*) noexcept nogil
 
 cdef Driver cu
@@ -77,6 +79,7 @@ cdef bint find_driver() noexcept:
     (<void**>&cu.context_wait)[0] = dlsym(library, "cuCtxWaitEvent")
     (<void**>&cu.copy)[0] = dlsym(library, "cuMemcpyAsync")
     (<void**>&cu.launch)[0] = dlsym(library, "cuLaunchKernel")
+    (<void**>&cu.pointer_attribute)[0] = dlsym(library, "cuPointerGetAttribute")
     (<void**>&cu.is_capturing)[0] = dlsym(library, "cuStreamIsCapturing")
     (<void**>&cu.device_count)[0] = dlsym(library, "cuDeviceGetCount")
     return cu.device_count != NULL

@@ -195,6 +195,20 @@ cdef class Copier:
                     error = cu.copy(copy.target, copy.source, copy.nbytes, <void*>self.stream)
         return check_copy(error or send_launch(&launch) or lead_contexts(<void*>self.stream, <void*>self.event))
 
+    # Keeping a tensor does not keep its memory, if the program resizes its storage or gives it another. Reuse of that
+    # memory is later work, and so is ordered, and cuMemFree waits for the GPU. But torch's expandable segments are
+    # unmapped after a wait for one stream, which does not include ours. So torch must hear of our stream unless the
+    # memory is cuMemAlloc's, which is all that the driver's old IPC can share.
+    cdef int guard_sources(self, list copies) except -1:
+        cdef Copy copy
+        cdef uint64_t ordinary
+        for copy in copies:
+            ordinary = 0
+            cu.pointer_attribute(&ordinary, POINTER_IS_LEGACY_IPC_CAPABLE, copy.source)
+            if not ordinary and hasattr(copy.owner, "record_stream"):
+                copy.owner.record_stream(interop_torch.external_stream(self.stream, self.device))
+        return 0
+
     # Even after an error some copies may be under way, so the blocks and the sources always wait for a fence.
     cdef int run(self, Fencer fencer, list copies) except -1:
         cdef Copy copy
@@ -204,6 +218,7 @@ cdef class Copier:
         check_copy(cu.push(<void*>self.context))
         try:
             self.queue(copies, by_kernel)
+            self.guard_sources(copies)
         finally:
             cu.pop(&popped)
             fences = (fencer.fence_copies(self.stream, sources),)

@@ -1,16 +1,16 @@
 # Buffers as torch tensors. DLPack's C exchange table, where torch has one, makes a tensor without calling Python.
 
-cdef object torch = None
+cdef object torch = None, tensor_type = None
 cdef Exchange* torch_exchange = NULL
 cdef bint torch_has_cuda = False  # only its Python importer starts CUDA
 cdef dict torch_recipes = {}
 
 
 cdef inline int load_torch() except -1:
-    global torch, torch_exchange
+    global torch, tensor_type, torch_exchange
     if torch is None:
         module = libraries.load("torch")
-        torch_exchange, torch = exchange_of(module.Tensor), module
+        torch_exchange, tensor_type, torch = exchange_of(module.Tensor), module.Tensor, module
     return 0
 
 

@@ -230,7 +230,7 @@ cdef class Parcel:
             return
         self.session.check_alive()
         try:
-            if together or not take_blocks(pieces):
+            if not (take_one_block(pieces) if together else take_blocks(pieces)):
                 placing.allocate(self.session, pieces, until, together)
             if (<Piece>pieces[-1]).members is None:
                 spilled, pieces = pieces[-1], pieces[:-1]
@@ -317,15 +317,3 @@ cdef inline list appended(list items, item):
         return [item]
     items.append(item)
     return items
-
-
-# A block of its own for each piece, so that keeping one array does not keep the others. False if any is lacking.
-cdef bint take_blocks(list pieces) except -1:
-    cdef Piece piece
-    for piece in pieces:
-        piece.reference = piece.pool.take(piece.padding + piece.nbytes)
-        if piece.reference is None:
-            for piece in pieces:
-                piece.reference = None
-            return False
-    return True

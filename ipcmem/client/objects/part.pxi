@@ -17,7 +17,7 @@ cdef enum:
     PARAMETER = 16
 
 cdef dict kinds = {}  # by type
-cdef dict torch_dtypes = {}  # to what `look_up_dtype` gives, or to None if numpy has no such type
+cdef dict torch_dtypes = {}  # to what `look_up_dtype` gives
 cdef tuple BYTE = look_up_dtype("uint8")
 
 
@@ -121,7 +121,7 @@ cdef Part torch_part(Session session, tensor):
     if tensor.__dict__:
         return None
     load_torch()
-    cdef int flags = (PARAMETER if type(tensor) is not torch.Tensor else 0) | (REQUIRES_GRAD * tensor.requires_grad)
+    cdef int flags = (PARAMETER if type(tensor) is not tensor_type else 0) | (REQUIRES_GRAD * tensor.requires_grad)
     if flags & REQUIRES_GRAD:
         tensor = tensor.detach()  # or the copy would keep its graph alive
     cdef Part part = exchanged_part(tensor)
@@ -142,10 +142,12 @@ cdef Part exchanged_part(tensor):
     cdef int i
     cdef bint contiguous = True
     spec = tensor.dtype
-    if spec not in torch_dtypes:
-        torch_dtypes[spec] = None if dtypes.of_torch(spec) is None else look_up_dtype(spec)
-    cdef tuple dtype = torch_dtypes[spec]
-    if not torch_exchange or dtype is None or tensor.is_neg() or (spec.is_complex and tensor.is_conj()):
+    cdef tuple dtype = torch_dtypes.get(spec)
+    if dtype is None and dtypes.of_torch(spec) is not None:
+        dtype = torch_dtypes[spec] = look_up_dtype(spec)
+    if not torch_exchange or dtype is None or tensor.is_neg():
+        return None
+    if (<cnp.dtype>dtype[0]).kind == b"c" and tensor.is_conj():
         return None
     if torch_exchange.describe(<void*>tensor, &found):
         PyErr_Clear()

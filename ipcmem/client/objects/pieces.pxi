@@ -130,3 +130,30 @@ cdef list pieces_to_copy(list parts, bint one_block):
     for piece in pieces:
         piece.settle()
     return pieces
+
+
+# A block of its own for each piece, so that keeping one array does not keep the others. False if any is lacking.
+cdef bint take_blocks(list pieces) except -1:
+    cdef Piece piece
+    for piece in pieces:
+        piece.reference = piece.pool.take(piece.padding + piece.nbytes)
+        if piece.reference is None:
+            for piece in pieces:
+                piece.reference = None
+            return False
+    return True
+
+
+# One block for them all. False if none is free, or if they are not all arrays for one pool.
+cdef bint take_one_block(list pieces) except -1:
+    cdef Piece piece, first = pieces[0]
+    cdef int64_t end = 0
+    for piece in pieces:
+        if piece.pool is not first.pool or piece.members is None:
+            return False
+        piece.start = (end + ALIGNMENT - 1) // ALIGNMENT * ALIGNMENT
+        end = piece.start + piece.padding + piece.nbytes
+    cdef Reference reference = first.pool.take(end)
+    for piece in pieces:
+        piece.reference = reference
+    return reference is not None
