@@ -254,9 +254,27 @@ def test_an_array_interface_without_a_stream_is_copied_after_all_earlier_work(de
     assert (device.copy_from(foreign).copy_to_host() == 1).all()
 
 
-@pytest.mark.parametrize(
+every_allocator = pytest.mark.parametrize(
     "allocator", ["expandable_segments:False", "expandable_segments:True", "backend:cudaMallocAsync"]
 )
+
+
+@every_allocator
+def test_a_tensor_whose_memory_torch_did_not_allocate_is_copied(client, allocator):
+    pytest.importorskip("cupy")
+    code = """
+import sys, cupy, torch, ipcmem
+cupy.cuda.set_allocator(cupy.cuda.malloc_async)
+queue = ipcmem.connect(sys.argv[1]).queue()
+foreign = torch.from_dlpack(cupy.empty(1000, "float32")).fill_(7)
+queue.put(foreign)
+foreign.fill_(8)
+assert (queue.get() == 7).all()
+"""
+    python(code, client.address, env={"PYTORCH_CUDA_ALLOC_CONF": allocator})
+
+
+@every_allocator
 def test_a_source_whose_storage_is_freed_under_it_is_still_copied(client, allocator):
     code = """
 import sys, torch, ipcmem

@@ -46,8 +46,17 @@ def recipe(dtype: DType) -> tuple[int, Any]:
 
 
 @functools.cache
-def external_stream(handle: int, gpu: int) -> Any:
-    return sys.modules["torch"].cuda.ExternalStream(handle, gpu)
+def _stream_to_record(handle: int, gpu: int) -> Any:
+    """None unless torch uses its own allocator: cudaMallocAsync frees in stream order, and refuses foreign memory."""
+    cuda = sys.modules["torch"].cuda
+    return cuda.ExternalStream(handle, gpu) if cuda.get_allocator_backend() == "native" else None
+
+
+def record_stream(source: Any, handle: int, gpu: int) -> None:
+    """If the source is a tensor, torch will not unmap its memory under the work now queued on that stream."""
+    torch = sys.modules.get("torch")
+    if torch and isinstance(source, torch.Tensor) and (stream := _stream_to_record(handle, gpu)) is not None:
+        source.record_stream(stream)
 
 
 def from_numpy(array: Any) -> Any:

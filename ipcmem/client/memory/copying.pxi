@@ -205,8 +205,8 @@ cdef class Copier:
         for copy in copies:
             ordinary = 0
             cu.pointer_attribute(&ordinary, POINTER_IS_LEGACY_IPC_CAPABLE, copy.source)
-            if not ordinary and hasattr(copy.owner, "record_stream"):
-                copy.owner.record_stream(interop_torch.external_stream(self.stream, self.device))
+            if not ordinary:
+                interop_torch.record_stream(copy.owner, self.stream, self.device)
         return 0
 
     # Even after an error some copies may be under way, so the blocks and the sources always wait for a fence.
