@@ -24,6 +24,7 @@ class Target:
 
     def __init__(self, address, process, log, stack):
         self.address, self.pid, self._process, self._log, self._stack = address, process.pid, process, log, stack
+        self._expected_code = None
         self._context = zmq.Context()
         self._context.set(zmq.MAX_SOCKETS, 2048)
         stack.callback(self._context.destroy, linger=0)
@@ -48,8 +49,16 @@ class Target:
         return dealer
 
     def check(self):
-        assert self._process.poll() is None, f"the daemon ended with {self._process.returncode}"
+        assert self._process.poll() == self._expected_code, f"the daemon's exit code is {self._process.returncode}"
         assert "Traceback" not in (log := self._log.read_text()), log[-3000:]
+
+    def stop(self, meanwhile):
+        """Calls `meanwhile` when the daemon has stopped serving, and may still be waiting for its threads."""
+        self._expected_code = 0
+        self._process.terminate()
+        wait_until(lambda: "stopped" in self._log.read_text())
+        meanwhile()
+        self._process.wait(PATIENCE)
 
     def serves_others(self):
         self.check()

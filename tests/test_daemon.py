@@ -13,6 +13,7 @@ from pathlib import Path
 
 import pytest
 import zmq
+from raw_clients import Raw, hear
 from support import MiB, cli, holds, is_running, pattern, python, serving, wait_until
 
 import ipcmem
@@ -47,6 +48,20 @@ def test_the_daemon_stops_cleanly(address, short_path, how):
         assert daemon.wait(60) == 0
         assert "Traceback" not in daemon.stderr.read()
     assert not os.listdir(short_path) and holds(buffer, 1)
+
+
+def test_a_client_that_hangs_up_while_the_daemon_stops_leaves_no_traceback(start):
+    # The look that follows the first hang-up is slow, and keeps the daemon stopping until the second.
+    target = start("import time, ipcmem.server.door as door; door._has_let_go = lambda *_: time.sleep(1)")
+    first, second = Raw(target), Raw(target)
+    with open(os.pidfd_open(os.getpid())) as pidfd:
+        for raw in (first, second):
+            socket.send_fds(raw.connection, [protocol.encode(protocol.Born("worker"))], [pidfd.fileno()])
+            hear(raw.connection, protocol.Adopted)
+    first.connection.close()
+    target.serves_others()
+    target.stop(meanwhile=second.connection.close)
+    target.check()
 
 
 def test_a_second_daemon_refuses_a_live_address(address):

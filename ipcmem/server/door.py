@@ -79,7 +79,15 @@ class _Connection:
         connection.setblocking(False)
         self._loop.add_reader(connection, self._read)
 
+    @property
+    def _too_late(self) -> bool:
+        """While a stopping daemon waits for its threads, the loop still calls us, and can start no more."""
+        return self._service.stopping.is_set()
+
     def _read(self) -> None:
+        if self._too_late:
+            self._loop.remove_reader(self._socket)
+            return
         try:
             data, fds, _, _ = socket.recv_fds(self._socket, protocol.MAX_MESSAGE_BYTES, 1)
         except (BlockingIOError, ConnectionResetError):  # a reset comes ahead of messages still to be read
@@ -139,8 +147,9 @@ class _Connection:
     def _died(self, member: Member, pidfd: int) -> None:
         self._loop.remove_reader(pidfd)
         os.close(pidfd)
-        self._service.bury(member)
-        self._close()
+        if not self._too_late:
+            self._service.bury(member)
+            self._close()
 
     def _check_for_exec(self, pause: float = 0.01) -> None:
         """A pidfd stays silent through exec. With no GPU work to outlast it, losing the ledger is as good.
@@ -148,11 +157,11 @@ class _Connection:
         Programs close their descriptors before they call exec, so one look is not enough.
         """
         member, service = self._member, self._service
-        if member is None or member.died is not None or member.pid is None or member.counters:
+        if member is None or member.died is not None or member.pid is None or member.counters or self._too_late:
             return
 
         def decide(check: "asyncio.Future[bool]") -> None:
-            if check.result():
+            if check.result() and not self._too_late:
                 service.bury(member)
             else:
                 self._loop.call_later(pause, self._check_for_exec, min(2 * pause, _LONGEST_PAUSE_SECONDS))
