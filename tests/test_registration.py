@@ -196,3 +196,31 @@ def test_more_than_the_cgroup_has_is_refused_and_nobody_is_killed(small_cgroup):
         assert 16 <= len(held) < 32
         held.clear()
         assert client.pool("host").zeros(128 * MiB).nbytes  # the other pool's idle memory makes way
+
+
+# A machine with room for one large segment. It is slow to give one back, and slower still to refuse the next.
+CRAMPED = """
+import time, ipcmem
+from ipcmem.backing.memfd import Memfd, Memory
+
+create, taken = Memfd.create, []
+
+def create_if_there_is_room(self, size):
+    if size < 64 << 20:
+        return create(self, size)
+    if taken:
+        time.sleep(0.4)
+        raise ipcmem.PoolExhausted("the machine is full")
+    taken.append(memory := create(self, size))
+    return Memory(memory.fd, lambda: (time.sleep(0.2), taken.pop().destroy()))
+
+Memfd.create = create_if_there_is_room
+"""
+
+
+def test_memory_that_goes_back_during_a_refusal_is_asked_for_again(start):
+    client = start(CRAMPED).client
+    first, second = (client.register_pool(name, kind="host", capacity="64MiB") for name in "ab")
+    first.zeros(64 * MiB)
+    assert second.zeros(64 * MiB).nbytes == 64 * MiB
+    assert first.stats().reserved == 0

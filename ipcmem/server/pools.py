@@ -59,6 +59,7 @@ class Pools:
         self._pools: dict[int, Pool] = {}
         self._segments: dict[int, Segment] = {}
         self._unmapping: set[int] = set()
+        self._destroyed = 0  # segments, so far
         self._segment_ids = itertools.count(1)
         self._shelves = Numbers(ledger.MAX_SHELVES, f"{ledger.MAX_SHELVES * 64:,} buffers")
         self._tasks: set[asyncio.Task[None]] = set()
@@ -156,7 +157,7 @@ class Pools:
             relieved = (self.sweep() or queued) and pool.arena.has_free(size)
             if relieved or pool.arena.carve(size, time.monotonic()):
                 return Room(True)
-            shrinking = [pool]
+            shrinking, destroyed = [pool], self._destroyed
             try:
                 if await self._grow(pool, size) and pool.arena.carve(size, time.monotonic()):
                     return Room(True)
@@ -167,16 +168,18 @@ class Pools:
                 shrinking = [other for other in self._pools.values() if other.info.device == pool.info.device]
             if pool.arena.has_free(size):
                 return Room(True)
+            now = time.monotonic()  # read once, so that a block which is spared here counts as coming soon below
             for other in shrinking:
-                other.arena.reclaim(other.arena.promised(time.monotonic()))
+                other.arena.reclaim(other.arena.promised(now))
             if pool.arena.carve(size, time.monotonic()):
                 return Room(True)
             for other in shrinking:
                 self._retire_empty(other)
         if not explain:
             return Room(False)
-        soon = any(other.arena.retired or other.arena.promised(time.monotonic()) for other in shrinking)
-        soon = soon or self._is_draining(pool_id)
+        soon = any(other.arena.retired or other.arena.promised(now) for other in shrinking)
+        # A refusal comes from a thread, and is out of date if memory has gone back since we asked.
+        soon = soon or (bool(cause) and destroyed != self._destroyed) or self._is_draining(pool_id)
         why_not = (
             f'cannot allocate {format_size(size)} from "{pool.info.name}": {cause}{self._describe_use(pool)}. '
             "Drop buffers, pass timeout=, or raise the capacity. `ipcmem ls` shows the holders."
@@ -298,6 +301,7 @@ class Pools:
         try:
             await asyncio.to_thread(gone.memory.destroy)
         finally:
+            self._destroyed += 1
             gone.pool.arena.forget(segment)
             gone.pool.shrunk.set()
             self._keeper.wake_waiters(gone.pool.info.id)
