@@ -264,9 +264,7 @@ class Unbounded(Case):
 
     def take(self):
         if delivery := self.chain._take(0):
-            obj = delivery.load()
-            delivery.acknowledge()
-            return obj
+            return delivery.consume()
 
     def drain(self):
         return [item for item in iter(self.take, None) if item != "filler"]

@@ -100,9 +100,7 @@ def _receive(channel: Chain | Bounded, until: float) -> Any:
     delivery = channel._take(until)
     if delivery is None:
         raise queue.Empty
-    obj = delivery.load()
-    delivery.acknowledge()
-    return obj
+    return delivery.consume()
 
 
 class _Common:

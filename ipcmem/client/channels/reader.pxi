@@ -7,9 +7,7 @@ cdef class Reader(Channel):
         cdef Delivery delivery = self.take(deadline_of(block, timeout))
         if delivery is None:
             raise Empty
-        obj = delivery.load()
-        delivery.acknowledge()
-        return obj
+        return delivery.consume()
 
     def _take(self, double until, bint claimed=False):
         cdef Delivery delivery = self.take(until)
@@ -143,6 +141,11 @@ cdef class Delivery:
         except BaseException as error:
             self.abandon(error)
             raise
+
+    cpdef consume(self):
+        obj = self.load()
+        self.acknowledge()
+        return obj
 
     def acknowledge_after(self, list fencers):
         """Acknowledges once this process's GPU work so far has finished. If that fails, so does the delivery."""

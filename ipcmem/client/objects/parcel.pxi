@@ -76,6 +76,7 @@ cdef class Parcel:
     cdef list body  # in chunks; none if the object is itself the only part
     cdef Payload sizes
     cdef bytes table
+    cdef bint together  # as planned
     cdef readonly bint copying  # the GPU may still be at work on a copy
 
     def __cinit__(self, Session session, obj, reducer=None):
@@ -210,7 +211,7 @@ cdef class Parcel:
             piece.nbytes = inline_size + self.sizes.body_size
             piece.pool = placing.pool_for_pickle(self.session, chosen if room == MESSAGE_LIMIT else None, piece.nbytes)
             pieces.append(piece)
-        self.pieces, self.riders, self.sizes.inline_size = pieces, riders, inline_size
+        self.pieces, self.riders, self.sizes.inline_size, self.together = pieces, riders, inline_size, together
         return len(pieces) > 0
 
     # The chosen pool, unless an array could not keep its type there.
@@ -222,7 +223,7 @@ cdef class Parcel:
             pool = self.session.built_in_pools[piece.device] = pools.built_in_pool(self.session, piece.device)
         return pool
 
-    cpdef place(self, double until, bint together=False):
+    cpdef place(self, double until):
         """Allocates and copies as `plan` has decided. After PoolExhausted it holds nothing, and can be tried again."""
         cdef Piece piece, spilled = None
         cdef list pieces = self.pieces
@@ -230,8 +231,8 @@ cdef class Parcel:
             return
         self.session.check_alive()
         try:
-            if not (take_one_block(pieces) if together else take_blocks(pieces)):
-                placing.allocate(self.session, pieces, until, together)
+            if not (take_one_block(pieces) if self.together else take_blocks(pieces)):
+                placing.allocate(self.session, pieces, until, self.together)
             if (<Piece>pieces[-1]).members is None:
                 spilled, pieces = pieces[-1], pieces[:-1]
             for piece in pieces:

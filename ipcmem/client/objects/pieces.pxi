@@ -144,6 +144,11 @@ cdef bint take_blocks(list pieces) except -1:
     return True
 
 
+cpdef int64_t aligned(int64_t end) noexcept:
+    """Where the next piece starts in a block that several share."""
+    return (end + ALIGNMENT - 1) // ALIGNMENT * ALIGNMENT
+
+
 # One block for them all. False if none is free, or if they are not all arrays for one pool.
 cdef bint take_one_block(list pieces) except -1:
     cdef Piece piece, first = pieces[0]
@@ -151,7 +156,7 @@ cdef bint take_one_block(list pieces) except -1:
     for piece in pieces:
         if piece.pool is not first.pool or piece.members is None:
             return False
-        piece.start = (end + ALIGNMENT - 1) // ALIGNMENT * ALIGNMENT
+        piece.start = aligned(end)
         end = piece.start + piece.padding + piece.nbytes
     cdef Reference reference = first.pool.take(end)
     for piece in pieces:

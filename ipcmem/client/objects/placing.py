@@ -12,7 +12,6 @@ from ipcmem.client.session.session import Session
 from ipcmem.errors import NeverFits, PoolExhausted
 from ipcmem.sizes import KiB
 
-_ALIGNMENT = 512
 _SMALL_BYTES = 256 * KiB
 
 
@@ -54,7 +53,7 @@ def _lay_out(pieces: list[native.Piece], together: bool) -> list[_Block]:
         pool, size = piece.pool, piece.size
         shares = not piece.is_pickle and (together or (pool in tight and size < _SMALL_BYTES))
         block = common.get(pool) if shares else None
-        start = 0 if block is None else -(-block.size // _ALIGNMENT) * _ALIGNMENT
+        start = 0 if block is None else native.aligned(block.size)
         if block is None or start + size > pool._info.largest_buffer:
             blocks.append(block := _Block(pool))
             start = 0
@@ -71,10 +70,14 @@ def _assign(blocks: list[_Block], until: float) -> None:
             piece.reference, piece.start = reference, start
 
 
+def _block_sizes(pool: Pool, sizes: list[tuple[Pool, int]]) -> list[int]:
+    return [min(native.block_size(size), pool.capacity) for other, size in sizes if other is pool]
+
+
 def allocate_all(sizes: list[tuple[Pool, int]], until: float) -> list[native.Reference]:
     """All or nothing: producers that each waited with a part in hand could wait for each other forever."""
     for pool in {pool for pool, _ in sizes} if len(sizes) > 1 else ():
-        total = sum(min(native.block_size(size), pool.capacity) for other, size in sizes if other is pool)
+        total = sum(_block_sizes(pool, sizes))
         if total > pool.capacity:
             pool._refuse(max(total, sum(size for other, size in sizes if other is pool)))
     while True:
@@ -94,5 +97,5 @@ def allocate_all(sizes: list[tuple[Pool, int]], until: float) -> list[native.Ref
 def _order(missing: list[tuple[Pool, int]]) -> None:
     """Asks for all that each pool lacks in one request, and not in one per size."""
     for pool in {pool for pool, _ in missing} if len(missing) > 1 else ():
-        counts = Counter(min(native.block_size(size), pool.capacity) for other, size in missing if other is pool)
+        counts = Counter(_block_sizes(pool, missing))
         pool._session.link.call(protocol.Stock(pool._info.id, [protocol.Demand(*each) for each in counts.items()]))

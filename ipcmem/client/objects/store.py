@@ -27,7 +27,7 @@ class Store(MutableMapping[str, Any]):
         until, parcel = native.deadline(timeout), native.Parcel(session, obj)
         # One block per pool, so that a reader maps it at once and every array of it can be written to.
         parcel.plan(chosen_pool(session, pool), together=True)
-        parcel.place(until, together=True)
+        parcel.place(until)
         message = native.write_message(message_pool(session), parcel, timeout)
         fences = native.fences_in(message)
         if not parcel.copying:  # otherwise the daemon keeps the old value until the fences pass
