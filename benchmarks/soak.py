@@ -30,7 +30,7 @@ from ipcmem.protocol import MESSAGE_POOL
 from ipcmem.sizes import MiB, format_size
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent / "tests"))
-from support import descriptors, is_running
+from support import descriptors, is_running, server_of
 
 ALLOWED_GROWTH = 4 * MiB  # of the daemon, whose heap and ledger follow their high-water marks
 TARGET_MILLISECONDS = 100
@@ -218,7 +218,7 @@ def resident(pid):
 
 
 def supervise(supervisor, kills):
-    began, pid, total = time.monotonic(), supervisor.daemon.pid, supervisor.total
+    began, pid, total = time.monotonic(), server_of(supervisor.daemon), supervisor.total
     warm_up = max(kills // 10, 1)
     supervisor.soak(warm_up)
     memory, fds = resident(pid), descriptors(pid)

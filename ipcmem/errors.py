@@ -59,6 +59,10 @@ class BufferLost(StaleBuffer, DaemonUnavailable):
     """The buffer went with its daemon before this process had mapped it. Callers catch either base."""
 
 
+class PoolLost(StaleBuffer, PoolNotFound):
+    """The pool's memory belonged to a server that has ended. Callers catch either base."""
+
+
 class Unreachable(DaemonUnavailable):
     """The daemon lives, so the same call may succeed later."""
 

@@ -1,4 +1,4 @@
-"""Starts daemons: a private one, and the user's own."""
+"""Starts daemons: a service, a private one, and the user's own."""
 
 import contextlib
 import errno
@@ -6,14 +6,15 @@ import fcntl
 import os
 import select
 import shutil
+import signal
 import socket
 import subprocess
 import sys
 import tempfile
 import time
-from typing import Any, Self
+from typing import Any, NoReturn, Self
 
-from ipcmem import descriptors, linux
+from ipcmem import descriptors, holder, linux
 from ipcmem.address import Address
 from ipcmem.errors import DaemonUnavailable
 
@@ -21,16 +22,39 @@ IDLE_SECONDS = 60.0
 _START_SECONDS = 60.0
 _STOP_SECONDS = 20.0
 _TURN_SECONDS = 20.0  # to wait for another starter, which may be stopped
+_SERVER_MAIN = "from ipcmem.server.__main__ import main; main()"
 
 _running: set["Daemon"] = set()  # a daemon outlives a forgotten `Daemon` object
 
 
-def _start(address: Address, arguments: list[str], env: dict[str, str], **options: Any) -> subprocess.Popen[bytes]:
-    # The daemon must be this very package, wherever the starter found it.
+def _server_command(flags: list[str]) -> list[str]:
+    """The server is whatever is installed where the starter found this package."""
     path = os.pathsep.join(os.path.abspath(entry) for entry in [*sys.path, os.path.dirname(__file__) + "/.."])
-    bootstrap = "import sys; sys.path[:] = sys.argv.pop(1).split(':'); from ipcmem.server.__main__ import main; main()"
+    return [sys.executable, "-c", f"import sys; sys.path[:] = sys.argv.pop(1).split(':')\n{_SERVER_MAIN}", path, *flags]
+
+
+def _holder_command(role: list[str], flags: list[str]) -> list[str]:
+    return [sys.executable, "-S", "-P", holder.__file__, "ipcmem", *role, "--", *_server_command(flags)]
+
+
+def become_daemon(flags: list[str]) -> NoReturn:
+    """This process becomes the holder, or the server itself if systemd has a descriptor store for it."""
+    descriptors.fill_standard()
+    env, pid = os.environ, str(os.getpid())
+    if env.get("NOTIFY_SOCKET") and int(env.get("FDSTORE", 0)) and env.get("SYSTEMD_EXEC_PID", pid) == pid:
+        command = _server_command(flags)
+    else:
+        command = _holder_command(["serve"], flags)
+    signal.pthread_sigmask(signal.SIG_BLOCK, holder.STOP_SIGNALS)  # until it can handle them
+    os.execv(command[0], command)
+
+
+def _start(
+    address: Address, role: list[str], flags: list[str], env: dict[str, str], **options: Any
+) -> subprocess.Popen[bytes]:
+    env.pop("NOTIFY_SOCKET", None)  # the starter's own
     process = subprocess.Popen(
-        [sys.executable, "-c", bootstrap, path, str(address), *arguments],
+        _holder_command(role, [f"--address={address}", "--report", *flags]),
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,
         env=env,
@@ -71,7 +95,7 @@ def start_per_user(address: Address) -> None:
                     break
                 time.sleep(0.02)
             if not _is_listening(address):
-                _start(address, ["--idle", str(IDLE_SECONDS)], env, stderr=log).wait()
+                _start(address, ["detach"], [f"--idle={IDLE_SECONDS}"], env, stderr=log).wait()
         finally:
             fcntl.flock(turn, fcntl.LOCK_UN)  # nor a child that another thread has forked
 
@@ -87,7 +111,8 @@ class Daemon:
         self._owner = os.getpid()
         pidfd = linux.pidfd_open(self._owner)
         try:
-            self._process = _start(self._address, ["--owner", str(pidfd)], dict(os.environ), pass_fds=[pidfd])
+            role = ["private", str(pidfd), self._directory]
+            self._process = _start(self._address, role, ["--quiet"], dict(os.environ), pass_fds=[pidfd])
         except BaseException:
             shutil.rmtree(self._directory, ignore_errors=True)
             raise

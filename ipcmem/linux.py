@@ -3,9 +3,11 @@
 import ctypes
 import fcntl
 import os
+import signal
 
 _SYS_PIDFD_OPEN = 434  # on every architecture; glibc has a function for it only from 2.36
 _MFD_CLOEXEC, _MFD_ALLOW_SEALING = 1, 2
+_PR_SET_PDEATHSIG = 1
 _F_ADD_SEALS = 1033
 _F_SEAL_SEAL, _F_SEAL_SHRINK, _F_SEAL_GROW = 1, 2, 4
 
@@ -23,9 +25,17 @@ def pidfd_open(pid: int) -> int:
     return _checked(_libc.syscall(_SYS_PIDFD_OPEN, pid, 0), "pidfd_open")
 
 
+def die_with_parent() -> None:
+    _checked(_libc.prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL)), "prctl")
+
+
+def memfd(name: str) -> int:
+    return _checked(_libc.memfd_create(name.encode(), _MFD_CLOEXEC | _MFD_ALLOW_SEALING), "memfd_create")
+
+
 def sealed_memfd(name: str, size: int) -> int:
     """A memfd that nobody can resize under another's mapping."""
-    fd = _checked(_libc.memfd_create(name.encode(), _MFD_CLOEXEC | _MFD_ALLOW_SEALING), "memfd_create")
+    fd = memfd(name)
     try:
         os.ftruncate(fd, size)
         fcntl.fcntl(fd, _F_ADD_SEALS, _F_SEAL_SHRINK | _F_SEAL_GROW | _F_SEAL_SEAL)

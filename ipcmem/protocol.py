@@ -13,14 +13,18 @@ from msgspec import Meta, Struct
 
 from ipcmem import errors
 
-VERSION = 4
+VERSION = 5  # of the messages
+OLDEST_SERVED = 5  # clients that are connected when this release takes over may speak any version from this one on
+FORMAT = 1  # of the ledger, the payloads and the journal, which two releases must share for one to take over
+RESTART_VERSION = 0  # that of `Restart` and its answers in every release, since a new one asks an old one
+LANES = 1 << 16
 MAX_MESSAGE_BYTES = 16 * 1024
 PAGE_RECORDS = 512
 COUNTER_BYTES = 64
 MESSAGE_POOL = "(messages)"  # the daemon's own pool, for messages, queues and topics
 
 _MAGIC = b"ipcmem"
-_PREFIX = _MAGIC + VERSION.to_bytes(2, "big")
+_PREFIX_BYTES = len(_MAGIC) + 2
 
 Kind: TypeAlias = Literal["device", "pinned", "host"]
 Space: TypeAlias = Literal["store", "queue", "topic"]
@@ -83,6 +87,18 @@ class Unmap(Message):
 
 class Unmapped(Message):
     segment: Index
+
+
+class Restart(Message):
+    force: bool
+
+
+class Restarted(Message):
+    """Comes from the new server."""
+
+    server_pid: int
+    release: str
+    trouble: str  # why it could not apply all of the configuration, or nothing
 
 
 # What replies carry
@@ -196,6 +212,8 @@ class TopicStatus(Struct):
 
 class Status(Struct):
     pid: int
+    server_pid: int
+    restarts: int
     version: int
     uptime_seconds: float
     clients: int
@@ -212,7 +230,7 @@ class Collected(Struct):
 
 
 class Audit(Struct):
-    """Totals since the daemon started. While `reaped` stands still, so does `repaired`, unless a count is wrong."""
+    """Totals since the server started. While `reaped` stands still, so does `repaired`, unless a count is wrong."""
 
     repaired: int  # counts that were too high, less those that were too low
     reaped: int  # references that their process left behind as it ended
@@ -337,11 +355,16 @@ class Stop(Request[None]):
 class Call(Struct, Generic[T], array_like=True):
     token: bytes
     request: T
+    restarts: int | None = None  # as the ledger had it: a later server answers OUTDATED, so no server has it twice
+    lane: Annotated[int, Meta(ge=0, lt=LANES)] = 0  # that no other call in progress has
+    serial: Count = 0  # rises with each call, and stays when one is sent again
 
 
 class Reply(Message, Generic[T], tag="Reply"):
     value: T
 
+
+OUTDATED = Failure("ProtocolError", "this call was meant for an earlier server: send it again")
 
 _ERRORS: dict[str, type[Exception]] = {
     **{name: error for name, error in vars(errors).items() if isinstance(error, type)},
@@ -354,8 +377,24 @@ def failure_of(error: Exception) -> Failure:
     return Failure(name, str(error)) if name else Failure("IpcMemError", f"the daemon failed: {error!r}")
 
 
-def encode(message: Struct) -> bytes:
-    return _PREFIX + msgspec.msgpack.encode(message)
+@functools.cache
+def _prefix(version: int) -> bytes:
+    return _MAGIC + version.to_bytes(2, "big")
+
+
+def encode(message: Struct, version: int | None = None) -> bytes:
+    return _prefix(VERSION if version is None else version) + msgspec.msgpack.encode(message)
+
+
+def version_of(data: bytes) -> int | None:
+    is_ours = data.startswith(_MAGIC) and len(data) >= _PREFIX_BYTES
+    return int.from_bytes(data[len(_MAGIC) : _PREFIX_BYTES], "big") if is_ours else None
+
+
+def served_version(data: bytes) -> int:
+    """The version in which a server reads and answers that message."""
+    theirs = version_of(data)
+    return theirs if theirs is not None and OLDEST_SERVED <= theirs <= VERSION else VERSION
 
 
 @functools.cache
@@ -363,18 +402,17 @@ def _decoder(expected: Any) -> msgspec.msgpack.Decoder[Any]:
     return msgspec.msgpack.Decoder(expected)
 
 
-def decode(data: bytes, expected: Any) -> Any:
+def decode(data: bytes, expected: Any, version: int | None = None) -> Any:
     """Raises ProtocolError for anything but the expected type, and the error that a Failure describes."""
-    if not data.startswith(_PREFIX):
-        if data.startswith(_MAGIC) and len(data) >= len(_PREFIX):
-            theirs = int.from_bytes(data[len(_MAGIC) : len(_PREFIX)], "big")
+    if not data.startswith(_prefix(VERSION if version is None else version)):
+        if (theirs := version_of(data)) is not None:
             raise errors.ProtocolError(
                 f"this side speaks ipcmem protocol {VERSION} and the other {theirs}: "
                 "run the daemon and its clients from the same release"
             )
         raise errors.ProtocolError("the other side does not speak ipcmem's protocol")
     try:
-        message = _decoder(expected).decode(data[len(_PREFIX) :])
+        message = _decoder(expected).decode(data[_PREFIX_BYTES:])
     except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
         raise errors.ProtocolError(f"malformed message: {error}") from None
     if isinstance(message, Failure):

@@ -12,6 +12,7 @@ from ipcmem.sizes import format_size, parse_size
 
 MAX_NAME_BYTES = 255
 DEFAULT_TICKET_TTL = 600.0
+ASK_THE_SAME = ": ask for the same, or use another name"
 
 # Each kind's backings; the first is the default.
 BACKINGS = {"device": ("virtual", "mempool"), "pinned": ("memfd", "mempool"), "host": ("memfd",)}
@@ -31,9 +32,7 @@ def check_same(what: str, setting: str, existing: object, asked: object) -> None
     if asked is not None and asked != existing:
         if setting in ("capacity", "keep") and isinstance(existing, int) and isinstance(asked, int):
             existing, asked = (f"{format_size(size)} ({size} bytes)" for size in (existing, asked))
-        raise SettingsConflict(
-            f"{what} exists with {setting} {existing}, not {asked}: ask for the same, or use another name"
-        )
+        raise SettingsConflict(f"{what} exists with {setting} {existing}, not {asked}{ASK_THE_SAME}")
 
 
 def check_count(count: object, what: str, most: int, least: int = 1) -> int:

@@ -12,7 +12,7 @@ import faulty_build
 import pytest
 import raw_clients
 from hypothesis import settings
-from support import Children, MiB, assert_nothing_leaked, assert_nothing_repaired, audit, wait_until
+from support import Children, MiB, assert_nothing_leaked, assert_nothing_repaired, audit, status_of, wait_until
 
 import ipcmem
 from ipcmem import driver
@@ -114,6 +114,7 @@ def daemon(shared_daemons, request):
         if not request.node.failed:
             assert_nothing_leaked(client)
             assert_nothing_repaired(client, before)
+            assert not status_of(daemon.address).restarts, "the server crashed"
             for pool in client.pools():
                 if is_built_in(pool.name):
                     wait_until(lambda pool=pool: pool.trim() >= 0 and not pool.stats().reserved)
@@ -128,6 +129,15 @@ def daemon(shared_daemons, request):
 @pytest.fixture
 def own_daemon():
     """For a test that stops it, or counts what it has."""
+    with ipcmem.Daemon() as daemon:
+        yield daemon
+        with contextlib.suppress(ipcmem.DaemonUnavailable):
+            assert not status_of(daemon.address).restarts, "the server crashed"
+
+
+@pytest.fixture
+def mortal():
+    """A daemon whose server a test may kill."""
     with ipcmem.Daemon() as daemon:
         yield daemon
 

@@ -5,7 +5,7 @@ import functools
 import os
 import socket
 import subprocess
-import sys
+from unittest import mock
 
 import msgspec
 import numpy as np
@@ -13,6 +13,7 @@ import zmq
 from support import PATIENCE, KiB, pattern, wait_until
 
 import ipcmem
+from ipcmem import launch as launcher
 from ipcmem import protocol as p
 from ipcmem.address import Address
 
@@ -23,8 +24,7 @@ class Target:
     """A daemon of the test's own, and ways to reach it that leave out the client's checks."""
 
     def __init__(self, address, process, log, stack):
-        self.address, self.pid, self._process, self._log, self._stack = address, process.pid, process, log, stack
-        self._expected_code = None
+        self.address, self._process, self._log, self._stack = address, process, log, stack
         self._context = zmq.Context()
         self._context.set(zmq.MAX_SOCKETS, 2048)
         stack.callback(self._context.destroy, linger=0)
@@ -32,6 +32,11 @@ class Target:
     @functools.cached_property
     def client(self):
         return ipcmem.connect(self.address)
+
+    @functools.cached_property
+    def pid(self):
+        """The server's."""
+        return self.client._session.link.call(p.GetStatus()).server_pid
 
     def dial(self, kind=socket.SOCK_SEQPACKET):
         address = Address.parse(self.address)
@@ -49,16 +54,8 @@ class Target:
         return dealer
 
     def check(self):
-        assert self._process.poll() == self._expected_code, f"the daemon's exit code is {self._process.returncode}"
-        assert "Traceback" not in (log := self._log.read_text()), log[-3000:]
-
-    def stop(self, meanwhile):
-        """Calls `meanwhile` when the daemon has stopped serving, and may still be waiting for its threads."""
-        self._expected_code = 0
-        self._process.terminate()
-        wait_until(lambda: "stopped" in self._log.read_text())
-        meanwhile()
-        self._process.wait(PATIENCE)
+        assert self._process.poll() is None, f"the daemon's exit code is {self._process.returncode}"
+        assert "Traceback" not in (log := self._log.read_text()) and "starting another" not in log, log[-3000:]
 
     def serves_others(self):
         self.check()
@@ -104,14 +101,17 @@ def answer(dealer):
     return reply.get("error", reply["type"])
 
 
+def launch_holder(address, setup, *options, **popen):
+    """Each of its servers first runs that code."""
+    with mock.patch.object(launcher, "_SERVER_MAIN", f"{setup}\n{launcher._SERVER_MAIN}"):
+        return subprocess.Popen(launcher._holder_command(["serve"], ["--address", address, *options]), **popen)
+
+
 def launch(address, log, stack, setup, *options, gpu=False):
     """Starts a daemon, after some code that lowers its limits. Without `gpu`, it sees none."""
-    code = f"{setup}\nfrom ipcmem.cli import main\nmain()"
-    command = [sys.executable, "-c", code, "serve", "--address", address, *options]
+    env = os.environ | ({} if gpu else {"CUDA_VISIBLE_DEVICES": ""})
     with log.open("w") as errors:
-        process = subprocess.Popen(
-            command, stderr=errors, env=os.environ | ({} if gpu else {"CUDA_VISIBLE_DEVICES": ""})
-        )
+        process = launch_holder(address, setup, *options, stderr=errors, env=env)
     stack.callback(process.wait)
     stack.callback(process.kill)
     wait_until(lambda: "listening" in log.read_text() or process.poll() is not None)

@@ -16,7 +16,8 @@ from pathlib import Path
 import numpy as np
 
 from ipcmem import PoolExhausted
-from ipcmem.protocol import MESSAGE_POOL, GetAudit
+from ipcmem.address import Address
+from ipcmem.protocol import MESSAGE_POOL, GetAudit, GetStatus, Hello
 from ipcmem.settings import is_built_in
 from ipcmem.sizes import GiB, KiB, MiB
 
@@ -151,6 +152,36 @@ def pid_at(*arguments, **options):
     return json.loads(cli("status", "--json", *arguments, **options).stdout)["pid"]
 
 
+def status_of(address):
+    """Without becoming a client."""
+    from ipcmem.client.link import Link
+
+    with contextlib.closing(Link(Address.parse(address), time.monotonic() + PATIENCE, Hello())) as link:
+        return link.call(GetStatus())
+
+
+def server_of(daemon):
+    return status_of(daemon.address).server_pid
+
+
+def kill_server(daemon, number=signal.SIGKILL):
+    os.kill(pid := server_of(daemon), number)
+    wait_until(lambda: not is_running(pid))
+
+
+@contextlib.contextmanager
+def gap(daemon):
+    """The server is dead, and the holder starts no other until the block ends."""
+    pid = server_of(daemon)
+    suspend(daemon.pid)
+    try:
+        os.kill(pid, signal.SIGKILL)
+        wait_until(lambda: not is_running(pid))
+        yield
+    finally:
+        os.kill(daemon.pid, signal.SIGCONT)
+
+
 def run(*command, env=None, check=True, **options):
     options = {"text": True, "timeout": 100, **options}
     env = {**os.environ, **(env or {})}
@@ -229,6 +260,7 @@ def serving(address, *options, **popen):
         try:
             while "listening" not in (line := process.stderr.readline()):
                 assert line, "the daemon did not start"
+            process.address = address
             yield process
         finally:
             process.kill()

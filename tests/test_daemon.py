@@ -13,11 +13,10 @@ from pathlib import Path
 
 import pytest
 import zmq
-from raw_clients import Raw, hear
-from support import MiB, cli, holds, is_running, pattern, pid_at, python, serving, wait_until
+from support import MiB, cli, holds, is_running, pattern, pid_at, python, server_of, serving, wait_until
 
 import ipcmem
-from ipcmem import linux, protocol
+from ipcmem import protocol
 
 
 def test_serve_registers_its_pools_and_status_shows_them(address):
@@ -48,20 +47,6 @@ def test_the_daemon_stops_cleanly(address, short_path, how):
         assert daemon.wait(60) == 0
         assert "Traceback" not in daemon.stderr.read()
     assert not os.listdir(short_path) and holds(buffer, 1)
-
-
-def test_a_client_that_hangs_up_while_the_daemon_stops_leaves_no_traceback(start):
-    # The look that follows the first hang-up is slow, and keeps the daemon stopping until the second.
-    target = start("import time, ipcmem.server.door as door; door._has_let_go = lambda *_: time.sleep(1)")
-    first, second = Raw(target), Raw(target)
-    with open(linux.pidfd_open(os.getpid())) as pidfd:
-        for raw in (first, second):
-            socket.send_fds(raw.connection, [protocol.encode(protocol.Born("worker"))], [pidfd.fileno()])
-            hear(raw.connection, protocol.Adopted)
-    first.connection.close()
-    target.serves_others()
-    target.stop(meanwhile=second.connection.close)
-    target.check()
 
 
 def test_a_second_daemon_refuses_a_live_address(address):
@@ -129,12 +114,12 @@ def test_an_explicit_address_never_starts_a_daemon(address, short_path, monkeypa
 
 
 def test_connect_gives_up_on_a_daemon_that_does_not_answer(own_daemon):
-    os.kill(own_daemon.pid, signal.SIGSTOP)
+    os.kill(server := server_of(own_daemon), signal.SIGSTOP)
     try:
         with pytest.raises(ipcmem.DaemonUnavailable, match="did not answer"):
             ipcmem.connect(own_daemon.address, timeout=0.1)
     finally:
-        os.kill(own_daemon.pid, signal.SIGCONT)
+        os.kill(server, signal.SIGCONT)
 
 
 @pytest.mark.parametrize("bad", ["tcp://127.0.0.1:1", "", "ipc://", "ipc://@abstract", "/tmp/", "/" + "x" * 200, 5])
@@ -195,7 +180,7 @@ def test_a_private_daemon_ends_with_its_block_or_its_owner():
 def test_another_protocol_version_is_refused_clearly(daemon):
     code = """
 import sys, ipcmem, ipcmem.protocol as protocol
-protocol.VERSION, protocol._PREFIX = 999, b"ipcmem" + (999).to_bytes(2, "big")
+protocol.VERSION = 999
 ipcmem.connect(sys.argv[1])
 """
     error = python(code, daemon.address, check=False).stderr

@@ -22,6 +22,7 @@ from support import (
     pid_at,
     python,
     serving,
+    status_of,
     suspend,
     wait_until,
 )
@@ -49,11 +50,11 @@ def test_a_socket_that_was_cleaned_away_is_bound_again(short_path, children, rem
 
 def test_a_second_daemon_does_not_start_in_the_place_of_one_that_lost_its_socket(short_path):
     with serving(address := f"ipc://{short_path}/run/ctl") as first:
-        suspend(first.pid)
+        suspend(server := status_of(address).server_pid)
         shutil.rmtree(f"{short_path}/run")
         second = cli("serve", "--address", address, check=False)
         assert second.returncode == 1 and f"(pid {first.pid}) still serves" in second.stderr
-        first.send_signal(signal.SIGCONT)
+        os.kill(server, signal.SIGCONT)
         assert ipcmem.connect(address, timeout=PATIENCE).pools() == []
 
 
@@ -158,14 +159,13 @@ ipcmem.connect().pool("host").zeros(4 << 20)
 
 def test_the_users_daemon_keeps_none_of_its_starters_limits_or_signal_mask(own):
     python(ODD_STARTER, env=own)
-    pid = pid_at(env=own)
-    limits = [
-        resource.prlimit(pid, limit) for limit in (resource.RLIMIT_FSIZE, resource.RLIMIT_CPU, resource.RLIMIT_AS)
-    ]
-    assert all(soft == hard for soft, hard in limits)
-    assert os.sched_getaffinity(pid) >= os.sched_getaffinity(0)
-    os.kill(pid, signal.SIGHUP)
-    wait_until(lambda: not is_running(pid))
+    status = status_of(f"{own['XDG_RUNTIME_DIR']}/ipcmem/ctl")
+    for pid in (status.pid, status.server_pid):
+        limits = [resource.prlimit(pid, getattr(resource, f"RLIMIT_{name}")) for name in ("FSIZE", "CPU", "AS")]
+        assert all(soft == hard for soft, hard in limits)
+        assert os.sched_getaffinity(pid) >= os.sched_getaffinity(0)
+    os.kill(status.pid, signal.SIGHUP)
+    wait_until(lambda: not is_running(status.pid) and not is_running(status.server_pid))
 
 
 def test_each_batch_job_has_a_daemon_of_its_own(own, short_path):

@@ -47,7 +47,7 @@ def no_descriptor(pool):
 
 
 def stopped_daemon(pool):
-    pid = pool._session.link.call(ipcmem.protocol.GetStatus()).pid
+    pid = pool._session.link.call(ipcmem.protocol.GetStatus()).server_pid
     fork._ANSWER_SECONDS = 0.2
     suspend(pid)
     return lambda: os.kill(pid, signal.SIGCONT)

@@ -189,6 +189,7 @@ from ipcmem import driver
 from ipcmem.backing import BACKINGS
 for name, kind, device in (("virtual", "device", driver.devices()[0]), ("memfd", "pinned", None)):
     backing = BACKINGS[name](kind, device)
+    backing.check()
     backing.default_capacity()
     backing.create(1 << 20).destroy()
 print(driver.api().cuDevicePrimaryCtxGetState(0)[2])

@@ -24,6 +24,7 @@ from support import (
     pattern,
     python,
     receive,
+    server_of,
     suspend,
     wait_until,
 )
@@ -41,14 +42,14 @@ def allocate_and_wait(pipe, pool):
 def test_a_hundred_kills_between_allocating_and_sending_leak_nothing(own_daemon, children):
     pool = ipcmem.connect(own_daemon.address).pool("host")
     pool.zeros(1)
-    before = descriptors(own_daemon.pid)
+    before = {pid: descriptors(pid) for pid in (own_daemon.pid, server_of(own_daemon))}
     for _ in range(100):
         process, pipe = children.talk(allocate_and_wait, pool, method="fork")
         assert receive(pipe) == 3
         kill(process)
         children.end()
     wait_until(lambda: pool.stats().used == 0)
-    wait_until(lambda: descriptors(own_daemon.pid) <= before + 4)
+    wait_until(lambda: all(descriptors(pid) <= count + 4 for pid, count in before.items()))
 
 
 def connect_and_die(address):
@@ -194,14 +195,14 @@ def test_the_steady_state_needs_no_daemon(own_daemon, children):
         assert holds(receive(pipe), seed)
 
     hop(0)
-    before = descriptors()
-    os.kill(own_daemon.pid, signal.SIGSTOP)
+    server, before = server_of(own_daemon), descriptors()
+    os.kill(server, signal.SIGSTOP)
     try:
-        wait_until(lambda: is_stopped(own_daemon.pid))
+        wait_until(lambda: is_stopped(server))
         for seed in range(2000):
             hop(seed)
     finally:
-        os.kill(own_daemon.pid, signal.SIGCONT)
+        os.kill(server, signal.SIGCONT)
     assert descriptors() <= before
 
 

@@ -16,7 +16,7 @@ import pytest
 from support import ROOT, MiB, cli, kill, linger, receive, run, serving, wait_until
 
 import ipcmem
-from ipcmem.cli.config import options
+from ipcmem.server.config import options
 
 CLEAN = 'address = "ipc:///tmp/x/ctl"\nallow_uid = [7]\n[[pool]]\nname = "é"\nkind = "host"\ncapacity = "1536MiB"\n'
 

@@ -4,7 +4,7 @@ import uuid
 from pathlib import Path
 
 import pytest
-from support import GiB, MiB, finish, python, registered, spawn
+from support import GiB, MiB, finish, python, registered, server_of, spawn
 
 import ipcmem
 
@@ -192,7 +192,7 @@ def small_cgroup():
 
 def test_more_than_the_cgroup_has_is_refused_and_nobody_is_killed(small_cgroup):
     with ipcmem.Daemon() as daemon:
-        (small_cgroup / "cgroup.procs").write_text(str(daemon.pid))
+        (small_cgroup / "cgroup.procs").write_text(str(server_of(daemon)))
         client, held = ipcmem.connect(daemon.address), []
         assert client.pool("host").capacity == 128 * MiB
         pool = client.register_pool("greedy", kind="host", capacity="8GiB")

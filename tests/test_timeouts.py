@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
-from support import PATIENCE, KiB, MiB, finish, holds, pattern, suspend, wait_until
+from support import PATIENCE, KiB, MiB, finish, holds, pattern, server_of, suspend, wait_until
 
 import ipcmem
 
@@ -19,11 +19,12 @@ BRIEF = 0.05
 
 @contextlib.contextmanager
 def stopped(daemon):
+    server = server_of(daemon)
     try:
-        suspend(daemon.pid)
+        suspend(server)
         yield
     finally:
-        os.kill(daemon.pid, signal.SIGCONT)
+        os.kill(server, signal.SIGCONT)
 
 
 def claim(q):

@@ -1,5 +1,7 @@
 """What every backing provides."""
 
+import functools
+import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -36,12 +38,20 @@ class Backing(ABC):
     largest_segment: ClassVar[int] = 1 << 42
     maps_readonly: ClassVar[bool] = True  # if not, a process maps each segment once, and read-only is a flag
     gives_back: ClassVar[bool] = True  # if not, a destroyed segment's memory stays with the pool
+    outlives_server: ClassVar[bool] = True  # a segment's descriptor is enough for another server to go on with
 
     def __init__(self, kind: Kind, device: str | None) -> None:
-        """Raises CudaUnavailable if this machine cannot share such memory."""
+        """Leaves CUDA alone, so that a server takes over quickly."""
         self.kind, self.device = kind, device
-        if kind != "host":
-            self.ordinal = driver.ordinal_of(device or driver.devices()[0])
+
+    @functools.cached_property
+    def ordinal(self) -> int:
+        return driver.ordinal_of(self.device or driver.devices()[0])
+
+    def check(self) -> None:
+        """Raises CudaUnavailable if this machine cannot share such memory."""
+        if self.kind != "host":
+            driver.ordinal_of(self.device or driver.devices()[0])
 
     def default_capacity(self) -> int:
         if self.kind == "device":
@@ -59,6 +69,10 @@ class Backing(ABC):
     @abstractmethod
     def create(self, size: int) -> Memory:
         """Raises PoolExhausted if the machine has no room."""
+
+    def adopt(self, fd: int, size: int, descriptor: bytes, can_punch: bool) -> Memory:
+        """The segment behind a descriptor that `create` made, in this server or an earlier one."""
+        return Memory(fd, functools.partial(os.close, fd), descriptor)
 
     def close(self) -> None:  # noqa: B027  (most backings keep nothing but their segments)
         """Called after the last segment is destroyed."""

@@ -116,8 +116,11 @@ class Memfd(Backing):
             except OSError as error:
                 os.close(fd)
                 raise PoolExhausted(f"the kernel refused the memory ({error.strerror})") from None
+        return self.adopt(fd, size, b"", can_have_holes)
+
+    def adopt(self, fd: int, size: int, descriptor: bytes, can_punch: bool) -> Memory:
         file = _File(fd, size)
-        return Memory(fd, file.destroy, punch=file.punch if can_have_holes else None)
+        return Memory(fd, file.destroy, punch=file.punch if can_punch else None)
 
     @staticmethod
     def map(segment: SegmentGrant, fd: int, readonly: bool) -> Region:

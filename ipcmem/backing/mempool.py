@@ -53,19 +53,27 @@ def _free(allocation: Any, ordinal: int) -> None:
 
 class Mempool(Backing):
     largest_segment = 4 * GiB  # importing a larger allocation crashes the importer
-    maps_readonly = gives_back = False
+    maps_readonly = gives_back = outlives_server = False
 
     def __init__(self, kind: Kind, device: str | None) -> None:
         super().__init__(kind, device)
-        with _cuda_core(self.ordinal) as core:
-            if kind == "device":
+        self._resource: Any = None
+        self._opening = threading.Lock()
+
+    def check(self) -> None:
+        """Makes the resource."""
+        with self._opening, _cuda_core(self.ordinal) as core:
+            if self._resource is not None:
+                return
+            if self.kind == "device":
                 options = core.DeviceMemoryResourceOptions(ipc_enabled=True)
-                self._resource = core.DeviceMemoryResource(self.ordinal, options)
+                resource = core.DeviceMemoryResource(self.ordinal, options)
             else:
-                self._resource = core.PinnedMemoryResource(core.PinnedMemoryResourceOptions(ipc_enabled=True))
-            self._fd = int(self._resource.allocation_handle)
+                resource = core.PinnedMemoryResource(core.PinnedMemoryResourceOptions(ipc_enabled=True))
+            self._fd, self._resource = int(resource.allocation_handle), resource
 
     def create(self, size: int) -> Memory:
+        self.check()
         room = headroom.claim(size) if self.kind == "pinned" else contextlib.nullcontext()
         with room, _cuda_core(self.ordinal):
             allocation = self._resource.allocate(size, stream=_stream(self.ordinal))
@@ -74,8 +82,9 @@ class Mempool(Backing):
         return Memory(self._fd, functools.partial(_free, allocation, self.ordinal), descriptor)
 
     def close(self) -> None:
-        with _cuda_core(self.ordinal):
-            self._resource.close()
+        if self._resource is not None:
+            with _cuda_core(self.ordinal):
+                self._resource.close()
 
     @staticmethod
     def map(segment: SegmentGrant, fd: int, readonly: bool) -> Region:

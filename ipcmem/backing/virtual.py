@@ -1,14 +1,12 @@
 """Device memory from CUDA's virtual memory calls. Making and exporting it needs no context."""
 
 import contextlib
-import functools
-import os
 from typing import Any
 
 from ipcmem import driver
 from ipcmem.backing.base import Backing, Memory, Region
 from ipcmem.errors import CudaUnavailable, IpcMemError
-from ipcmem.protocol import Kind, SegmentGrant
+from ipcmem.protocol import SegmentGrant
 
 
 def _properties(ordinal: int) -> Any:
@@ -43,10 +41,9 @@ def access(ordinal: int, readonly: bool = False) -> Any:
 
 
 class Virtual(Backing):
-    def __init__(self, kind: Kind, device: str | None) -> None:
-        super().__init__(kind, device)
+    def check(self) -> None:
         if not driver.attribute("HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED", self.ordinal):
-            raise CudaUnavailable(f"{device} cannot export its memory as a file descriptor")
+            raise CudaUnavailable(f"{self.device} cannot export its memory as a file descriptor")
 
     def create(self, size: int) -> Memory:
         size = _whole_granules(size, self.ordinal)
@@ -55,7 +52,7 @@ class Virtual(Backing):
             fd = int(driver.call("cuMemExportToShareableHandle", handle, _posix_fd(), 0))
         finally:
             driver.call("cuMemRelease", handle)  # the descriptor alone keeps the memory
-        return Memory(fd, functools.partial(os.close, fd), size.to_bytes(8, "big"))
+        return self.adopt(fd, size, size.to_bytes(8, "big"), False)
 
     @staticmethod
     def map(segment: SegmentGrant, fd: int, readonly: bool) -> Region:

@@ -77,10 +77,11 @@ def serve(
     """Run the daemon.
 
     It stays in the foreground until SIGTERM, SIGHUP, Ctrl-C or `ipcmem stop`."""
-    from ipcmem.cli import serve
-    from ipcmem.cli.config import options
+    from ipcmem import launch
 
-    serve.run(options(config, address, pool or [], allow_uid or [], allow_gid or [], metrics))
+    flags = [("config", config), ("address", address), ("metrics", metrics), *(("pool", each) for each in pool or ())]
+    flags += [("allow-uid", str(n)) for n in allow_uid or ()] + [("allow-gid", str(n)) for n in allow_gid or ()]
+    launch.become_daemon([f"--{name}={value}" for name, value in flags if value is not None])
 
 
 @app.command()
@@ -133,6 +134,21 @@ def gc(
     from ipcmem.cli import operate
 
     operate.gc(address, older_than)
+
+
+@app.command()
+def restart(
+    force: Annotated[bool, typer.Option("--force", help='Even if that costs the buffers of "mempool" pools.')] = False,
+    address: AddressOption = None,
+) -> None:
+    """Replace the daemon's server, and lose nothing.
+
+    The new one is the release now installed, and reads the configuration file again. If it cannot take over, the old
+    one goes on.
+    """
+    from ipcmem.cli import operate
+
+    operate.restart(address, force)
 
 
 @app.command()

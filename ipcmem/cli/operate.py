@@ -11,13 +11,14 @@ from rich.live import Live
 from ipcmem import protocol
 from ipcmem.address import Address
 from ipcmem.cli import tables
-from ipcmem.client.link import Link
+from ipcmem.client.link import Link, ask_for_restart
 from ipcmem.durations import parse_duration
-from ipcmem.errors import DaemonUnavailable
+from ipcmem.errors import DaemonUnavailable, IpcMemError
 from ipcmem.sizes import format_size
 
 _ANSWER_SECONDS = 5.0
 _STOP_SECONDS = 30.0
+_RESTART_SECONDS = 600.0  # reserving a new pool takes about a second per GiB
 
 
 def observe(address: str | None) -> "contextlib.closing[Link]":
@@ -65,6 +66,14 @@ def gc(address: str | None, older_than: str) -> None:
     with observe(address) as link:
         collected = link.call(protocol.Collect(seconds))
     print(f"collected {collected.pickles} unloaded pickle(s), which freed {format_size(collected.freed_bytes)}")
+
+
+def restart(address: str | None, force: bool) -> None:
+    place = Address.given(address) or Address.per_user()
+    done = ask_for_restart(place, force, time.monotonic() + _RESTART_SECONDS)
+    print(f"restarted the daemon at {place}: its server is ipcmem {done.release}, pid {done.server_pid}")
+    if done.trouble:
+        raise IpcMemError(f"the configuration is not fully applied: {done.trouble}")
 
 
 def stop(address: str | None) -> None:

@@ -39,7 +39,8 @@ def _holdings(status: Status) -> list[tuple[str, Holding]]:
 
 
 def summary(address: str, status: Status) -> Iterator[RenderableType]:
-    yield Text(f"{address}: pid {status.pid}, up {_age(status.uptime_seconds)}, {status.clients} client(s)")
+    restarts = f", {status.restarts} restart(s)" * bool(status.restarts)
+    yield Text(f"{address}: pid {status.pid}, up {_age(status.uptime_seconds)}{restarts}, {status.clients} client(s)")
     pools = [
         (
             pool.info.name,
@@ -83,6 +84,8 @@ def as_json(address: str, status: Status) -> dict[str, Any]:
     return {
         "address": address,
         "pid": status.pid,
+        "server_pid": status.server_pid,
+        "restarts": status.restarts,
         "protocol": status.version,
         "uptime_seconds": status.uptime_seconds,
         "clients": status.clients,

@@ -2,6 +2,8 @@
 
 import contextlib
 import errno
+import functools
+import itertools
 import math
 import os
 import select
@@ -21,15 +23,25 @@ from ipcmem.errors import AccessDenied, DaemonUnavailable, Overdue, ProtocolErro
 T = TypeVar("T")
 
 _REACH_SECONDS = 10.0
+_DIALS = 8
 _IDLE_SOCKETS = 4
 _POLL_MILLISECONDS = 50
 _PING_SECONDS = 0.1
 _PONG = protocol.encode(protocol.Reply(protocol.Pong()))
-_NOTICE = protocol.Unmap | protocol.Adopted
+_OUTDATED = protocol.encode(protocol.OUTDATED)
+_NOTICE = protocol.Unmap | protocol.Adopted | protocol.Welcome  # a server that takes over may repeat the last two
 
 
 class NoDaemon(DaemonUnavailable):
     """Nothing listens at the address."""
+
+
+class _HungUp(DaemonUnavailable):
+    pass
+
+
+class _Replaced(Exception):
+    """Another server has taken over."""
 
 
 def _milliseconds(until: float) -> int:
@@ -70,70 +82,84 @@ def _dial(address: Address, until: float) -> socket.socket:
     raise DaemonUnavailable(f"cannot reach a daemon at {address}: {os.strerror(result)}")
 
 
+def _receive(
+    address: Address, connection: socket.socket, expected: Any, until: float, fd_count: int, version: int | None = None
+) -> tuple[Any, list[int]]:
+    poller = select.poll()
+    poller.register(connection, select.POLLIN)
+    silence, longest = _Silence(address), _POLL_MILLISECONDS if native.has_limit() else math.inf
+    while not poller.poll(min(_milliseconds(until), longest)):
+        silence.after_poll()
+        if time.monotonic() >= until:
+            raise DaemonUnavailable(f"the daemon at {address} did not answer in time")
+    fds: list[int] = []
+    try:
+        # socket.recv_fds ignores its flags, and so would leak descriptors into subprocesses.
+        data, extras, _, _ = connection.recvmsg(1 << 18, socket.CMSG_SPACE(4), socket.MSG_CMSG_CLOEXEC)
+        fds = [fd for _, _, packed in extras for fd in memoryview(packed).cast("i")]
+    except OSError:
+        data = b""
+    try:
+        if not data:
+            raise _HungUp(f"the daemon at {address} has stopped")
+        message = protocol.decode(data, expected | protocol.Failure, version)
+        if len(fds) < fd_count:
+            raise OSError(errno.EMFILE, "no room for a descriptor from the daemon: raise `ulimit -n`")
+        kept, fds = fds[:fd_count], fds[fd_count:]
+        return message, kept
+    finally:
+        for fd in fds:
+            os.close(fd)
+
+
+def _greet(
+    address: Address, message: protocol.Message, expected: type, until: float, version: int | None = None
+) -> tuple[socket.socket, Any, list[int]]:
+    """A new connection and the answer to its first message. A server that dies before it answers hangs up."""
+    for dials_left in reversed(range(_DIALS)):
+        with contextlib.ExitStack() as undo:
+            connection = undo.enter_context(_dial(address, until))
+            with contextlib.suppress(OSError):  # the answer says why
+                connection.send(protocol.encode(message, version), socket.MSG_NOSIGNAL)
+            with contextlib.suppress(*[_HungUp] if dials_left else ()):
+                answer, fds = _receive(address, connection, expected, until, int(version is None), version)
+                undo.pop_all()
+                break
+    return connection, answer, fds
+
+
+def ask_for_restart(address: Address, force: bool, until: float) -> protocol.Restarted:
+    """It needs no `Link`, since the daemon may be of another release."""
+    try:
+        connection, done, _ = _greet(
+            address, protocol.Restart(force), protocol.Restarted, until, protocol.RESTART_VERSION
+        )
+    except ProtocolError:
+        raise ProtocolError(f"the daemon at {address} is of a release that cannot restart: stop and start it") from None
+    connection.close()
+    return done  # type: ignore[no-any-return]
+
+
 class Link:
     """A client's standing connection, and a ZeroMQ socket for each request in progress.
 
     One socket per request needs no lock and no matching of replies, so threads do not wait for each other's
     slow calls, and an interrupted call leaves nothing behind. Every wait heeds the thread's `native.Limit`.
+
+    The standing connection outlasts the server. The others end with it, which a count in the ledger reveals.
     """
 
     def __init__(self, address: Address, until: float, hello: protocol.Hello) -> None:
         self.address, self._is_announced = address, False
-        self._idle: list[zmq.Socket[bytes]] = []
-        self.connection = _dial(address, until)
-        try:
-            self._inode = os.fstat(self.connection.fileno()).st_ino
-            welcome, (self.ledger_fd,) = self._exchange(self.connection, hello, protocol.Welcome, until, 1)
-        except BaseException:
-            self.connection.close()
-            raise
+        self._idle: list[tuple[zmq.Socket[bytes], int]] = []  # each with that count from before it connected
+        self._lanes: list[int] = []  # that are free
+        self._new_lanes, self._serials = itertools.count(), itertools.count(1)
+        self.connection, welcome, (self.ledger_fd,) = _greet(address, hello, protocol.Welcome, until)
+        self._inode = os.fstat(self.connection.fileno()).st_ino
         self.welcome: protocol.Welcome = welcome
 
     def _gone(self) -> DaemonUnavailable:
         return DaemonUnavailable(f"the daemon at {self.address} has stopped")
-
-    def _exchange(
-        self,
-        connection: socket.socket,
-        message: protocol.Message,
-        expected: type,
-        until: float,
-        fd_count: int,
-    ) -> tuple[Any, list[int]]:
-        with contextlib.suppress(OSError):  # the answer says why
-            connection.send(protocol.encode(message), socket.MSG_NOSIGNAL)
-        return self._receive(connection, expected, until, fd_count)
-
-    def _receive(
-        self, connection: socket.socket, expected: Any, until: float, fd_count: int = 0
-    ) -> tuple[Any, list[int]]:
-        poller = select.poll()
-        poller.register(connection, select.POLLIN)
-        silence, longest = _Silence(self.address), _POLL_MILLISECONDS if native.has_limit() else math.inf
-        while not poller.poll(min(_milliseconds(until), longest)):
-            silence.after_poll()
-            if time.monotonic() >= until:
-                raise DaemonUnavailable(f"the daemon at {self.address} did not answer in time")
-        fds: list[int] = []
-        try:
-            # socket.recv_fds ignores its flags, and so would leak descriptors into subprocesses.
-            data, extras, _, _ = connection.recvmsg(1 << 18, socket.CMSG_SPACE(4), socket.MSG_CMSG_CLOEXEC)
-            fds = [fd for _, _, packed in extras for fd in memoryview(packed).cast("i")]
-        except OSError:
-            data = b""
-        try:
-            if not data:
-                raise self._gone()
-            message = protocol.decode(data, expected | protocol.Failure)
-            if len(fds) < fd_count:
-                raise OSError(errno.EMFILE, "no room for a descriptor from the daemon: raise `ulimit -n`")
-            if len(fds) > fd_count:
-                raise ProtocolError("the daemon sent a stray descriptor")
-        except BaseException:
-            for fd in fds:
-                os.close(fd)
-            raise
-        return message, fds
 
     def announce(self) -> None:
         """Ties the client's life to this process's, where it was tied to the connection's."""
@@ -153,9 +179,8 @@ class Link:
         finally:
             os.close(pidfd)
 
-    def notice(self, until: float = math.inf) -> protocol.Unmap | protocol.Adopted:
-        notice: protocol.Unmap | protocol.Adopted = self._receive(self.connection, _NOTICE, until)[0]
-        return notice
+    def notice(self, until: float = math.inf) -> protocol.Message:
+        return _receive(self.address, self.connection, _NOTICE, until, 0)[0]  # type: ignore[no-any-return]
 
     def tell(self, message: protocol.Message) -> None:
         with contextlib.suppress(OSError):
@@ -163,8 +188,10 @@ class Link:
 
     def fetch(self, grant: bytes) -> int:
         """The descriptor that a reply granted. The caller closes it."""
-        with self._blame_death(), self._reach(lambda: _dial(self.address, math.inf), math.inf) as connection:
-            _, (fd,) = self._exchange(connection, protocol.Fetch(grant), protocol.Fetched, math.inf, 1)
+        with self._blame_death():
+            greet = functools.partial(_greet, self.address, protocol.Fetch(grant), protocol.Fetched, math.inf)
+            connection, _, (fd,) = self._reach(greet, math.inf)
+        connection.close()
         return fd
 
     def sibling(self, until: float, hello: protocol.Hello) -> "Link":
@@ -210,25 +237,60 @@ class Link:
                 raise self._gone() from None
             raise
 
+    def _restarts(self) -> int:
+        try:
+            return int.from_bytes(os.pread(self.ledger_fd, 8, native.RESTARTS_OFFSET), sys.byteorder)
+        except OSError:  # it has been closed
+            raise self._gone() from None
+
     def call(self, request: protocol.Request[T]) -> T:
+        """If the server is replaced meanwhile, the next one is asked, and knows whether it has been done."""
         if self.has_ended():
             raise self._gone()
         try:
-            dealer = self._idle.pop()
+            lane = self._lanes.pop()
         except IndexError:
-            dealer = self._new_dealer()
+            lane = next(self._new_lanes) % protocol.LANES
         try:
-            reply, is_clear = self._round_trip(dealer, request)
-        except BaseException:
-            dealer.close()  # its reply may still come
-            raise
-        if is_clear and len(self._idle) < _IDLE_SOCKETS:
-            self._idle.append(dealer)
-        else:
-            dealer.close()
+            call, silence = (
+                protocol.Call(self.welcome.token, request, 0, lane, next(self._serials)),
+                _Silence(self.address),
+            )
+            while (reply := self._ask(call, silence)) is None:
+                pass
+        finally:
+            self._lanes.append(lane)
         with self._blame_death():
             value: T = protocol.decode(reply, protocol.reply_type(type(request))).value
         return value
+
+    def _ask(self, call: protocol.Call[Any], silence: _Silence) -> bytes | None:
+        """The present server's reply, or None if there is another by now."""
+        call.restarts = restarts = self._restarts()
+        dealer = self._dealer_for(restarts)
+        try:
+            reply, is_clear = self._round_trip(dealer, call, silence)
+        except BaseException as error:
+            dealer.close()  # its reply may still come
+            if isinstance(error, _Replaced):
+                return None
+            raise
+        if is_clear and len(self._idle) < _IDLE_SOCKETS:
+            self._idle.append((dealer, restarts))
+        else:
+            dealer.close()
+        return reply
+
+    def _dealer_for(self, restarts: int) -> "zmq.Socket[bytes]":
+        """An older one may not have noticed yet that its server has gone, and would lose the request."""
+        while True:
+            try:
+                dealer, made_at = self._idle.pop()
+            except IndexError:
+                return self._new_dealer()
+            if made_at == restarts:
+                return dealer
+            dealer.close()
 
     def ping(self) -> None:
         if native.has_limit():
@@ -244,8 +306,8 @@ class Link:
         dealer.connect(str(self.address))
         return dealer
 
-    def _send(self, dealer: "zmq.Socket[bytes]", request: protocol.Request[Any], silence: _Silence) -> None:
-        data = protocol.encode(protocol.Call(self.welcome.token, request))
+    def _send(self, dealer: "zmq.Socket[bytes]", call: protocol.Call[Any], silence: _Silence) -> None:
+        data = protocol.encode(call)
         if len(data) > protocol.MAX_MESSAGE_BYTES:
             raise ValueError(f"a request can have {protocol.MAX_MESSAGE_BYTES} bytes, not {len(data)}")
         while True:
@@ -260,22 +322,29 @@ class Link:
                     raise self._removed()
                 if silence.seconds > 1:
                     descriptors.require_spare(1)  # ZeroMQ would try to connect for good
+            if self._restarts() != call.restarts:
+                raise _Replaced
 
-    def _round_trip(self, dealer: "zmq.Socket[bytes]", request: protocol.Request[Any]) -> tuple[bytes, bool]:
+    def _round_trip(
+        self, dealer: "zmq.Socket[bytes]", call: protocol.Call[Any], silence: _Silence
+    ) -> tuple[bytes, bool]:
         """The reply, and whether nothing more will come on that socket."""
-        silence, is_pinging = _Silence(self.address), False
-        self._send(dealer, request, silence)
+        is_pinging = False
+        self._send(dealer, call, silence)
         while True:
-            # ZeroMQ says nothing when its peer dies; the standing connection does.
+            # ZeroMQ says nothing when its peer dies; the standing connection and the ledger do.
             while not dealer.poll(_POLL_MILLISECONDS):
                 if self.has_ended() and not dealer.poll(20):
                     raise self._gone()
+                if self._restarts() != call.restarts:
+                    raise _Replaced
                 silence.after_poll()
                 if silence.seconds >= _PING_SECONDS and native.has_limit() and not is_pinging:
-                    self._send(dealer, protocol.Ping(), silence)
+                    self._send(dealer, protocol.Call(call.token, protocol.Ping(), call.restarts), silence)
                     is_pinging = True
-            reply = dealer.recv()
-            if reply != _PONG or isinstance(request, protocol.Ping):
+            if (reply := dealer.recv()) == _OUTDATED:
+                raise _Replaced
+            if reply != _PONG or isinstance(call.request, protocol.Ping):
                 return reply, not is_pinging
             silence.seconds, is_pinging = 0, False
 
@@ -285,7 +354,7 @@ class Link:
         if fd >= 0:
             os.close(fd)
         while self._idle:
-            self._idle.pop().close()  # in a forked child, pyzmq knows to leave the parent's sockets alone
+            self._idle.pop()[0].close()  # in a forked child, pyzmq knows to leave the parent's sockets alone
 
 
 _contexts: dict[int, "zmq.Context[zmq.Socket[bytes]]"] = {}

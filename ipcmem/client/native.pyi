@@ -9,6 +9,7 @@ from ipcmem.client.memory import buffer, pool
 
 sessions: dict[bytes, Any]
 UNATTACHED: str
+RESTARTS_OFFSET: int
 
 def install(*python_halves: object) -> None: ...
 def current_incarnation() -> int: ...

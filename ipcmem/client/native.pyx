@@ -60,6 +60,8 @@ cdef object find_session = None, pools = None, copying = None, arrays = None, pl
 # The daemons that this process has reached, by identity.
 sessions = {}
 
+RESTARTS_OFFSET = sizeof(Tables) - sizeof(uint64_t)  # in the ledger's file
+
 
 def install(*python_halves):
     global buffer_type, find_session, pools, copying, arrays, placing, tensors

@@ -1,5 +1,5 @@
 # The format of the ledger: one sparse memfd, of which only the pages in use take memory.
-# Any change here needs a new protocol version.
+# Any change here needs a new `protocol.FORMAT`.
 
 from libc.stdint cimport int64_t, uint8_t, uint32_t, uint64_t
 
@@ -88,7 +88,8 @@ cdef struct Tables:
     Signal room[POOL_SLOTS]
     Signal names
     uint64_t unsubtracted  # references that ended and left their count to the sweep; see `Keeper.audit`
-    uint64_t padding[7]
+    uint64_t shelves_used  # how far a new server must look for blocks
+    uint64_t padding[6]
     uint64_t shelves[SHELVES]
     Block blocks[BLOCKS]
     uint64_t loans[BLOCKS]
@@ -96,6 +97,7 @@ cdef struct Tables:
     uint64_t records[RECORDS]
     uint64_t stamps[RECORDS]  # per ticket: {milliseconds when it was written, whether it dies with its sender}
     Hints hints[POOL_SLOTS * CLASSES]
+    uint64_t restarts  # of the server; last, so that its offset in the file is easy to tell
 
 
 cdef inline uint64_t bit(uint64_t index) noexcept nogil:
@@ -109,6 +111,9 @@ cdef inline uint64_t generation_of(uint64_t word) noexcept nogil:
 
 cdef inline bint is_live(uint64_t word) noexcept nogil:
     return 0 < count_of(word) < ABSENT
+
+cdef inline bint is_carved(uint64_t word) noexcept nogil:
+    return generation_of(word) != 0 and count_of(word) != ABSENT
 
 # A generation never wraps, or an old pickle could name new data. A block near the end is left unused.
 cdef inline bint is_worn_out(uint64_t word) noexcept nogil:
@@ -165,6 +170,7 @@ cdef enum:
     FILLED = 0x1000
     MESSAGE_SHIFT = 13
     SEQUENCE_SHIFT = 35
+    COUNTED_SHIFT = 34
 
 cdef struct Entry:
     uint64_t index  # a listed block, or the place in that list of the block that a fence belongs to
@@ -175,7 +181,7 @@ cdef struct Message:
     uint64_t listed
     uint64_t fence_count
 
-# Then `size` cells, and as many words {sequence: 29, deliveries: 35} beside them.
+# Then `size` cells, and as many words {sequence: 29, counted: 1, deliveries: 34} beside them.
 # A topic is the same header, and its cells name its subscribers' queues: {generation, block}.
 cdef struct QueueHeader:
     uint64_t size

@@ -144,19 +144,25 @@ cdef inline bint drop_item(Tables* t, QueueHeader* queue, uint64_t index, uint64
     return True
 
 # A delivery has failed. Only the taker, or the daemon once it is dead, writes the cell's count of those.
+# The daemon flags its write until the item is back, so that a server which takes over does not count it again.
 # Returns whether that was the last chance, and the item is dropped.
 cdef inline bint fail_delivery(
-    Tables* t, QueueHeader* queue, uint64_t size, uint64_t index, uint64_t cell
+    Tables* t, QueueHeader* queue, uint64_t size, uint64_t index, uint64_t cell, bint by_daemon=False
 ) noexcept nogil:
     cdef uint64_t* failures = &cells_of(queue)[size + index]
     cdef uint64_t word = load(failures), item = cell >> SEQUENCE_SHIFT << SEQUENCE_SHIFT
-    cdef uint64_t count = (word - item if word >> SEQUENCE_SHIFT == cell >> SEQUENCE_SHIFT else 0) + 1
+    cdef uint64_t counted = bit(COUNTED_SHIFT) * by_daemon, count = 1
+    if word >> SEQUENCE_SHIFT == cell >> SEQUENCE_SHIFT:
+        count = (word & (bit(COUNTED_SHIFT) - 1)) + (not word & counted)
     if count < load(&queue.max_deliveries):
-        store(failures, item | count)
+        store(failures, item | counted | count)
         give_back(queue, index, cell)
+        if counted:
+            cas(failures, item | counted | count, item | count)
         return False
-    store(failures, 0)
-    return drop_item(t, queue, index, cell)
+    cdef bint dropped = drop_item(t, queue, index, cell)
+    cas(failures, word, 0)
+    return dropped
 
 
 cdef inline void shut_down(QueueHeader* queue) noexcept nogil:

@@ -1,69 +1,88 @@
-"""The daemon as `ipcmem.launch` starts it. It reports on standard output, in one line, and then closes that."""
+"""The server, as the holder or systemd starts it. An old holder starts a new release, so these flags can only grow."""
 
 import argparse
 import contextlib
+import functools
 import logging
 import os
-import resource
-import signal
 import sys
+import traceback
+from pathlib import Path
+from typing import NoReturn
 
-from ipcmem.address import Address
+from ipcmem import descriptors, holder
 from ipcmem.errors import IpcMemError
+from ipcmem.server import config, restart
+from ipcmem.server.fdstore import DescriptorStore
 from ipcmem.server.listeners import AddressInUse
-from ipcmem.server.run import Options, run
-
-_FATAL_LIMITS = ("AS", "CPU", "DATA", "FSIZE")
-_LIMITS = (*_FATAL_LIMITS, "MEMLOCK", "NPROC")
+from ipcmem.server.options import Options
+from ipcmem.server.run import Server
 
 
-def _report(line: str) -> None:
-    with contextlib.suppress(OSError):  # the starter has gone
-        os.write(sys.stdout.fileno(), line.encode(errors="replace"))
-    null = os.open(os.devnull, os.O_WRONLY)
-    os.dup2(null, sys.stdout.fileno())
-    os.close(null)
-
-
-def _shed_inheritance() -> None:
-    """The user's own daemon serves all their programs, so it keeps none of what one of them chose for itself."""
-    os.umask(0o077)
-    signal.signal(signal.SIGHUP, signal.SIG_DFL)
-    with contextlib.suppress(OSError):
-        os.sched_setaffinity(0, range(os.cpu_count() or 1))
-    for name in _LIMITS:
-        limit = getattr(resource, f"RLIMIT_{name}")
-        _, hard = resource.getrlimit(limit)
-        resource.setrlimit(limit, (hard, hard))
-        if hard != resource.RLIM_INFINITY and name in _FATAL_LIMITS:
-            logging.warning("the program that started this daemon had a hard RLIMIT_%s of %d, which stays", name, hard)
-
-
-def main() -> None:
+def _parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser()
-    parser.add_argument("address", type=Address.parse)
-    parser.add_argument("--owner", type=int, help="a pidfd; the socket directory goes with the daemon")
-    parser.add_argument("--idle", type=float, help="detach, and stop after so many seconds empty and unused")
-    arguments = parser.parse_args()
-    if arguments.idle is not None and os.fork():
-        os._exit(0)
-    level = logging.WARNING if arguments.idle is None else logging.INFO
-    logging.basicConfig(level=level, format="%(asctime)s ipcmem %(levelname)s %(message)s")
-    if arguments.idle is not None:
-        _shed_inheritance()
+    parser.add_argument("--config", type=Path)
+    parser.add_argument("--address")
+    parser.add_argument("--pool", action="append", default=[])
+    parser.add_argument("--allow-uid", type=int, action="append", default=[])
+    parser.add_argument("--allow-gid", type=int, action="append", default=[])
+    parser.add_argument("--metrics")
+    parser.add_argument("--idle", type=float, help="stop after so many seconds empty and unused")
+    parser.add_argument("--quiet", action="store_true")
+    parser.add_argument("--report", action="store_true", help='say "ready", or why not, on standard output')
+    parser.add_argument("--check", action="store_true", help="only report on taking over the journal on standard input")
+    return parser.parse_args()
+
+
+def _read_options(flags: argparse.Namespace, former: Options | None) -> Options:
+    if former is not None and flags.config and not config.can_be_read_again(flags.config):
+        return former
+    return config.options(flags.config, flags.address, flags.pool, flags.allow_uid, flags.allow_gid, flags.metrics)
+
+
+def _report(flags: argparse.Namespace, line: str) -> None:
+    if flags.report or flags.check:
+        with contextlib.suppress(OSError):  # the starter has gone
+            os.write(sys.stdout.fileno(), line.encode(errors="replace"))
+
+
+def _run(flags: argparse.Namespace) -> int:
+    read_options = functools.partial(_read_options, flags)
     try:
-        run(
-            Options(arguments.address, owner=arguments.owner, idle_seconds=arguments.idle),
-            lambda: _report("ready"),
-        )
-    except AddressInUse:
-        _report("ready")  # another starter won the race
-    except (IpcMemError, OSError) as error:
-        _report(str(error))
+        if flags.check:
+            restart.check(sys.stdin.buffer.read(), read_options)
+            _report(flags, "ready")
+        else:
+            store = DescriptorStore()
+            flags.report &= not store.left  # only the first server has a starter
+            Server(store, read_options, flags.idle).run(lambda: _report(flags, "ready"))
+    except (IpcMemError, OSError, ValueError) as error:
+        if flags.report and isinstance(error, AddressInUse):
+            _report(flags, "ready")  # another starter won the race
+            return 0
+        if flags.report or flags.check:
+            _report(flags, str(error))
+        else:
+            print(f"ipcmem: {error}", file=sys.stderr)
+        return 2 if isinstance(error, ValueError) else 1
+    return 0
+
+
+def main() -> NoReturn:
+    """A server has nothing to save as it ends, so it does not wait for its threads."""
+    flags, code = _parse(), 1
+    logging.basicConfig(
+        level=logging.WARNING if flags.quiet else logging.INFO, format="%(asctime)s ipcmem %(levelname)s %(message)s"
+    )
+    descriptors.fill_standard()
+    holder.name_process("ipcmem-server")
+    holder.raise_limit("NOFILE")
+    try:
+        code = _run(flags)
+    except BaseException:
+        traceback.print_exc()
     finally:
-        if arguments.owner is not None:
-            with contextlib.suppress(OSError):
-                os.rmdir(os.path.dirname(arguments.address.path))
+        os._exit(code)
 
 
 if __name__ == "__main__":

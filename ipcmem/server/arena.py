@@ -76,7 +76,7 @@ class Arena:
         self.segments: dict[int, Segment] = {}
         self.releases: list[Release] = []  # for the caller to take and carry out
         self._keeper, self._shelves, self._pool_id = keeper, shelves, pool_id
-        self._demand = Demand()
+        self.demand = Demand()
         self._longest_tail = 0  # of a loan; 0 while nothing is lent
         self._short_until = 0.0
 
@@ -87,12 +87,12 @@ class Arena:
         The promise is twice the peak of the live bytes, which are at least 8/9 of those in use, and 64 MiB. A pool
         without holes cannot part with a segment that is half in use, so it leaves a margin for the next large buffer.
         """
-        peak = self._demand.peak
+        peak = self.demand.peak
         return min(peak * 16 // 9 + 64 * MiB if self._can_have_holes else peak * 3 // 2 + 48 * MiB, self.capacity)
 
     @property
     def _budget(self) -> int:
-        return min(self._demand.budget, self.bound)
+        return min(self.demand.budget, self.bound)
 
     @property
     def _can_have_holes(self) -> bool:
@@ -107,6 +107,29 @@ class Arena:
         tier = None if need is None or (size <= _SMALLEST_SEGMENT and not self._has_shared) else _tier(need.exact)
         self.segments[number] = Segment(self._keeper, self._shelves, number, size, tier, can_have_holes, now)
         self.size += size
+
+    def adopt_segment(
+        self,
+        number: int,
+        size: int,
+        tier: int | None,
+        can_have_holes: bool,
+        holes: list[tuple[int, int]],
+        shelves: list[tuple[int, int]],
+        now: float,
+    ) -> list[int]:
+        """Takes over an earlier server's segment, with its shelves by index and key. Returns the indices in use."""
+        segment = self.segments[number] = Segment(self._keeper, self._shelves, number, size, tier, can_have_holes, now)
+        own = [(index, key, self._block_size(key & 0xFF)) for index, key in shelves if key >> 8 == self._pool_id]
+        kept = segment.adopt(own, holes, now)
+        if kept and tier is not None:
+            segment.tier = _tier(kept[0].size_class)
+        self.size += segment.size
+        return [shelf.index for shelf in kept]
+
+    def adopt_demand(self, demand: Demand) -> None:
+        self.demand, self._longest_tail = demand, -1  # the ledger may be ahead of what was saved
+        self._lend_as_needed()
 
     @contextlib.contextmanager
     def making(self, size: int, block: int) -> Iterator[None]:
@@ -135,14 +158,14 @@ class Arena:
 
     def _surveys(self, now: float, before: float) -> dict[Segment, Survey]:
         surveys = {segment: segment.survey(now, before) for segment in self.segments.values()}
-        self._demand.peak = max(self._demand.peak, sum(survey.used for survey in surveys.values()))
+        self.demand.peak = max(self.demand.peak, sum(survey.used for survey in surveys.values()))
         return surveys
 
     # Requests
 
     def need(self, size: int, now: float) -> Need:
         """Takes note of a request that found no free block."""
-        number, demand = size_class(size), self._demand
+        number, demand = size_class(size), self.demand
         beside_freed, short = False, self.capacity * 3 // 4 - size
         if demand.classes - {number}:
             if self.size > short and self.survey(now).used > short:
@@ -153,9 +176,12 @@ class Arena:
                 tier = (segment for segment in self.segments.values() if segment.tier in (None, _tier(number)))
                 beside_freed = any(freed >= size // 2 for freed in accumulate(s.survey(now, now).freed for s in tier))
         demand.note_miss(number, beside_freed)
-        self._lend(class_size(size_class(demand.longest_tail)) if demand.varies else 0)
+        self._lend_as_needed()
         roomy = demand.roomy_class(number) if demand.varies and beside_freed else number
         return Need(number, min(roomy, size_class(self.capacity)))
+
+    def _lend_as_needed(self) -> None:
+        self._lend(class_size(size_class(self.demand.longest_tail)) if self.demand.varies else 0)
 
     def _lend(self, tail: int) -> None:
         """Lets sizes borrow within their tier, or with 0 not at all. Only a modest reach may leave a longer tail."""
@@ -174,10 +200,10 @@ class Arena:
             return segment.tier in (None, _tier(number))
         block = self._block_size(number)
         # What a new size leaves over in old segments would be lost to the capacity, so those are exchanged instead.
-        is_picky = not segment.can_have_holes and self._demand.is_simple and self.capacity <= 4 * self.size
+        is_picky = not segment.can_have_holes and self.demand.is_simple and self.capacity <= 4 * self.size
         if is_picky and segment.size % block > segment.size // 64:
             return False
-        could_fill = max(32, 2 * self._demand.most_blocks(number)) * block
+        could_fill = max(32, 2 * self.demand.most_blocks(number)) * block
         return segment.tier == _tier(number) or segment.size <= max(_SMALLEST_SEGMENT, could_fill, self.size // 16)
 
     def carve(self, need: Need, now: float, anywhere: bool = False) -> int:
@@ -194,7 +220,7 @@ class Arena:
     def _carve(self, segments: Iterable[Segment], number: int, wanted: int, now: float) -> int:
         """Unless so many are `wanted`, it makes more at a time as the size proves popular."""
         block, count = self._block_size(number), self._count(number)
-        at_first = 2 * MiB if len(self._demand.classes) <= 8 else 128 * KiB
+        at_first = 2 * MiB if len(self.demand.classes) <= 8 else 128 * KiB
         share = self.capacity // (16 if _tier(number) else 128)
         batch = wanted or min(max(at_first // block, count // 4), share // block, max(_SHELF, count))
         promised = [now + _PROMISE_SECONDS] * min(wanted or 1, _LARGEST_BATCH)
@@ -208,7 +234,7 @@ class Arena:
             if made := segment.carve(self._pool_id << 8 | number, block, idle_from, from_end):
                 if was_empty and segment.tier is not None:
                     segment.tier = _tier(number)
-                self._demand.note_blocks(number, count + made)
+                self.demand.note_blocks(number, count + made)
                 return made
         return 0
 
@@ -221,7 +247,7 @@ class Arena:
         """
         if self.keep and self._merge(need, self._surveys(now, now - IDLE_SECONDS), now, cut=False):
             return None
-        demand, surveys = self._demand, self._surveys(now, now)
+        demand, surveys = self.demand, self._surveys(now, now)
         exact, roomy = self._block_size(need.exact), self._block_size(need.roomy)
         # The blocks of the class that are free by now were in use when the client looked.
         used = total(surveys.values()).used + self.awaited + sum(segment.last_held(need.exact) for segment in surveys)
@@ -263,7 +289,7 @@ class Arena:
                 continue
             if not anywhere and not self._suits(segment, need.exact, not survey.buffers):
                 continue
-            if (survey.buffers or segment.tier is None) and not self._demand.is_simple:
+            if (survey.buffers or segment.tier is None) and not self.demand.is_simple:
                 segment.reclaim_for(block, now)
             else:
                 segment.reclaim(now, now)
@@ -368,8 +394,8 @@ class Arena:
             self._shrunk()
 
     def _shrunk(self) -> None:
-        self._demand.peak = min(self._demand.peak, self.size)
-        self._demand.forgive()
+        self.demand.peak = min(self.demand.peak, self.size)
+        self.demand.forgive()
         if self.is_fixed or not self.segments:
-            self._demand = Demand()
+            self.demand = Demand()
             self._lend(0)

@@ -27,7 +27,7 @@ cdef uint64_t reap_queue(Tables* t, QueueHeader* queue, uint64_t size, uint64_t 
         if cell & TAKER_MASK != taker:
             continue
         if cell & FILLED:
-            dropped += fail_delivery(t, queue, size, i, cell)
+            dropped += fail_delivery(t, queue, size, i, cell, True)
         elif cas(&cells_of(queue)[i], cell, EMPTY):
             announce_empty(queue)
     return dropped

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import logging
-import os
 import socket
 
 import zmq
@@ -33,7 +32,7 @@ class Control:
 
     def accept(self, listener: socket.socket) -> None:
         """An earlier listener stays, since closing it would drop the connections that it has accepted."""
-        self._socket.setsockopt(zmq.USE_FD, os.dup(listener.fileno()))
+        self._socket.setsockopt(zmq.USE_FD, listener.detach())
         self._socket.bind(str(self._address))
 
     def close(self) -> None:
@@ -49,25 +48,29 @@ class Control:
 
     async def _answer(self, peer: bytes, frames: list[zmq.Frame]) -> None:
         reply: protocol.Message
+        version = protocol.served_version(data := frames[0].bytes)
         try:
-            reply = protocol.Reply(await self._call(frames))
+            if len(frames) != 1:
+                raise ProtocolError(f"a request is one frame, not {len(frames)}")
+            call = protocol.decode(data, protocol.Call[AnyRequest], version)
+            if self._service.is_outdated(call):
+                reply = protocol.OUTDATED
+            else:
+                uid = int(str(frames[0].get("Peer-Address")).rsplit(":", 3)[1])
+                reply = protocol.Reply(await self._call(call, uid))
         except Exception as error:
             if not isinstance(error, IpcMemError | ValueError):
                 log.exception("a request failed")
             reply = protocol.failure_of(error)
         with contextlib.suppress(zmq.ZMQError):
-            await self._socket.send_multipart([peer, protocol.encode(reply)], zmq.DONTWAIT)
+            await self._socket.send_multipart([peer, protocol.encode(reply, version)], zmq.DONTWAIT)
 
-    async def _call(self, frames: list[zmq.Frame]) -> object:
-        if len(frames) != 1:
-            raise ProtocolError(f"a request is one frame, not {len(frames)}")
-        call = protocol.decode(frames[0].bytes, protocol.Call[AnyRequest])
-        uid = int(str(frames[0].get("Peer-Address")).rsplit(":", 3)[1])
+    async def _call(self, call: protocol.Call[AnyRequest], uid: int) -> object:
         member = self._service.roster.member(call.token, uid)
         if member.calls >= _MAX_CALLS_EACH and not isinstance(call.request, protocol.Ping):
             raise ProtocolError(f"a client can have {_MAX_CALLS_EACH} requests in progress")
         member.calls += 1
         try:
-            return await self._service.handle(member, call.request)
+            return await self._service.handle(member, call)
         finally:
             member.calls -= 1

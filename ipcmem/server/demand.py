@@ -2,6 +2,8 @@
 
 import itertools
 
+from msgspec import Struct
+
 from ipcmem.sizes import MiB
 
 _CHANGES_BEFORE_LENDING = 6
@@ -11,13 +13,14 @@ _REGRETS_PER_PEAK = 32
 _DOUBLING = 8  # size classes
 
 
-class Demand:
-    def __init__(self) -> None:
-        self.peak = 0  # the most bytes that were seen in use, or asked for
-        self.classes: set[int] = set()
-        self._last_class = -1
-        self._changes = self._rises = self._regrets = 0
-        self._most_blocks: dict[int, int] = {}  # by size class
+class Demand(Struct):
+    peak: int = 0  # the most bytes that were seen in use, or asked for
+    classes: set[int] = set()
+    _last_class: int = -1
+    _changes: int = 0
+    _rises: int = 0
+    _regrets: int = 0
+    _most_blocks: dict[int, int] = {}  # by size class
 
     @property
     def varies(self) -> bool:

@@ -1,4 +1,4 @@
-"""The descriptor socket: who gets in, the descriptors they were granted, and how long each lives."""
+"""The descriptor socket: who gets in, the descriptors they were granted, and the notices that they get."""
 
 import array
 import asyncio
@@ -8,166 +8,186 @@ import os
 import socket
 import struct
 from collections import deque
-from dataclasses import dataclass
+from collections.abc import Callable
 from typing import Any
 
 from ipcmem import protocol
 from ipcmem.errors import AccessDenied, IpcMemError, ProtocolError
-from ipcmem.server.roster import Member
+from ipcmem.server.fdstore import DescriptorStore
+from ipcmem.server.lives import Lives
+from ipcmem.server.options import Guests
+from ipcmem.server.saved import Member, Saved
 from ipcmem.server.service import Service
 
 log = logging.getLogger("ipcmem")
 
 _SO_PEERGROUPS = 59
 _GREETING_SECONDS = 30
-_LONGEST_PAUSE_SECONDS = 5.0
 
 
-@dataclass(frozen=True)
-class Guests:
-    """Who is admitted besides the daemon's own user."""
-
-    uids: frozenset[int] = frozenset()
-    gids: frozenset[int] = frozenset()
-
-    def __bool__(self) -> bool:
-        return bool(self.uids or self.gids)
-
-    def check(self, connection: socket.socket) -> int:
-        """Returns the peer's uid, if it may come in."""
-        credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
-        _, uid, gid = struct.unpack("iII", credentials)
-        groups = {gid}
-        if self.gids:
-            with contextlib.suppress(OSError):
-                groups.update(array.array("I", connection.getsockopt(socket.SOL_SOCKET, _SO_PEERGROUPS, 1024)))
-        if uid != os.geteuid() and uid not in self.uids and not groups & self.gids:
-            raise AccessDenied(
-                f"the daemon belongs to uid {os.geteuid()} and does not admit uid {uid}: "
-                "start it with --allow-uid or --allow-gid"
-            )
-        return int(uid)
+def _check_peer(connection: socket.socket, guests: Guests) -> int:
+    """Returns the peer's uid, if it may come in."""
+    credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
+    _, uid, gid = struct.unpack("iII", credentials)
+    groups = {gid}
+    if guests.gids:
+        with contextlib.suppress(OSError):
+            groups.update(array.array("I", connection.getsockopt(socket.SOL_SOCKET, _SO_PEERGROUPS, 1024)))
+    if uid != os.geteuid() and uid not in guests.uids and not groups & guests.gids:
+        raise AccessDenied(
+            f"the daemon belongs to uid {os.geteuid()} and does not admit uid {uid}: "
+            "start it with --allow-uid or --allow-gid"
+        )
+    return int(uid)
 
 
-def _pid_of(pidfd: int) -> int | None:
-    """The process's pid in the daemon's namespace, if it has one there."""
-    with open(f"/proc/self/fdinfo/{pidfd}") as info:
-        for line in info:
-            if line.startswith("Pid:"):
-                return max(int(line.split()[1]), 0) or None
-    raise ProtocolError("that descriptor is not a pidfd")
+def _stored_name(member: Member) -> str:
+    return f"c{member.number:x}"
 
 
-def _has_let_go(pid: int, ledger_inode: int) -> bool:
-    """False if we cannot tell."""
+async def _await_caller(listener: socket.socket) -> None:
+    """The loop's own `sock_accept` logs a traceback if it is cancelled just as a caller comes."""
+    loop, has_come = asyncio.get_running_loop(), asyncio.Event()
+    loop.add_reader(listener, has_come.set)
     try:
-        with open(f"/proc/{pid}/maps", "rb") as maps:
-            lines = maps.readlines()
-    except OSError:
-        return False
-    inodes = {int(line.split()[4]) for line in lines if b"/memfd:" in line}  # other file systems reuse the number
-    return bool(lines) and ledger_inode not in inodes
+        await has_come.wait()
+    finally:
+        loop.remove_reader(listener)
+
+
+class Door:
+    """`restart` gets the connection of whoever asks for one, and whether to force it."""
+
+    def __init__(
+        self, service: Service, saved: Saved, store: DescriptorStore, restart: Callable[[socket.socket, bool], None]
+    ) -> None:
+        self.service, self.saved, self.store, self.restart = service, saved, store, restart
+        self.lives = Lives(service, store)
+
+    def take_over(self) -> None:
+        """It hears nothing, and buries nobody, until the loop next runs."""
+        for member in self.service.roster.living.values():
+            if member.has_process:
+                self.lives.take_over(member)
+            if _stored_name(member) in self.store.left:
+                _Connection(self, socket.socket(fileno=self.store.take(_stored_name(member))), member)
+            else:
+                asyncio.get_running_loop().call_soon(self.lives.note_hang_up, member)
+
+    async def serve(self, listener: socket.socket) -> None:
+        while True:
+            try:
+                connection, _ = listener.accept()
+            except BlockingIOError:
+                await _await_caller(listener)
+            except OSError as error:
+                log.warning("cannot accept a connection: %s", error.strerror)
+                await asyncio.sleep(0.1)
+            else:
+                _Connection(self, connection, None)
+                await asyncio.sleep(0)
 
 
 class _Connection:
-    def __init__(self, service: Service, guests: Guests, connection: socket.socket) -> None:
-        self._service, self._guests, self._socket = service, guests, connection
+    """A message stays in the socket until it has been answered, so a server that takes over may meet it again.
+
+    A client can therefore get a second Welcome or Adopted. One whose connection was not yet stored dials again.
+    """
+
+    def __init__(self, door: Door, connection: socket.socket, member: Member | None) -> None:
+        self._door, self._service, self._socket = door, door.service, connection
         self._member: Member | None = None
+        self._version = protocol.VERSION
+        self._may_repeat = member is not None
         self._notices: deque[int] = deque()
         self._loop = asyncio.get_running_loop()
         self._patience = self._loop.call_later(_GREETING_SECONDS, self._close)
         connection.setblocking(False)
         self._loop.add_reader(connection, self._read)
+        if member is not None:
+            self._attach(member)
 
-    @property
-    def _too_late(self) -> bool:
-        """While a stopping daemon waits for its threads, the loop still calls us, and can start no more."""
-        return self._service.stopping.is_set()
+    def _attach(self, member: Member) -> None:
+        self._member, self._version = member, member.version
+        self._patience.cancel()
+        member.tell_to_unmap, member.hang_up = self._tell_to_unmap, self._close
 
     def _read(self) -> None:
-        if self._too_late:
-            self._loop.remove_reader(self._socket)
-            return
         try:
-            data, fds, _, _ = socket.recv_fds(self._socket, protocol.MAX_MESSAGE_BYTES, 1)
+            data, extras, _, _ = self._socket.recvmsg(
+                protocol.MAX_MESSAGE_BYTES, socket.CMSG_LEN(4), socket.MSG_PEEK | socket.MSG_CMSG_CLOEXEC
+            )
         except (BlockingIOError, ConnectionResetError):  # a reset comes ahead of messages still to be read
             return
         except OSError:
-            data, fds = b"", []
+            data, extras = b"", []
+        fds, goes_on = [fd for _, _, packed in extras for fd in memoryview(packed).cast("i")], False
         try:
-            if not data:
-                self._close()
-            elif self._member is None:
-                self._open(data)
-            else:
-                self._hear(self._member, data, fds)
+            goes_on = bool(data) and (self._open(data) if self._member is None else self._hear(self._member, data, fds))
         except (IpcMemError, OSError) as error:
             with contextlib.suppress(OSError):
                 self._send(protocol.failure_of(error))
-            self._close()
         finally:
             for fd in fds:
                 os.close(fd)
+            self._consume()
+            if not goes_on:
+                self._close()
+
+    def _consume(self) -> None:
+        self._may_repeat = False
+        with contextlib.suppress(OSError):
+            try:
+                self._socket.recv(1)
+            except ConnectionResetError:
+                self._socket.recv(1)
 
     def _send(self, message: protocol.Message, *fds: int) -> None:
-        socket.send_fds(self._socket, [protocol.encode(message)], fds)
+        socket.send_fds(self._socket, [protocol.encode(message, self._version)], fds)
 
-    def _open(self, data: bytes) -> None:
-        uid = self._guests.check(self._socket)
-        message: Any = protocol.decode(data, protocol.Hello | protocol.Fetch)
-        service = self._service
+    def _open(self, data: bytes) -> bool:
+        """Returns whether the connection stays."""
+        is_restart = protocol.version_of(data) == protocol.RESTART_VERSION
+        self._version = protocol.RESTART_VERSION if is_restart else protocol.served_version(data)
+        uid, service = _check_peer(self._socket, self._door.saved.daemon.options.guests), self._service
+        if is_restart:
+            force = protocol.decode(data, protocol.Restart, self._version).force
+            self._door.restart(self._socket.dup(), force)
+            return False
+        message: Any = protocol.decode(data, protocol.Hello | protocol.Fetch, self._version)
         if isinstance(message, protocol.Fetch):
             self._send(protocol.Fetched(), service.granted_descriptor(message.grant, uid))
-            self._close()
-            return
-        parent = None if message.parent is None else service.roster.member(message.parent, uid)
-        self._member = member = service.roster.admit(uid, message.pages)
-        self._patience.cancel()
-        member.tell_to_unmap = self._tell_to_unmap
-        welcome = protocol.Welcome(service.identity, member.token, member.number, member.pages)
-        self._send(welcome, service.ledger_fd)
-        if parent is not None:
-            service.pools.supply.inherit_mappings(member, parent)
+            return False
+        if message.parent is None:  # an older version is only for those who were here before, and their forks
+            self._version = protocol.VERSION
+            protocol.decode(data, protocol.Hello)
+        mapped = () if message.parent is None else service.roster.member(message.parent, uid).mapped
+        with self._door.saved.journal:
+            self._attach(member := service.roster.admit(uid, self._version, message.pages, mapped))
+            self._door.store.keep(_stored_name(member), self._socket.fileno())
+        self._welcome(member)
+        return True
 
-    def _hear(self, member: Member, data: bytes, fds: list[int]) -> None:
-        message = protocol.decode(data, protocol.Born | protocol.Unmapped)
+    def _welcome(self, member: Member) -> None:
+        identity = self._door.saved.daemon.identity
+        self._send(protocol.Welcome(identity, member.token, member.number, member.pages), self._service.ledger_fd)
+        self._service.pools.supply.remind(member)
+
+    def _hear(self, member: Member, data: bytes, fds: list[int]) -> bool:
+        expected = protocol.Born | protocol.Unmapped
+        message = protocol.decode(data, expected | protocol.Hello if self._may_repeat else expected, self._version)
         if isinstance(message, protocol.Unmapped):
             self._service.unmapped(member, message.segment)
-            return
-        if member.has_process or len(fds) != 1:
+        elif isinstance(message, protocol.Hello):
+            self._welcome(member)
+        elif (member.has_process and not self._may_repeat) or len(fds) != 1:
             raise ProtocolError("a client sends one pidfd, once")
-        member.pid = _pid_of(fds[0])
-        member.name = "".join(c if c.isprintable() else "?" for c in message.name[:80])
-        member.has_process = True
-        pidfd = fds.pop()
-        self._loop.add_reader(pidfd, self._died, member, pidfd)
-        self._send(protocol.Adopted())
-        log.debug("%s connected", member)
-
-    def _died(self, member: Member, pidfd: int) -> None:
-        self._loop.remove_reader(pidfd)
-        os.close(pidfd)
-        if not self._too_late:
-            self._service.bury(member)
-            self._close()
-
-    def _check_for_exec(self, pause: float = 0.01) -> None:
-        """A pidfd stays silent through exec. With no GPU work to outlast it, losing the ledger is as good.
-
-        Programs close their descriptors before they call exec, so one look is not enough.
-        """
-        member, service = self._member, self._service
-        if member is None or member.died is not None or member.pid is None or member.counters or self._too_late:
-            return
-
-        def decide(check: "asyncio.Future[bool]") -> None:
-            if check.result() and not self._too_late:
-                service.bury(member)
-            else:
-                self._loop.call_later(pause, self._check_for_exec, min(2 * pause, _LONGEST_PAUSE_SECONDS))
-
-        inode = os.fstat(service.ledger_fd).st_ino
-        self._loop.run_in_executor(None, _has_let_go, member.pid, inode).add_done_callback(decide)
+        else:
+            if not member.has_process:
+                self._door.lives.begin(member, message.name, fds[0])
+                fds.clear()
+            self._send(protocol.Adopted())
+        return True
 
     def _tell_to_unmap(self, segment: int) -> None:
         self._notices.append(segment)
@@ -195,31 +215,6 @@ class _Connection:
         self._loop.remove_reader(self._socket)
         self._loop.remove_writer(self._socket)
         self._socket.close()
-        # The socket closes while a killed client's kernels still write; only its pidfd means that they have stopped.
-        if self._member is not None and not self._member.has_process:
-            self._service.bury(self._member)
-        self._check_for_exec()
-
-
-async def _await_caller(listener: socket.socket) -> None:
-    """The loop's own `sock_accept` logs a traceback if it is cancelled just as a caller comes."""
-    loop, has_come = asyncio.get_running_loop(), asyncio.Event()
-    loop.add_reader(listener, has_come.set)
-    try:
-        await has_come.wait()
-    finally:
-        loop.remove_reader(listener)
-
-
-async def serve(service: Service, listener: socket.socket, guests: Guests) -> None:
-    while True:
-        try:
-            connection, _ = listener.accept()
-        except BlockingIOError:
-            await _await_caller(listener)
-        except OSError as error:
-            log.warning("cannot accept a connection: %s", error.strerror)
-            await asyncio.sleep(0.1)
-        else:
-            _Connection(service, guests, connection)
-            await asyncio.sleep(0)
+        if self._member is not None:
+            self._door.store.drop(_stored_name(self._member))
+            self._door.lives.note_hang_up(self._member)

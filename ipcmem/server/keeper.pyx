@@ -83,6 +83,26 @@ cdef class Keeper:
     def wake_waiters(self, uint32_t pool_id):
         wake(&self.t.room[pool_id & 0xFF])
 
+    # Taking over
+
+    def announce_restarts(self, uint64_t restarts):
+        store(&self.t.restarts, restarts)
+
+    def carved_shelves(self):
+        """The index, key and segment of each shelf that has a block."""
+        cdef uint32_t shelf, block
+        found = []
+        for shelf in range(min(load(&self.t.shelves_used), <uint64_t>SHELVES)):
+            for block in range(shelf * 64, shelf * 64 + 64):
+                if is_carved(load(&self.t.blocks[block].word)):
+                    found.append((shelf, load32(&self.t.blocks[block].key), load32(&self.t.blocks[block].segment)))
+                    break
+        return found
+
+    def adopt_name(self, uint32_t block):
+        """Takes note of a reference that the count has already."""
+        self.named[block] = self.named.get(block, 0) + 1
+
     # Records
 
     def reap(self, uint32_t page):
@@ -151,7 +171,7 @@ cdef class Keeper:
         """Takes a reference for the daemon itself. Returns False if the block has moved on."""
         if block >= BLOCKS or not self.exists(block) or not add_one(self.t, block, generation):
             return False
-        self.named[block] = self.named.get(block, 0) + 1
+        self.adopt_name(block)
         wake(&self.t.names)
         return True
 
@@ -214,6 +234,11 @@ cdef class Keeper:
             delete_queue(self.t, queue, 0 if topic else checked_size(queue, self.keys[index >> 6]))
             subtract_one(self.t, index, generation)
 
+    def is_deleted(self, uint32_t index, bint topic):
+        cdef uint32_t key = self.keys[index >> 6]
+        cdef QueueHeader* queue = <QueueHeader*>self.containers.find(index, key, TOPIC if topic else QUEUE)
+        return queue != NULL and load(&queue.state) == DELETED
+
     def channels(self):
         """By block: a queue's size, its waiting, claimed and dropped items, and whether it is closed."""
         cdef uint32_t index
@@ -264,6 +289,9 @@ cdef class Keeper:
         """True if they all have, False if one has failed, and None while that is open."""
         outcomes = {outcome_of(self.t, fence) for fence in fences}
         return False if FAILED in outcomes else None if PENDING in outcomes else True
+
+    def has_failed(self, uint32_t counter):
+        return load(&self.t.counters[counter].failed) != 0
 
     def close_counter(self, uint32_t index):
         """Fails the fences that a dead client left pending. Returns whether another may use the counter.

@@ -1,4 +1,7 @@
-"""Claims an address: binds the daemon's two sockets, binds them again if they are cleaned away, and removes them."""
+"""Claims an address: binds the daemon's two sockets, and binds them again if they are cleaned away.
+
+The holder removes them at the end.
+"""
 
 import contextlib
 import errno
@@ -13,6 +16,8 @@ from collections.abc import Iterator
 
 from ipcmem.address import Address
 from ipcmem.errors import IpcMemError
+from ipcmem.holder import file_identity
+from ipcmem.server.fdstore import DescriptorStore
 
 
 class AddressInUse(IpcMemError):
@@ -53,34 +58,54 @@ def _is_leftover(path: str, kind: int) -> bool:
     raise AddressInUse(f"a daemon is already listening at {path}: stop it, or choose another address")
 
 
-def _identity(path: str) -> tuple[int, int] | None:
-    try:
-        found = os.lstat(path)
-    except OSError:
-        return None
-    return found.st_dev, found.st_ino
+def _stored_name(path: str) -> str:
+    return f"listener-{file_identity(path)}"
 
 
 class Listeners:
     """The control socket and the descriptor socket. ZeroMQ's own bind would unlink whatever is at the path."""
 
-    def __init__(self, address: Address, shared: bool) -> None:
+    def __init__(self, store: DescriptorStore) -> None:
+        self._store = store
+        self._bound: dict[str, str] = {}  # by path: the name in the store, which has the identity of the file
+        self._claim = socket.socket(socket.AF_UNIX)
+
+    def _place(self, address: Address, shared: bool) -> None:
         self._address, self._shared = address, shared
         self._directory = os.path.dirname(address.path)
         self._kinds = {address.path: socket.SOCK_STREAM, address.descriptor_path: socket.SOCK_SEQPACKET}
-        self._bound: dict[str, tuple[int, int]] = {}
-        self._sockets = contextlib.ExitStack()
-        self._claim = socket.socket(socket.AF_UNIX)
 
-    def open(self) -> list[socket.socket]:
+    def open(self, address: Address, shared: bool) -> list[socket.socket]:
+        self._place(address, shared)
         os.makedirs(self._directory, 0o755 if self._shared else 0o700, exist_ok=True)
-        self._was = os.stat(self._directory)
+        found = os.stat(self._directory)
+        self.directory = stat.S_IMODE(found.st_mode), found.st_uid
         with _locked(self._directory, 5):
             leftovers = [path for path, kind in self._kinds.items() if _is_leftover(path, kind)]
             self._take_claim()
             for path in leftovers:
                 os.unlink(path)
             return [self._bind(path) for path in self._kinds]
+
+    def take_over(self, address: Address, shared: bool, directory: tuple[int, int]) -> list[socket.socket]:
+        """The listeners of an earlier server, as far as they can still be reached. The others count as lost."""
+        self._place(address, shared)
+        self.directory = directory
+        if "claim" in self._store.left:
+            self._claim = socket.socket(fileno=self._store.take("claim"))
+        names = {path: _stored_name(path) for path in self._kinds}
+        self._bound = {path: name if name in self._store.left else "" for path, name in names.items()}
+        found = [socket.socket(fileno=self._store.take(name)) for name in self._bound.values() if name]
+        for listener in (*found, self._claim):
+            listener.setblocking(False)
+        self.share(shared)
+        return found
+
+    def share(self, shared: bool) -> None:
+        self._shared = shared
+        for path in self._bound.keys() - self.lost():
+            with contextlib.suppress(FileNotFoundError):
+                os.chmod(path, 0o666 if shared else 0o600)
 
     def _take_claim(self) -> None:
         """Takes a name that no cleaner can remove. Anyone could take it first, so only our own user's claim counts."""
@@ -100,6 +125,7 @@ class Listeners:
                     ) from None
         else:
             claim.listen(socket.SOMAXCONN)
+            self._store.keep("claim", claim.fileno(), is_own=True)
 
     def dismiss_rivals(self) -> None:
         """Hangs up on the daemons that have asked who has the claim."""
@@ -114,32 +140,28 @@ class Listeners:
         except OSError:
             listener.close()
             raise
-        self._sockets.enter_context(listener)
-        self._bound[path] = _identity(path) or (0, 0)  # lost already
+        self._store.drop(self._bound.get(path, ""))
+        self._bound[path] = ""  # until it is certain that the file was there to be identified
+        name = _stored_name(path)
         os.chmod(path, 0o666 if self._shared else 0o600)
         listener.listen(socket.SOMAXCONN)
         listener.setblocking(False)
+        self._store.keep(name, listener.fileno(), is_own=True)
+        self._bound[path] = name
         return listener
 
     def lost(self) -> list[str]:
-        return [path for path, identity in self._bound.items() if _identity(path) != identity]
+        return [path for path, name in self._bound.items() if _stored_name(path) != name]
 
     def bind_again(self) -> Iterator[socket.socket]:
         """Makes the socket directory if need be, but not its parent. Raises if the address cannot be had."""
         with contextlib.suppress(FileExistsError):
             os.mkdir(self._directory, 0o700)
-            os.chmod(self._directory, stat.S_IMODE(self._was.st_mode))
-        if os.stat(self._directory).st_uid not in (os.geteuid(), self._was.st_uid):
+            os.chmod(self._directory, self.directory[0])
+        if os.stat(self._directory).st_uid not in (os.geteuid(), self.directory[1]):
             raise IpcMemError(f"{self._directory} belongs to another user now")
         with _locked(self._directory, 0):
             for path in self.lost():
                 if _is_leftover(path, self._kinds[path]):
                     os.unlink(path)
                 yield self._bind(path)
-
-    def close(self) -> None:
-        self._claim.close()  # first, or a successor could take us for one that has lost its socket
-        for path in self._bound.keys() - self.lost():
-            with contextlib.suppress(OSError):
-                os.unlink(path)
-        self._sockets.close()

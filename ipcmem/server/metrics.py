@@ -1,7 +1,6 @@
 """The daemon's status as Prometheus metrics."""
 
 import asyncio
-import contextlib
 from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -24,6 +23,7 @@ def _families(status: Status) -> Iterator[Any]:
     yield GaugeMetricFamily("ipcmem_clients", "Connected processes.", status.clients)
     yield GaugeMetricFamily("ipcmem_stored_values", "Names in the store.", len(status.values))
     yield CounterMetricFamily("ipcmem_reaped_bytes", "What came back from processes that ended.", status.reaped_bytes)
+    yield CounterMetricFamily("ipcmem_restarts", "Servers that took over from another.", status.restarts)
     for field, (name, text) in _POOL_GAUGES.items():
         family = GaugeMetricFamily(name, text, labels=["pool", "kind"])
         for pool in status.pools:
@@ -56,20 +56,37 @@ class _Collector:
         return _families(asyncio.run_coroutine_threadsafe(self._read(), self._loop).result(timeout=30))
 
 
-@contextlib.contextmanager
-def serving(endpoint: tuple[str, int], status: Callable[[], Status]) -> Iterator[None]:
+def _start(endpoint: tuple[str, int], collector: _Collector | None) -> Any:
     try:
         import prometheus_client
     except ImportError:
         raise IpcMemError("metrics need prometheus-client: pip install prometheus-client") from None
     registry = prometheus_client.CollectorRegistry()
-    registry.register(_Collector(status))
+    if collector is not None:
+        registry.register(collector)
     try:
-        server, _ = prometheus_client.start_http_server(endpoint[1], endpoint[0], registry)
+        return prometheus_client.start_http_server(endpoint[1], endpoint[0], registry)[0]
     except OSError as error:
         raise IpcMemError(f"cannot serve metrics at {endpoint[0]}:{endpoint[1]}: {error.strerror}") from None
-    try:
-        yield
-    finally:
-        server.shutdown()
-        server.server_close()
+
+
+def check(endpoint: tuple[str, int] | None, former: tuple[str, int] | None) -> None:
+    """For a process that ends at once. The old server still has the former port."""
+    if endpoint is not None:
+        _start((endpoint[0], 0) if endpoint == former else endpoint, None)
+
+
+class Endpoint:
+    def __init__(self, status: Callable[[], Status]) -> None:
+        self._collector = _Collector(status)
+        self._place: tuple[str, int] | None = None
+        self._server: Any = None
+
+    async def serve(self, place: tuple[str, int] | None) -> None:
+        """There from now on, or with None nowhere. If it raises, nothing has changed."""
+        if place != self._place:
+            server = place and await asyncio.to_thread(_start, place, self._collector)
+            former, self._server, self._place = self._server, server, place
+            if former is not None:
+                await asyncio.to_thread(former.shutdown)
+                former.server_close()

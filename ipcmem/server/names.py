@@ -1,23 +1,39 @@
 """Stored values, queues and topics by name. Each name is a reference of the daemon's own."""
 
+import functools
+
 from ipcmem.errors import IncompleteBuffer, IpcMemError, StaleBuffer
 from ipcmem.protocol import Bind, Named, Space
 from ipcmem.server.keeper import Keeper
+from ipcmem.server.saved import Saved, Versions
 from ipcmem.settings import check_name
 
 MAX_NAMES = 100_000
+_DELETED = "deleted version"  # a name that comes back starts above it, so that watchers see it as newer
 
 
 class Names:
-    def __init__(self, keeper: Keeper) -> None:
-        self._keeper = keeper
-        self._spaces: dict[Space, dict[str, Named]] = {"store": {}, "queue": {}, "topic": {}}
-        self._deleted_version = 0  # a name that comes back starts above it, so that watchers see it as newer
+    """A count goes up before its name is saved and down afterwards, so that a crash cannot leave it too low."""
+
+    def __init__(self, keeper: Keeper, saved: Saved) -> None:
+        self._keeper, self._journal, self._spaces, self._counts = keeper, saved.journal, saved.names, saved.counts
         # The stored values that a GPU is still writing: each version with its fences, back to the last complete one.
-        self.unsettled: dict[str, list[tuple[Named, list[int]]]] = {}
+        self.unsettled = saved.unsettled
+        for space, names in self._spaces.items():
+            for name in names:
+                for named, _ in self._versions(space, name):
+                    keeper.adopt_name(named.block)
 
     def __getitem__(self, space: Space) -> dict[str, Named]:
         return self._spaces[space]
+
+    def _versions(self, space: Space, name: str) -> Versions:
+        if space == "store" and name in self.unsettled:
+            return self.unsettled[name]
+        return [(self._spaces[space][name], [])] if name in self._spaces[space] else []
+
+    def _let_go(self, named: Named) -> None:
+        self._journal.after(functools.partial(self._keeper.remove_name, named.block, named.generation))
 
     def bind(self, request: Bind) -> Named:
         """A stored value replaces the old one. A queue or topic that exists stays."""
@@ -29,36 +45,40 @@ class Names:
             raise IpcMemError(f"the daemon has reached its limit of {MAX_NAMES:,} names")
         if not self._keeper.add_name(request.block, request.generation):
             raise StaleBuffer(f'what was to be called "{name}" is gone')
-        version = (self._deleted_version if old is None else old.version) + 1
-        named = names[name] = Named(request.block, request.generation, version, request.settings)
-        if request.space == "store":
-            self.unsettled.setdefault(name, [] if old is None else [(old, [])]).append((named, request.fences))
-            self._settle(name)
-            if names.get(name) is not named:
-                raise IncompleteBuffer(f'the GPU work that was writing the new "{name}" never finished')
+        version = (self._counts.get(_DELETED, 0) if old is None else old.version) + 1
+        named = Named(request.block, request.generation, version, request.settings)
+        if request.space != "store":
+            names[name] = named
+            return named
+        self._settle(name, [*self._versions("store", name), (named, request.fences)])
+        if names.get(name) is not named:
+            raise IncompleteBuffer(f'the GPU work that was writing the new "{name}" never finished')
         return named
 
     def settle(self) -> None:
-        for name in list(self.unsettled):
-            self._settle(name)
+        for name, versions in list(self.unsettled.items()):
+            self._settle(name, versions)
 
-    def _settle(self, name: str) -> None:
+    def _settle(self, name: str, versions: Versions) -> None:
         """Lets go of the versions that failed, and of those that a complete one has replaced."""
-        kept: list[tuple[Named, list[int]]] = []
-        complete = pending = False
-        for named, fences in reversed(self.unsettled.pop(name)):
-            passed = False if complete else self._keeper.have_passed(fences)
-            if passed is False:
-                self._keeper.remove_name(named.block, named.generation)
-            else:
-                kept.insert(0, (named, fences))
-                complete, pending = bool(passed), pending or not passed
-        if pending:
-            self.unsettled[name] = kept
-        if kept:
-            self._spaces["store"][name] = kept[-1][0]
-        else:
-            del self._spaces["store"][name]
+        kept: Versions = []
+        store, complete, pending = self._spaces["store"], False, False
+        with self._journal:
+            for named, fences in reversed(versions):
+                passed = False if complete else not fences or self._keeper.have_passed(fences)
+                if passed is False:
+                    self._let_go(named)
+                else:
+                    kept.insert(0, (named, fences))
+                    complete, pending = bool(passed), pending or not passed
+            if pending and kept != self.unsettled.get(name):
+                self.unsettled[name] = kept
+            elif not pending and name in self.unsettled:
+                del self.unsettled[name]
+            if kept and store.get(name) is not kept[-1][0]:
+                store[name] = kept[-1][0]
+            elif not kept and name in store:
+                del store[name]
 
     def stored_blocks(self) -> set[int]:
         versions = [*self._spaces["store"].values(), *(named for kept in self.unsettled.values() for named, _ in kept)]
@@ -68,11 +88,12 @@ class Names:
         old = self._spaces[space].get(name)
         if old is None or only not in (None, (old.block, old.generation)):
             return False
-        del self._spaces[space][name]
-        versions = [old]
-        if space == "store":
-            self._deleted_version = max(self._deleted_version, old.version)
-            versions = [named for named, _ in self.unsettled.pop(name, [(old, [])])]
-        for named in versions:
-            self._keeper.remove_name(named.block, named.generation)
+        with self._journal:
+            for named, _ in self._versions(space, name):
+                self._let_go(named)
+            del self._spaces[space][name]
+            if space == "store":
+                self._counts[_DELETED] = max(self._counts.get(_DELETED, 0), old.version)
+                if name in self.unsettled:
+                    del self.unsettled[name]
         return True

@@ -1,35 +1,29 @@
 """The pools at work: registration, the requests for room, and the figures."""
 
 import asyncio
+import copy
 import logging
 import time
-import uuid
 from collections import Counter
 from collections.abc import Callable, Collection
-from typing import cast
-
-from msgspec.structs import replace
 
 from ipcmem import driver
 from ipcmem.backing import BACKINGS
+from ipcmem.backing.base import Backing
 from ipcmem.errors import PoolExhausted, PoolInUse
-from ipcmem.protocol import MESSAGE_POOL, Demand, Kind, MakeRoom, PoolInfo, PoolSettings, PoolStats, Room
+from ipcmem.protocol import MESSAGE_POOL, Demand, MakeRoom, PoolInfo, PoolSettings, PoolStats, Room
 from ipcmem.server import keeper as ledger
+from ipcmem.server import registration
 from ipcmem.server.arena import Arena, Growth, Need
+from ipcmem.server.fdstore import DescriptorStore
 from ipcmem.server.names import Names
+from ipcmem.server.options import PoolOptions
 from ipcmem.server.registry import Registry
 from ipcmem.server.roster import Roster
+from ipcmem.server.saved import Saved
 from ipcmem.server.space import Numbers
 from ipcmem.server.supply import Pool, Supply
-from ipcmem.settings import BACKINGS as BACKING_NAMES
-from ipcmem.settings import (
-    DEFAULT_TICKET_TTL,
-    check_backing,
-    check_keep,
-    check_same,
-    explaining_default_kind,
-    is_built_in,
-)
+from ipcmem.settings import is_built_in
 from ipcmem.sizes import MiB, format_size
 
 log = logging.getLogger("ipcmem")
@@ -41,11 +35,22 @@ _WORTH_A_WAIT = 16 * MiB
 
 
 class Pools:
-    def __init__(self, keeper: ledger.Keeper, roster: Roster, names: Names) -> None:
-        self.registry, self.supply = Registry(), Supply(keeper, roster)
-        self._keeper, self._roster, self._names = keeper, roster, names
+    def __init__(
+        self, keeper: ledger.Keeper, roster: Roster, names: Names, saved: Saved, store: DescriptorStore
+    ) -> None:
+        self.registry, self.supply = Registry(saved), Supply(keeper, roster, saved, store)
+        self._keeper, self._roster, self._names, self._saved = keeper, roster, names, saved
         self._pools: dict[int, Pool] = {}
         self._shelves = Numbers(ledger.MAX_SHELVES, f"{ledger.MAX_SHELVES * 64:,} buffers")
+        for info in self.registry:
+            arena = self._open(info, BACKINGS[info.backing](info.kind, info.device)).arena
+            arena.is_fixed = saved.fixed_pools.get(info.id, False)
+            arena.adopt_demand(copy.deepcopy(saved.demands.get(info.id, arena.demand)))
+        self._shelves.restore(self.supply.adopt(self._pools))
+
+    def _open(self, info: PoolInfo, backing: Backing) -> Pool:
+        arena = Arena(self._keeper, self._shelves, info.id, info.capacity, info.keep)
+        return self._pools.setdefault(info.id, Pool(info, backing, arena))
 
     def __getitem__(self, pool_id: int) -> Pool:
         return self._pools[self.registry.get(pool_id).id]
@@ -70,40 +75,27 @@ class Pools:
         return await self.register(PoolSettings(f"cuda:{ordinal}", "device", device=device))
 
     async def register(self, settings: PoolSettings) -> PoolInfo:
-        if settings.name in ("host", "pinned"):
-            check_same(f'the built-in pool "{settings.name}"', "kind", settings.name, settings.kind)
-            settings = replace(settings, kind=settings.name)
-        if existing := self.registry.match(settings):
-            return existing
-        kind = cast(Kind, settings.kind or "device")
-        check_backing(kind, settings.backing)
-        name = settings.backing or BACKING_NAMES[kind][0]
-        device = settings.device
-        if kind == "device" and device is None:
-            with explaining_default_kind(settings.name, settings.kind):
-                device = (await asyncio.to_thread(driver.devices))[0]
-        backing = await asyncio.to_thread(BACKINGS[name], kind, device)
-        try:
-            capacity = settings.capacity or await asyncio.to_thread(backing.default_capacity)
-            # From here to the end nothing yields, so of two racing registrations the second meets the first.
-            if existing := self.registry.match(settings):
-                return existing
-            ttl = DEFAULT_TICKET_TTL if settings.ticket_ttl is None else settings.ticket_ttl
-            largest = min(capacity, backing.largest_segment)
-            identity = settings.uuid or uuid.uuid4()
-            keep = check_keep(settings.keep or 0, capacity)
-            info = PoolInfo(
-                self.registry.new_id(), identity, settings.name, kind, capacity, device, name, ttl, largest, keep
-            )
-            self.registry.add(info)
-            self._pools[info.id] = Pool(info, backing, Arena(self._keeper, self._shelves, info.id, capacity, keep))
-        finally:
-            if all(pool.backing is not backing for pool in self._pools.values()):
-                await asyncio.to_thread(backing.close)
-        log.info("registered %s pool %r (%s, %s)", kind, info.name, format_size(capacity), info.uuid)
+        info, backing = await registration.register(self.registry, settings)
+        if backing is not None:
+            self._open(info, backing)
+            log.info("registered %s pool %r (%s, %s)", info.kind, info.name, format_size(info.capacity), info.uuid)
         return info
 
-    async def remove(self, pool_id: int) -> None:
+    async def configure(self, options: PoolOptions) -> None:
+        pool = self[(await self.register(options.settings)).id]
+        pool.arena.is_fixed = self._saved.fixed_pools[pool.info.id] = (
+            options.reserve and pool.info.keep == pool.info.capacity
+        )
+        if options.reserve:
+            await self._reserve(pool)
+
+    def heed_registry(self) -> None:
+        """After a configuration has changed the settings of existing pools."""
+        for info in self.registry:
+            self._pools[info.id].info, self._pools[info.id].arena.keep = info, info.keep
+
+    async def remove(self, pool_id: int, note_done: Callable[[], None]) -> None:
+        """`note_done` is saved together with the removal."""
         await self._await_fences(lambda: self._is_draining(pool_id))
         while self[pool_id].arena.unmade:
             await asyncio.sleep(0.005)
@@ -114,7 +106,12 @@ class Pools:
         if not pool.arena.close(time.monotonic()):
             raise PoolInUse(f'pool "{pool.info.name}" still has buffers: {self._describe_use(pool)}')
         self.supply.release(pool)
-        self.registry.remove(pool.info)
+        with self._saved.journal:
+            self.registry.remove(pool.info)
+            for table in (self._saved.fixed_pools, self._saved.demands):
+                if pool_id in table:
+                    del table[pool_id]
+            note_done()
         del self._pools[pool_id]
         self._keeper.wake_waiters(pool_id)
         log.info("removed pool %r", pool.info.name)
@@ -125,9 +122,8 @@ class Pools:
         await self.supply.await_leaving(pool, None)
         await asyncio.to_thread(pool.backing.close)
 
-    async def reserve(self, pool_id: int) -> None:
-        pool = self[pool_id]
-        pool.arena.is_fixed = pool.info.keep == pool.info.capacity
+    async def _reserve(self, pool: Pool) -> None:
+        self._require_memory(pool)
         try:
             while size := min(pool.info.capacity - pool.arena.size, pool.info.largest_buffer):
                 await self.supply.grow(pool, Growth(size, size), None)
@@ -136,11 +132,41 @@ class Pools:
                 f'cannot reserve {format_size(pool.info.capacity)} for "{pool.info.name}": {error}'
             ) from None
 
+    # Pools that do not outlive their server
+
+    def _empty(self, pool: Pool) -> bool:
+        """Parts with all its memory, unless it has a buffer."""
+        self.sweep()
+        is_fixed = pool.arena.is_fixed
+        if is_empty := pool.arena.close(time.monotonic()):
+            self.supply.release(pool)
+            pool.arena.is_fixed, pool.is_lost = is_fixed, False
+        return is_empty
+
+    def _require_memory(self, pool: Pool) -> None:
+        if pool.is_lost and not self._empty(pool):
+            raise pool.loss()
+
+    def renew_lost(self) -> list[str]:
+        """Returns the names of those that stay lost, since they still have buffers."""
+        return [pool.info.name for pool in self._pools.values() if pool.is_lost and not self._empty(pool)]
+
+    def endangered(self, for_good: bool) -> list[str]:
+        """Says of each pool whose buffers a restart would cost what it has. `for_good` keeps the others empty."""
+        self.sweep()
+        return [
+            f'"{pool.info.name}" has {self._describe_use(pool)}'
+            for pool in self._pools.values()
+            if not pool.backing.outlives_server and not pool.is_lost
+            if pool.arena.survey(time.monotonic()).buffers or (for_good and not self._empty(pool))
+        ]
+
     # Growing
 
     async def make_room(self, request: MakeRoom) -> Room:
         """Sees to it that a block for so many bytes is free, which the client then takes like any other."""
         pool, size = self[request.pool], request.size
+        self._require_memory(pool)
         if size > pool.info.largest_buffer:
             raise PoolExhausted(f'{size} bytes do not fit in "{pool.info.name}"')
         need = pool.arena.need(size, time.monotonic())
@@ -211,6 +237,7 @@ class Pools:
     async def stock(self, pool_id: int, demands: list[Demand]) -> None:
         """Stops at the first shortage. The client then asks for room, block by block, and hears why there is none."""
         pool = self[pool_id]
+        self._require_memory(pool)
         left = sum(demand.size * demand.blocks for demand in demands)
         if left > pool.info.capacity or any(not 0 < demand.size <= pool.info.largest_buffer for demand in demands):
             return
@@ -262,6 +289,8 @@ class Pools:
         await self._await_fences(lambda: self._is_draining(pool_id))
         pool = self[pool_id]
         self.sweep()
+        if pool.is_lost:
+            self._empty(pool)
         pool.arena.trim(time.monotonic())
         self.supply.release(pool)
         leaving = pool.leaving
@@ -273,6 +302,14 @@ class Pools:
             if pool.backing.gives_back:
                 pool.arena.decay(time.monotonic())
                 self.supply.release(pool)
+        self.renew_lost()
+        self.save_demands()
+
+    def save_demands(self) -> None:
+        """Only now and then: what a crash loses of these is learnt again."""
+        for pool_id, pool in self._pools.items():
+            if self._saved.demands.get(pool_id) != pool.arena.demand:
+                self._saved.demands[pool_id] = copy.deepcopy(pool.arena.demand)
 
     # Figures
 

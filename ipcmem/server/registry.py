@@ -6,15 +6,15 @@ from uuid import UUID
 from ipcmem.errors import PoolExhausted, PoolNotFound, SettingsConflict
 from ipcmem.protocol import MESSAGE_POOL, PoolInfo, PoolSettings
 from ipcmem.server.keeper import MAX_POOLS
+from ipcmem.server.saved import Saved
 from ipcmem.settings import as_uuid, check_same
 
 _LAST_ID = (1 << 24) - 1
 
 
 class Registry:
-    def __init__(self) -> None:
-        self._pools: dict[int, PoolInfo] = {}
-        self._last_id = 0
+    def __init__(self, saved: Saved) -> None:
+        self._pools, self._counts = saved.pools, saved.counts
 
     def __iter__(self) -> Iterator[PoolInfo]:
         return iter(list(self._pools.values()))
@@ -50,13 +50,11 @@ class Registry:
 
     def new_id(self) -> int:
         """An id that no pool has had, whose low byte, its slot in the ledger, no pool has now."""
-        slots = {pool.id % MAX_POOLS for pool in self}
-        if len(slots) == MAX_POOLS or self._last_id + MAX_POOLS > _LAST_ID:
+        slots, last = {pool.id % MAX_POOLS for pool in self}, self._counts.get("pools", 0)
+        if len(slots) == MAX_POOLS or last + MAX_POOLS > _LAST_ID:
             raise PoolExhausted(f"the daemon has reached its limit of {MAX_POOLS} pools")
-        self._last_id += 1
-        while self._last_id % MAX_POOLS in slots:
-            self._last_id += 1
-        return self._last_id
+        self._counts["pools"] = next(new for new in range(last + 1, _LAST_ID + 1) if new % MAX_POOLS not in slots)
+        return self._counts["pools"]
 
     def add(self, pool: PoolInfo) -> None:
         self._pools[pool.id] = pool

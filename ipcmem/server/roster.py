@@ -1,54 +1,39 @@
 """The clients, living and dead, and the parts of the ledger that each was granted."""
 
-import secrets
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator
 
 from ipcmem.errors import AccessDenied, PoolExhausted
 from ipcmem.protocol import PAGE_RECORDS, Holding, PoolInfo
 from ipcmem.server import keeper as ledger
+from ipcmem.server.saved import Member, Saved
 from ipcmem.server.space import Numbers
 
 MAX_CLIENTS = 4000
 _MAX_COUNTERS_EACH = 1024
 
 
-@dataclass(eq=False)
-class Member:
-    uid: int
-    number: int
-    token: bytes = field(default_factory=lambda: secrets.token_bytes(16))
-    pid: int | None = None  # as the daemon sees it; None from a PID namespace that it cannot see into
-    name: str = ""
-    has_process: bool = False  # its life is a pidfd's and not a socket's
-    died: float | None = None
-    pages: list[int] = field(default_factory=list)
-    counters: list[int] = field(default_factory=list)
-    mapped: set[int] = field(default_factory=set)
-    calls: int = 0  # in progress
-    tell_to_unmap: Callable[[int], None] = lambda segment: None
-
-    def __str__(self) -> str:
-        return f"{'a process' if self.pid is None else f'pid {self.pid}'} ({self.name or 'unnamed'})"
-
-
 class Roster:
-    def __init__(self, keeper: ledger.Keeper) -> None:
-        self._keeper = keeper
-        self.living: dict[bytes, Member] = {}
-        self._senders: list[Member] = []  # dead, with tickets still out
-        self._numbers = Numbers(MAX_CLIENTS, f"{MAX_CLIENTS:,} clients")
-        self._pages = Numbers(ledger.MAX_PAGES, f"{ledger.MAX_PAGES * PAGE_RECORDS:,} references")
-        self._counters = Numbers(ledger.MAX_COUNTERS, f"{ledger.MAX_COUNTERS:,} fence counters")
+    def __init__(self, keeper: ledger.Keeper, saved: Saved) -> None:
+        self._keeper, self._members = keeper, saved.members
+        self.living = {member.token: member for member in self if member.died is None}
+        self._senders = [member for member in self if member.died is not None]  # with tickets still out
+        numbers = [member.number for member in self.living.values()]
+        counters = [counter for member in self.living.values() for counter in member.counters]
+        self._numbers = Numbers(MAX_CLIENTS, f"{MAX_CLIENTS:,} clients", numbers)
+        self._pages = Numbers(ledger.MAX_PAGES, f"{ledger.MAX_PAGES * PAGE_RECORDS:,} references", self.pages())
+        self._counters = Numbers(ledger.MAX_COUNTERS, f"{ledger.MAX_COUNTERS:,} fence counters", counters)
 
     def __iter__(self) -> Iterator[Member]:
-        return iter([*self.living.values(), *self._senders])
+        return iter(list(self._members.values()))
 
     def pages(self) -> list[int]:
         return [page for member in self for page in member.pages]
 
-    def admit(self, uid: int, pages: int) -> Member:
-        member = Member(uid, self._numbers.take()[0])
+    def save(self, member: Member) -> None:
+        self._members[member.token] = member
+
+    def admit(self, uid: int, version: int, pages: int, mapped: Iterable[int]) -> Member:
+        member = Member(uid, self._numbers.take()[0], version, mapped=set(mapped))
         try:
             self.grant_pages(member, pages)
         except PoolExhausted:
@@ -66,34 +51,50 @@ class Roster:
     def grant_pages(self, member: Member, count: int) -> list[int]:
         pages = self._pages.take(count)
         member.pages += pages
+        self.save(member)
         return pages
 
     def grant_counter(self, member: Member) -> int:
         if len(member.counters) == _MAX_COUNTERS_EACH:
             raise PoolExhausted(f"a process can fence {_MAX_COUNTERS_EACH:,} streams at a time")
-        member.counters += self._counters.take()
-        return member.counters[-1]
+        while self._keeper.has_failed(counter := self._counters.take()[0]):
+            pass  # under an earlier server
+        member.counters.append(counter)
+        self.save(member)
+        return counter
 
     def bury(self, member: Member, now: float) -> None:
-        """The one way out, for a goodbye and for a death. The caller sweeps afterwards."""
+        """The one way out, for a goodbye and for a death. The caller sweeps afterwards.
+
+        The ledger comes first: a server that takes over in between does it all again, which does no harm.
+        """
         if self.living.pop(member.token, None) is None:
             return
-        member.died = now
+        member.died, member.mapped = now, set()
         self._numbers.give_back(member.number)
         for counter in member.counters:
             if self._keeper.close_counter(counter):
                 self._counters.give_back(counter)
         self._release_pages(member)
+        self._save_dead(member)
         if member.pages:
             self._senders.append(member)
 
-    def _release_pages(self, dead: Member) -> None:
+    def _save_dead(self, dead: Member) -> None:
+        if dead.pages:
+            self.save(dead)
+        else:
+            del self._members[dead.token]
+
+    def _release_pages(self, dead: Member) -> bool:
+        """Returns whether there were any without tickets."""
         pages, dead.pages = dead.pages, []
         for page in pages:
             if self._keeper.reap(page):
                 dead.pages.append(page)
             else:
                 self._pages.give_back(page)
+        return pages != dead.pages
 
     def expire(self, pools: Iterable[PoolInfo], now: float) -> int:
         """Voids the tickets whose senders have been dead for their pool's `ticket_ttl`. Returns how many."""
@@ -103,7 +104,8 @@ class Roster:
             due = {pool for pool, ttl in ttls.items() if now - (dead.died or now) >= ttl}
             if due:
                 voided += sum(self._keeper.void_tickets(page, due, 0) for page in dead.pages)
-            self._release_pages(dead)
+            if self._release_pages(dead):
+                self._save_dead(dead)
         self._senders = [dead for dead in self._senders if dead.pages]
         return voided
 

@@ -1,22 +1,26 @@
-"""Runs a daemon until it is told to stop."""
+"""One server's life: it starts a daemon or takes one over, and serves until it is told to stop or to leave."""
 
 import asyncio
-import contextlib
 import logging
-import resource
+import os
 import signal
 import socket
-from collections.abc import Callable, Iterator, Sequence
+import time
+from collections.abc import Callable, Coroutine
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from typing import Any
 
-from ipcmem import descriptors
-from ipcmem.address import Address
+from ipcmem import holder, linux
+from ipcmem.backing import memfd
 from ipcmem.errors import IpcMemError
-from ipcmem.protocol import PoolSettings
-from ipcmem.server import door, metrics
+from ipcmem.server import metrics, registration, restart
 from ipcmem.server.control import Control
+from ipcmem.server.door import Door
+from ipcmem.server.fdstore import DescriptorStore
+from ipcmem.server.keeper import LEDGER_BYTES
 from ipcmem.server.listeners import Listeners
+from ipcmem.server.options import Options
+from ipcmem.server.saved import Daemon, Saved
 from ipcmem.server.service import Service
 
 log = logging.getLogger("ipcmem")
@@ -24,109 +28,159 @@ log = logging.getLogger("ipcmem")
 _THREADS = 256  # at most; with few, large segments in the making would hold up a small one
 _LOOK_SECONDS = 0.5
 _TRIES_UNREACHABLE = 4
+_JOURNALS = "journal-0", "journal-1"
 
 
-@dataclass(frozen=True)
-class PoolOptions:
-    settings: PoolSettings
-    reserve: bool = False  # take the whole capacity at start, and keep it
+class Server:
+    def __init__(self, store: DescriptorStore, read_options: restart.ReadOptions, idle_seconds: float | None) -> None:
+        self._store, self._read_options, self._idle_seconds = store, read_options, idle_seconds
+        self._listeners = Listeners(store)
+        self._tasks: set[asyncio.Task[None]] = set()
 
+    def run(self, ready: Callable[[], None]) -> None:
+        """Calls `ready` once clients can connect and the pools exist. The process must end when it returns."""
+        loop = asyncio.new_event_loop()
+        loop.set_default_executor(ThreadPoolExecutor(_THREADS))
+        self._failure: asyncio.Future[None] = loop.create_future()
+        loop.run_until_complete(self._serve(ready))
 
-@dataclass(frozen=True)
-class Options:
-    address: Address
-    pools: Sequence[PoolOptions] = ()
-    guests: door.Guests = door.Guests()  # noqa: RUF009  (frozen)
-    metrics: tuple[str, int] | None = None
-    owner: int | None = None  # a pidfd: the daemon ends with that process
-    idle_seconds: float | None = None
+    def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
+        """The server ends if it fails."""
 
+        def note_end(task: "asyncio.Task[None]") -> None:
+            self._tasks.discard(task)
+            if (error := task.exception()) and not self._failure.done():
+                self._failure.set_exception(error)
+                self._service.stopping.set()
 
-def run(options: Options, ready: Callable[[], None]) -> None:
-    """Calls `ready` once clients can connect and the pools exist."""
-    descriptors.fill_standard()
-    # Each client takes a few descriptors, and each segment one.
-    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with contextlib.suppress(ValueError, OSError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
-    asyncio.run(_serve(options, ready))
+        self._tasks.add(task := asyncio.create_task(work))
+        task.add_done_callback(note_end)
 
-
-@contextlib.contextmanager
-def _stopping_on_signals(stop: Callable[[], None]) -> Iterator[None]:
-    """The loop's own handlers would let a second Ctrl-C interrupt the exit."""
-    loop, numbers = asyncio.get_running_loop(), [signal.SIGTERM, signal.SIGINT]
-    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as under nohup
-        numbers.append(signal.SIGHUP)
-    for number in numbers:
-        signal.signal(number, lambda *_: loop.call_soon_threadsafe(stop))
-    signal.pthread_sigmask(signal.SIG_SETMASK, ())
-    try:
-        yield
-    finally:
-        for number in numbers:
-            signal.signal(number, signal.SIG_IGN)
-
-
-async def _serve(options: Options, ready: Callable[[], None]) -> None:
-    service = Service()
-    loop = asyncio.get_running_loop()
-    loop.set_default_executor(ThreadPoolExecutor(_THREADS))
-    if options.owner is not None:
-        loop.add_reader(options.owner, service.stopping.set)
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(_stopping_on_signals(service.stopping.set))
-        listeners = stack.enter_context(contextlib.closing(Listeners(options.address, bool(options.guests))))
-        sockets = listeners.open()
-        control = stack.enter_context(contextlib.closing(Control(service, options.address)))
-        if options.metrics:
-            stack.enter_context(metrics.serving(options.metrics, service.status))
-        for pool in options.pools:
-            info = await service.pools.register(pool.settings)
-            if pool.reserve:
-                await service.pools.reserve(info.id)
-        async with asyncio.TaskGroup() as group:
-
-            def accept(listener: socket.socket) -> None:
-                if listener.type == socket.SOCK_STREAM:
-                    control.accept(listener)
-                else:
-                    tasks.append(group.create_task(door.serve(service, listener, options.guests)))
-
-            tasks = [
-                group.create_task(control.serve()),
-                group.create_task(service.keep_house(options.idle_seconds)),
-                group.create_task(_stay_reachable(service, listeners, accept)),
-            ]
-            for listener in sockets:
-                accept(listener)
-            log.info("listening at %s", options.address)
-            ready()
-            await service.stopping.wait()
-            for task in tasks:
-                task.cancel()
-    log.info("stopped")
-
-
-async def _stay_reachable(service: Service, listeners: Listeners, accept: Callable[[socket.socket], None]) -> None:
-    """Binds the sockets again after a cleaner has removed them. If it cannot, the daemon ends with its last client."""
-    failures = 0
-    while True:
-        await asyncio.sleep(_LOOK_SECONDS)
-        listeners.dismiss_rivals()
-        if not listeners.lost():
-            continue
-        await asyncio.sleep(_LOOK_SECONDS / 2)  # let it finish
-        try:
-            for listener in listeners.bind_again():
-                accept(listener)
-        except (IpcMemError, OSError) as error:
-            failures += 1
-            if failures == _TRIES_UNREACHABLE:
-                log.error("the socket was removed, and cannot be bound again: %s", error)
-            if failures >= _TRIES_UNREACHABLE and not service.roster.living:
-                log.error("stopping: nobody can reach this daemon")
-                service.stopping.set()
+    async def _serve(self, ready: Callable[[], None]) -> None:
+        is_first = not all(name in self._store.left for name in _JOURNALS)
+        sockets = await self._start() if is_first else self._take_over()
+        service, address = self._service, self._saved.daemon.options.address
+        self._control = Control(service, address)
+        for listener in sockets:
+            self._accept(listener)
+        for work in (self._control.serve(), service.keep_house(self._idle_seconds), self._stay_reachable()):
+            self._spawn(work)
+        if is_first:
+            log.info("listening at %s", address)
+            self._report_ready(ready)
         else:
-            failures = 0
-            log.warning("the socket was removed, and is bound again")
+            log.info("took over at %s, with %d client(s)", address, len(service.roster.living))
+            self._spawn(self._finish_taking_over(ready))
+        await service.stopping.wait()
+        self._control.close()
+        if self._failure.done():
+            self._failure.result()
+
+    def _report_ready(self, ready: Callable[[], None]) -> None:
+        self._store.report_ready()
+        ready()
+
+    def _set_up(self, saved: Saved, ledger_fd: int) -> None:
+        self._saved, self._service = saved, Service(saved, self._store, ledger_fd)
+        self._metrics = metrics.Endpoint(self._service.status)
+        self._restarts = restart.Restarts(self._service, saved, self._store)
+        self._door = Door(self._service, saved, self._store, lambda *asked: self._spawn(self._restarts.attempt(*asked)))
+        # To systemd, a signal is the end unless it starts another server itself. The holder gets one of its own.
+        loop, code = asyncio.get_running_loop(), holder.RESTART_CODE if self._store.has_holder else 0
+        for number in holder.heeded_signals():
+            loop.add_signal_handler(number, self._restarts.leave, code)
+        signal.pthread_sigmask(signal.SIG_SETMASK, ())
+
+    async def _start(self) -> list[socket.socket]:
+        """The journal goes into the store last, so a server that dies before then leaves nothing to take over."""
+        if self._store.left:
+            self._store.drop_left()
+            self._store.await_drops()
+        saved, options = Saved(), self._read_options(None)
+        sockets = self._listeners.open(options.address, bool(options.guests))
+        saved.daemon = Daemon(options, time.monotonic(), self._listeners.directory, LEDGER_BYTES)
+        ledger_fd = linux.sealed_memfd("ipcmem-ledger", memfd.whole_pages(LEDGER_BYTES))
+        self._store.keep("ledger", ledger_fd, is_own=True)
+        self._set_up(saved, ledger_fd)
+        await self._configure(options)
+        files = [linux.memfd("ipcmem-journal") for _ in _JOURNALS]
+        saved.journal.write_to(files)
+        for name, fd in zip(_JOURNALS, files, strict=True):
+            self._store.keep(name, fd, is_own=True)
+        return sockets
+
+    def _take_over(self) -> list[socket.socket]:
+        """Nothing is swept, and no client is heard, before all is in place."""
+        files = [self._store.take(name) for name in _JOURNALS]
+        saved = restart.load([os.pread(fd, os.fstat(fd).st_size, 0) for fd in files])
+        saved.daemon.restarts += 1
+        saved.journal.write_to(files)
+        self._set_up(saved, self._store.take("ledger"))
+        options = saved.daemon.options
+        sockets = self._listeners.take_over(options.address, bool(options.guests), saved.daemon.directory)
+        self._door.take_over()
+        self._store.drop_left()
+        self._service.resume()
+        return sockets
+
+    async def _finish_taking_over(self, ready: Callable[[], None]) -> None:
+        """Clients are served meanwhile. After a crash the settings stay, since the file may be half edited."""
+        async with self._restarts.turn:
+            daemon, trouble = self._saved.daemon, "the server that read it has died"
+            if wants_reload := daemon.wants_reload:
+                daemon.wants_reload, self._saved.daemon, trouble = False, daemon, ""
+            try:
+                await self._metrics.serve(daemon.options.metrics)
+            except IpcMemError as error:
+                log.error("%s", error)
+            try:
+                if wants_reload:
+                    await self._reload(daemon.options)
+            except (IpcMemError, OSError, ValueError) as error:
+                log.error("cannot apply the configuration: %s", trouble := str(error))
+            self._report_ready(ready)
+            self._restarts.answer(trouble)
+
+    async def _reload(self, former: Options) -> None:
+        options = await asyncio.to_thread(self._read_options, former)
+        restart.check_address(former, options)
+        registration.readjust(self._service.pools.registry, options.pools)
+        self._service.pools.heed_registry()
+        daemon = self._saved.daemon
+        daemon.options, self._saved.daemon = options, daemon
+        self._listeners.share(bool(options.guests))
+        await self._configure(options)
+
+    async def _configure(self, options: Options) -> None:
+        await self._metrics.serve(options.metrics)
+        for pool in options.pools:
+            await self._service.pools.configure(pool)
+
+    def _accept(self, listener: socket.socket) -> None:
+        if listener.type == socket.SOCK_STREAM:
+            self._control.accept(listener)
+        else:
+            self._spawn(self._door.serve(listener))
+
+    async def _stay_reachable(self) -> None:
+        """Binds the sockets again if a cleaner removes them. If it cannot, the daemon ends with its last client."""
+        listeners, failures = self._listeners, 0
+        while True:
+            await asyncio.sleep(_LOOK_SECONDS)
+            listeners.dismiss_rivals()
+            if not listeners.lost():
+                continue
+            await asyncio.sleep(_LOOK_SECONDS / 2)  # let it finish
+            try:
+                for listener in listeners.bind_again():
+                    self._accept(listener)
+            except (IpcMemError, OSError) as error:
+                failures += 1
+                if failures == _TRIES_UNREACHABLE:
+                    log.error("the socket was removed, and cannot be bound again: %s", error)
+                if failures >= _TRIES_UNREACHABLE and not self._service.roster.living:
+                    log.error("stopping: nobody can reach this daemon")
+                    self._service.stopping.set()
+            else:
+                failures = 0
+                log.warning("the socket was removed, and is bound again")

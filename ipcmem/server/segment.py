@@ -92,6 +92,33 @@ class Segment:
                 return
             vacant.remove(shelf)
 
+    def adopt(self, shelves: Iterable[tuple[int, int, int]], holes: list[tuple[int, int]], now: float) -> list[Shelf]:
+        """Takes over an earlier server's shelves, given by index, key and block size. Returns those that it kept.
+
+        Any client can write into the ledger, so a shelf whose blocks overlap others is left out.
+        """
+        found = [Shelf(self._keeper, index, key, self.number, size) for index, key, size in shelves]
+        ranges = {shelf: shelf.adopt(self.size, now) for shelf in found}
+        owners = [(piece, shelf) for shelf, pieces in ranges.items() for piece in pieces]
+        end, last = 0, None
+        for (start, size), owner in sorted([*owners, *((hole, None) for hole in holes)], key=lambda each: each[0]):
+            if start < end and (culprit := owner or last):
+                culprit.disown()
+            if start + size > end:
+                end, last = start + size, owner
+        kept = [shelf for shelf in found if shelf.blocks]
+        self.space.restore([piece for shelf in kept for piece in ranges[shelf]], holes)
+        for shelf in kept:
+            self._shelves[shelf] = None
+            self._counts[shelf.size_class] += shelf.blocks
+            self._vacant[shelf.size_class].add(shelf)
+        self._cut = {shelf for shelf in kept if shelf.has_cut}
+        return kept
+
+    def condemn(self) -> None:
+        for shelf in self._shelves:
+            shelf.condemn()
+
     def survey(self, now: float, before: float) -> Survey:
         found = total(shelf.survey(now, before) for shelf in self._shelves)
         return found._replace(gaps=self.space.free if self._gaps_idle_from <= before else 0)

@@ -1,22 +1,24 @@
 """What the daemon does for each request, for a death, and as time passes."""
 
 import asyncio
+import functools
 import logging
-import secrets
+import os
 import time
 from typing import Any, TypeAlias
 
 from msgspec.structs import astuple
 
-from ipcmem import linux
 from ipcmem import protocol as p
-from ipcmem.backing import memfd
 from ipcmem.errors import ProtocolError
 from ipcmem.server import report
-from ipcmem.server.keeper import LEDGER_BYTES, Keeper
+from ipcmem.server.fdstore import DescriptorStore
+from ipcmem.server.keeper import Keeper
 from ipcmem.server.names import Names
 from ipcmem.server.pools import Pools
-from ipcmem.server.roster import Member, Roster
+from ipcmem.server.replies import Replies
+from ipcmem.server.roster import Roster
+from ipcmem.server.saved import Member, Saved
 from ipcmem.settings import pool_settings
 from ipcmem.sizes import format_size
 
@@ -46,6 +48,8 @@ AnyRequest: TypeAlias = (
     | p.Stop
 )
 
+_ONCE = p.Bind, p.Unbind, p.GrantPages, p.GrantCounter, p.RemovePool
+
 _TICK_SECONDS = 0.5
 _IDLE_SHARE = 0.004  # of one CPU, for sweeps that nobody asked for
 _REST_FACTOR = 4  # after a sweep for a death or a lost name, the next waits this many times as long as it took
@@ -55,23 +59,72 @@ _LONGEST_SETTLE_SECONDS = 0.02
 
 
 class Service:
-    def __init__(self) -> None:
-        self.identity = secrets.token_bytes(16)
-        self.ledger_fd = linux.sealed_memfd("ipcmem-ledger", memfd.whole_pages(LEDGER_BYTES))
-        self.keeper = Keeper(self.ledger_fd)
-        self.roster = Roster(self.keeper)
-        self.names = Names(self.keeper)
-        self.pools = Pools(self.keeper, self.roster, self.names)
+    def __init__(self, saved: Saved, store: DescriptorStore, ledger_fd: int) -> None:
+        self.ledger_fd, self._saved = ledger_fd, saved
+        self._pid = os.getppid() if store.has_holder else os.getpid()
+        self.keeper = Keeper(ledger_fd)
+        self.roster = Roster(self.keeper, saved)
+        self.names = Names(self.keeper, saved)
+        self.pools = Pools(self.keeper, self.roster, self.names, saved, store)
         self.stopping = asyncio.Event()
-        self._reaped_bytes = 0
+        self._replies = Replies(saved)
         self._unswept: list[Member] = []  # dead since the last `_sweep`
         self._swept_before = 0  # `keeper.swept_bytes` when the first of them died
         self._next_sweep: asyncio.TimerHandle | None = None
         self._next_settling: asyncio.TimerHandle | None = None
         self._rested = 0.0
-        self._started = self._last_used = time.monotonic()
+        self._last_used = time.monotonic()
 
-    async def handle(self, member: Member, request: AnyRequest) -> Any:
+    def resume(self) -> None:
+        """Finishes what an earlier server was doing, and tells the clients to send their calls again."""
+        for space in ("queue", "topic"):
+            for name, named in list(self.names[space].items()):
+                if self.keeper.is_deleted(named.block, space == "topic"):
+                    self._delete_channel(p.DeleteChannel(space, name, named.block, named.generation))
+        self._settle()
+        self._sweep()
+        for name in self.pools.renew_lost():
+            log.warning("the memory of pool %r ended with the last server, and it still has buffers", name)
+        for member in self.roster.living.values():
+            self.pools.supply.remind(member)
+        self.keeper.announce_restarts(self._saved.daemon.restarts)
+
+    def is_outdated(self, call: p.Call[AnyRequest]) -> bool:
+        if call.restarts in (None, self._saved.daemon.restarts):
+            return False
+        self.keeper.announce_restarts(self._saved.daemon.restarts)  # a client may have written over it
+        return True
+
+    async def handle(self, member: Member, call: p.Call[AnyRequest]) -> Any:
+        """A request that would not do the same a second time is saved with its reply."""
+        request = call.request
+        if not isinstance(request, _ONCE):
+            return await self._answer(member, request)
+        if (kept := self._replies.find(member, call)) is not None:
+            return kept
+        if isinstance(request, p.RemovePool):
+            return await self.pools.remove(request.pool, functools.partial(self._replies.keep, member, call, None))
+        with self._saved.journal:
+            self._replies.keep(member, call, value := self._change(member, request))
+        return value
+
+    def _change(self, member: Member, request: p.Bind | p.Unbind | p.GrantPages | p.GrantCounter) -> object:
+        match request:
+            case p.Bind():
+                named = self.names.bind(request)
+                if request.fences and self._next_settling is None:
+                    self._settle()
+                return named
+            case p.Unbind(space, name, only):
+                if found := self.names.unbind(space, name, only):
+                    self._saved.journal.after(self._sweep_soon)
+                return found
+            case p.GrantPages(count):
+                return self.roster.grant_pages(member, count)
+            case p.GrantCounter():
+                return self.roster.grant_counter(member)
+
+    async def _answer(self, member: Member, request: AnyRequest) -> Any:
         match request:
             case p.MakeRoom():
                 return await self.pools.make_room(request)
@@ -79,10 +132,6 @@ class Service:
                 return await self.pools.stock(pool, demands)
             case p.GrantSegment():
                 return self.pools.supply.grant(member, request)
-            case p.GrantPages(count):
-                return self.roster.grant_pages(member, count)
-            case p.GrantCounter():
-                return self.roster.grant_counter(member)
             case p.Ping():
                 return p.Pong()
             case p.RegisterPool(settings):
@@ -91,25 +140,13 @@ class Service:
                 return await self.pools.find(key)
             case p.ListPools():
                 return [pool for pool in self.pools.registry if pool.name != p.MESSAGE_POOL]
-            case p.RemovePool(pool):
-                return await self.pools.remove(pool)
             case p.GetStats(pool):
                 return self.pools.stats()[self.pools.registry.get(pool).id]
             case p.Trim(pool):
                 return await self.pools.trim(pool)
-            case p.Bind():
-                named = self.names.bind(request)
-                if request.fences and self._next_settling is None:
-                    self._settle()
-                return named
             case p.LookUp(space, name):
                 self.names.settle()
                 return self.names[space].get(name)
-            case p.Unbind(space, name, only):
-                found = self.names.unbind(space, name, only)
-                if found:
-                    self._sweep_soon()
-                return found
             case p.ListNames(space):
                 self.names.settle()
                 return list(self.names[space])
@@ -135,9 +172,7 @@ class Service:
     def status(self) -> p.Status:
         if self._unswept:
             self._sweep()
-        return report.status(
-            self.keeper, self.roster, self.pools, self.names, time.monotonic() - self._started, self._reaped_bytes
-        )
+        return report.status(self.keeper, self.roster, self.pools, self.names, self._saved, self._pid)
 
     def _delete_channel(self, request: p.DeleteChannel) -> None:
         self.keeper.delete_channel(request.block, request.generation, request.space == "topic")
@@ -152,6 +187,7 @@ class Service:
 
     def unmapped(self, member: Member, segment: int) -> None:
         member.mapped.discard(segment)
+        self.roster.save(member)
         self.pools.supply.destroy_unmapped()
 
     def bury(self, member: Member) -> None:
@@ -161,7 +197,9 @@ class Service:
         for block, count in self.keeper.reap_taker(member.number).items() if had_records else ():
             name = next((name for name, named in self.names["queue"].items() if named.block == block), None)
             log.warning("queue %r dropped %d item(s) whose last delivery ended with %s", name, count, member)
-        self.roster.bury(member, time.monotonic())
+        with self._saved.journal:
+            self._replies.forget(member)
+            self.roster.bury(member, time.monotonic())
         if member.has_process:
             self._last_used = time.monotonic()
         self.pools.supply.destroy_unmapped()
@@ -201,7 +239,7 @@ class Service:
         dead, self._unswept = self._unswept, []
         if dead:
             freed = self.keeper.swept_bytes - self._swept_before
-            self._reaped_bytes += freed
+            self._saved.counts["reaped bytes"] = self._saved.counts.get("reaped bytes", 0) + freed
             who = f"{dead[0]} and {len(dead) - 1} more" if dead[1:] else dead[0]
             log.log(logging.INFO if freed else logging.DEBUG, "%s ended, and %s came back", who, format_size(freed))
 

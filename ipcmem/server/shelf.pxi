@@ -26,6 +26,8 @@ cdef class Shelf:
         self.keeper, self.index, self.key, self.segment, self.size = keeper, index, key, segment, size
         self.size_class, keeper.keys[index] = key & 0xFF, key
         keeper.shelves_used = max(keeper.shelves_used, index + 1)
+        if load(&keeper.t.shelves_used) <= index:
+            store(&keeper.t.shelves_used, index + 1)
 
     cdef inline uint64_t size_at(self, uint32_t block) noexcept:
         return min(size_of(self.classes[block & 63]), self.size)
@@ -57,6 +59,40 @@ cdef class Shelf:
             announce_free(t, block, self.key)
             return True
         return False
+
+    def adopt(self, uint64_t segment_size, double now):
+        """Takes over the blocks that an earlier server carved. Returns their ranges, with neighbours merged."""
+        cdef Tables* t = self.keeper.t
+        cdef uint32_t block
+        cdef uint64_t word, offset, size, start = 0, end = 0
+        ranges = []
+        for block in range(self.index * 64, self.index * 64 + 64):
+            word, offset = load(&t.blocks[block].word), load(&t.blocks[block].offset)
+            self.classes[block & 63] = self.size_class
+            if word & CUT:
+                self.classes[block & 63] = class_of(extent_of(t, block, generation_of(word), self.key))
+            size = self.size_at(block)
+            if not is_carved(word) or size > segment_size or offset > segment_size - size:
+                continue
+            self.offsets[block & 63] = offset
+            self.keeper.sightings[block] = ticks(now) << SIGNATURE_BITS | self.signature(block, word)
+            self.keeper.carved[self.index] |= bit(block)
+            self.blocks += 1
+            if offset != end:
+                ranges.append((start, end - start))
+                start = offset
+            end = offset + size
+        return [piece for piece in (*ranges, (start, end - start)) if piece[1]]
+
+    def disown(self):
+        self.keeper.carved[self.index] = self.blocks = 0
+
+    def condemn(self):
+        """From now on nobody can allocate its blocks."""
+        cdef uint32_t block
+        for block in range(self.index * 64, self.index * 64 + 64):
+            if self.keeper.exists(block):
+                fetch_or(&self.keeper.t.blocks[block].word, CUT)
 
     # Changes with each allocation and each release, except those of loans that fill at most half the block.
     cdef inline uint64_t signature(self, uint32_t block, uint64_t word) noexcept:
@@ -130,6 +166,14 @@ cdef class Shelf:
                 self.blocks -= 1
                 ranges.append((self.offsets[block & 63], self.size_at(block)))
         return ranges
+
+    @property
+    def has_cut(self):
+        cdef uint32_t block
+        for block in range(self.index * 64, self.index * 64 + 64):
+            if self.keeper.exists(block) and self.is_cut(block):
+                return True
+        return False
 
     # The loan is read first, and the swap fails if its generation has ended, so the tail is no buffer's.
     def cut(self, double now, double before):

@@ -1,6 +1,7 @@
 """Free ranges of a segment, and free numbers."""
 
 import heapq
+from collections.abc import Collection, Iterable
 
 from ipcmem.errors import PoolExhausted
 
@@ -14,6 +15,15 @@ class FreeSpace:
         self.size = self.free = size
         self._ends = {0: size}  # by start
         self._starts = {size: 0}  # by end
+
+    def restore(self, blocks: Iterable[tuple[int, int]], holes: Collection[tuple[int, int]]) -> None:
+        """Takes those ranges (start, size), which do not overlap, out of a space that is still whole."""
+        self._ends, self._starts, self.free, end = {}, {}, 0, 0
+        for start, size in [*sorted([*blocks, *holes]), (self.size, 0)]:
+            if start > end:
+                self.give_back(end, start - end)
+            end = start + size
+        self.size -= sum(size for _, size in holes)
 
     @property
     def largest_gap(self) -> int:
@@ -73,10 +83,14 @@ class FreeSpace:
 class Numbers:
     """Hands out the lowest free indices of a table, so that the table's used part stays small."""
 
-    def __init__(self, limit: int, what: str) -> None:
+    def __init__(self, limit: int, what: str, taken: Iterable[int] = ()) -> None:
         self._limit, self._what = limit, what
-        self._next = 0
-        self._returned: list[int] = []
+        self.restore(taken)
+
+    def restore(self, taken: Iterable[int]) -> None:
+        taken = set(taken)
+        self._next = max(taken, default=-1) + 1
+        self._returned = [number for number in range(self._next) if number not in taken]
 
     @property
     def left(self) -> int:

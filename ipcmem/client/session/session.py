@@ -140,7 +140,8 @@ def open_session(address: Address, until: float) -> Session:
         undo.callback(link.close)
         if link.welcome.identity not in native.sessions:
             link.announce()
-            link.notice(until)
+            while not isinstance(link.notice(until), protocol.Adopted):
+                pass
         with opening:
             if link.welcome.identity not in native.sessions:
                 native.sessions[link.welcome.identity] = Session(link)

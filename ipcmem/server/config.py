@@ -14,8 +14,7 @@ from msgspec.structs import replace
 
 from ipcmem import driver
 from ipcmem.address import Address
-from ipcmem.server.door import Guests
-from ipcmem.server.run import Options, PoolOptions
+from ipcmem.server.options import Guests, Options, PoolOptions
 from ipcmem.settings import check_count, pool_settings
 
 _KEYS = ("address", "allow_uid", "allow_gid", "metrics", "pool")
@@ -52,6 +51,11 @@ def _read(path: Path) -> dict[str, Any]:
     if not isinstance(pools, list) or not all(isinstance(pool, dict) for pool in pools):
         raise ValueError("pool must be a table for each pool, each headed [[pool]]")
     return table
+
+
+def can_be_read_again(path: Path) -> bool:
+    """A pipe cannot, and a later server has other descriptors under /dev/fd."""
+    return not (path.is_fifo() or str(path).startswith(("/dev/stdin", "/dev/fd/", "/proc/")))
 
 
 def _pool_flag(text: str) -> dict[str, Any]:

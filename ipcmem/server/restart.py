@@ -1,0 +1,115 @@
+"""`ipcmem restart`: the server asks the installed release whether it could take over, and leaves only if it could."""
+
+import asyncio
+import contextlib
+import logging
+import os
+import socket
+import subprocess
+import sys
+from collections.abc import Callable, Sequence
+from typing import NoReturn, TypeAlias
+
+from ipcmem import __version__, holder, protocol
+from ipcmem.errors import IpcMemError, PoolExhausted, PoolInUse
+from ipcmem.server import metrics, registration
+from ipcmem.server.fdstore import CannotTakeOver, DescriptorStore
+from ipcmem.server.keeper import LEDGER_BYTES
+from ipcmem.server.options import Options
+from ipcmem.server.registry import Registry
+from ipcmem.server.saved import Saved
+from ipcmem.server.service import Service
+from ipcmem.sizes import format_size
+
+log = logging.getLogger("ipcmem")
+
+ReadOptions: TypeAlias = Callable[[Options | None], Options]  # from those in force, if any
+
+_CHECK_SECONDS = 60
+_ASKER = "restart"  # in the store, the connection that awaits the new server's answer
+
+
+def load(contents: Sequence[bytes]) -> Saved:
+    """What an earlier server has saved, if this release can go on with it."""
+    saved = Saved(contents)
+    if saved.is_empty or saved.daemon.ledger_bytes != LEDGER_BYTES:
+        raise CannotTakeOver("the daemon's ledger has another format than this release's")
+    for member in saved.members.values():
+        if member.died is None and not protocol.OLDEST_SERVED <= member.version <= protocol.VERSION:
+            raise CannotTakeOver(f"{member} speaks protocol {member.version}, which this release cannot serve")
+    return saved
+
+
+def check_address(former: Options, options: Options) -> None:
+    if options.address != former.address:
+        raise ValueError(f"the address cannot change from {former.address} to {options.address} without a stop")
+
+
+def check(snapshot: bytes, read_options: ReadOptions) -> None:
+    """Runs in a process of the new release, on a copy of the journal. Raises what taking over would."""
+    saved = load([snapshot])
+    former = saved.daemon.options
+    check_address(former, options := read_options(former))
+    metrics.check(options.metrics, former.metrics)
+    registration.readjust(registry := Registry(saved), options.pools)
+    for pool in options.pools:
+        info, backing = asyncio.run(registration.register(registry, pool.settings))
+        if pool.reserve and backing is not None and 0 < (room := backing.room()) < info.capacity:
+            wanted = f'{format_size(info.capacity)} for "{info.name}"'
+            raise PoolExhausted(f"cannot reserve {wanted}: the machine has {format_size(room)} to spare")
+
+
+def _ask_successor(snapshot: bytes) -> None:
+    try:
+        done = subprocess.run([*sys.orig_argv, "--check"], input=snapshot, capture_output=True, timeout=_CHECK_SECONDS)
+    except subprocess.TimeoutExpired:
+        raise CannotTakeOver(f"the new server did not start within {_CHECK_SECONDS} s") from None
+    if done.returncode or not done.stdout.endswith(b"ready"):
+        said = (done.stdout or done.stderr).decode(errors="replace").strip().rpartition("\n")[2]
+        said = "".join(c if c.isprintable() else "?" for c in said[:2000])
+        raise CannotTakeOver(said or f"the new server {holder.describe_end(done.returncode)}")
+
+
+def _tell(asker: socket.socket, message: protocol.Message) -> None:
+    with asker, contextlib.suppress(OSError):
+        asker.send(protocol.encode(message, protocol.RESTART_VERSION))
+
+
+class Restarts:
+    def __init__(self, service: Service, saved: Saved, store: DescriptorStore) -> None:
+        self._service, self._saved, self._store = service, saved, store
+        self._asker = socket.socket(fileno=store.take(_ASKER)) if _ASKER in store.left else None
+        self.turn = asyncio.Lock()  # also held until this server has answered for its own coming
+
+    async def attempt(self, asker: socket.socket, force: bool) -> None:
+        async with self.turn:
+            try:
+                self._spare_buffers(force, for_good=False)
+                await asyncio.to_thread(_ask_successor, self._saved.journal.snapshot())
+                self._spare_buffers(force, for_good=True)
+                log.info("restarting")
+                self.leave(holder.RESTART_CODE, asker)
+            except (IpcMemError, OSError) as error:
+                log.warning("not restarting: %s", error)
+                _tell(asker, protocol.Failure("IpcMemError", f"cannot restart, so the old server goes on: {error}"))
+
+    def _spare_buffers(self, force: bool, for_good: bool) -> None:
+        if not force and (pools := self._service.pools.endangered(for_good)):
+            raise PoolInUse(
+                f'the memory of a "mempool" pool would end with it, and {"; ".join(pools)}. '
+                "Drop those buffers, or pass --force"
+            )
+
+    def leave(self, code: int, asker: socket.socket | None = None) -> NoReturn:
+        """Ends this server on purpose. The next one reads the configuration again."""
+        self._service.pools.save_demands()
+        daemon = self._saved.daemon
+        daemon.wants_reload, self._saved.daemon = True, daemon
+        if asker is not None:
+            self._store.keep(_ASKER, asker.fileno(), is_own=True)
+        os._exit(code)
+
+    def answer(self, trouble: str) -> None:
+        if self._asker is not None:
+            _tell(self._asker, protocol.Restarted(os.getpid(), __version__, trouble))
+            self._store.drop(_ASKER)

@@ -1,0 +1,97 @@
+"""All that a server needs, besides the ledger and the stored descriptors, to take over from another.
+
+A new field or table needs a default. Any other change needs a new `protocol.FORMAT`.
+"""
+
+import secrets
+from collections.abc import Callable, Sequence
+
+from msgspec import Raw, Struct, field
+
+from ipcmem.protocol import Named, PoolInfo, Space
+from ipcmem.server.demand import Demand
+from ipcmem.server.journal import Journal, Table
+from ipcmem.server.options import Options
+
+
+class Daemon(Struct):
+    options: Options
+    started: float  # on the monotonic clock, as are all times here
+    directory: tuple[int, int]  # the mode and owner that the socket directory had
+    ledger_bytes: int
+    identity: bytes = field(default_factory=lambda: secrets.token_bytes(16))
+    restarts: int = 0
+    wants_reload: bool = False  # the last server left on purpose
+
+
+class Member(Struct, eq=False, dict=True):
+    """A client, living or dead."""
+
+    uid: int
+    number: int
+    version: int  # of the messages that it speaks
+    token: bytes = field(default_factory=lambda: secrets.token_bytes(16))
+    pid: int | None = None  # as the daemon sees it; None from a PID namespace that it cannot see into
+    name: str = ""
+    has_process: bool = False  # its life is a pidfd's and not a socket's
+    died: float | None = None
+    pages: list[int] = []
+    counters: list[int] = []
+    mapped: set[int] = set()
+
+    def __post_init__(self) -> None:
+        """These are not saved."""
+        self.calls = 0  # in progress
+        self.tell_to_unmap: Callable[[int], None] = lambda segment: None
+        self.hang_up: Callable[[], None] = lambda: None
+
+    def __str__(self) -> str:
+        return f"{'a process' if self.pid is None else f'pid {self.pid}'} ({self.name or 'unnamed'})"
+
+
+class Segment(Struct):
+    """Its blocks are in the ledger."""
+
+    pool: int
+    size: int
+    tier: int | None
+    descriptor: bytes
+    can_punch: bool
+    is_registered: bool = False  # with CUDA, by some client, which would keep the pages of a hole
+    holes: list[tuple[int, int]] = []
+
+
+class Reply(Struct, array_like=True):
+    serial: int
+    value: Raw
+
+
+Versions = list[tuple[Named, list[int]]]  # of a stored value, each with its fences
+
+
+class Saved:
+    def __init__(self, contents: Sequence[bytes] = ()) -> None:
+        self.journal = journal = Journal(contents)
+        self._daemon = journal.table("daemon", int, Daemon)
+        self.counts = journal.table("counts", str, int)
+        self.members = journal.table("members", bytes, Member)
+        self.replies = journal.table("replies", int, Reply)
+        self.pools = journal.table("pools", int, PoolInfo)
+        self.fixed_pools = journal.table("fixed pools", int, bool)
+        self.demands = journal.table("demands", int, Demand)
+        self.segments = journal.table("segments", int, Segment)
+        spaces: tuple[Space, ...] = "store", "queue", "topic"
+        self.names: dict[Space, Table[str, Named]] = {space: journal.table(space, str, Named) for space in spaces}
+        self.unsettled = journal.table("unsettled", str, Versions)
+
+    @property
+    def is_empty(self) -> bool:
+        return not self._daemon
+
+    @property
+    def daemon(self) -> Daemon:
+        return self._daemon[0]
+
+    @daemon.setter
+    def daemon(self, daemon: Daemon) -> None:
+        self._daemon[0] = daemon
