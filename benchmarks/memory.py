@@ -15,7 +15,9 @@ import numpy as np
 from harness import Row, interleave, spawn
 
 import ipcmem
-from ipcmem import driver
+from ipcmem import driver, protocol
+from ipcmem.address import Address
+from ipcmem.client.link import Link
 from ipcmem.sizes import KiB, MiB
 
 
@@ -67,7 +69,11 @@ def pinned(client):
         yield Row(path, rate[name], "cuMemHostAlloc", rate["plain"], "GB/s", rate[name] / rate["plain"], 0.95)
 
 
-def cpu_seconds(pid):
+def cpu_seconds(*pids):
+    return sum(map(_cpu_seconds, pids))
+
+
+def _cpu_seconds(pid):
     threads = Path(f"/proc/{pid}/task").iterdir()
     if Path(f"/proc/{pid}/schedstat").exists():
         return sum(int((thread / "schedstat").read_text().split()[0]) for thread in threads) / 1e9
@@ -75,8 +81,14 @@ def cpu_seconds(pid):
     return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
 
 
-def resident_mebibytes(pid):
-    return int(Path(f"/proc/{pid}/statm").read_text().split()[1]) * resource.getpagesize() / 2**20
+def resident_mebibytes(*pids):
+    return sum(int(Path(f"/proc/{pid}/statm").read_text().split()[1]) for pid in pids) * resource.getpagesize() / 2**20
+
+
+def pids_of(daemon):
+    """The holder's and the server's."""
+    with contextlib.closing(Link(Address.parse(daemon.address), float("inf"), protocol.Hello())) as link:
+        return daemon.pid, link.call(protocol.GetStatus()).server_pid
 
 
 def _gpu_mebibytes():
@@ -92,16 +104,16 @@ def daemon(_client):
         names = ["host"]
     on_gpu = _gpu_mebibytes() if "cuda:0" in names else 0
     with ipcmem.Daemon() as daemon:
-        client = ipcmem.connect(daemon.address)
+        client, pids = ipcmem.connect(daemon.address), pids_of(daemon)
         held = [client.pool(name).empty(size) for name in names for size in (4 * KiB, MiB) for _ in range(100)]
         client.queue()
-        before, started = cpu_seconds(daemon.pid), time.monotonic()
+        before, started = cpu_seconds(*pids), time.monotonic()
         queue, own_before = client.queue(), time.process_time()
         with contextlib.suppress(Empty):
             queue.get(timeout=5)
         blocked = (time.process_time() - own_before) / (time.monotonic() - started) * 100
-        cpu = (cpu_seconds(daemon.pid) - before) / (time.monotonic() - started) * 100
-        resident = resident_mebibytes(daemon.pid)
+        cpu = (cpu_seconds(*pids) - before) / (time.monotonic() - started) * 100
+        resident = resident_mebibytes(*pids)
         path = f"daemon with {len(held)} buffers in {', '.join(names)}"
         yield Row(f"{path}: resident", resident, "limit", 100, "MiB", resident / 100, at_most=1)
         yield Row(f"{path}: idle CPU", cpu, "limit", 1, "%", cpu, at_most=1)

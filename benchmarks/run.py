@@ -16,6 +16,7 @@ import chart
 import memory
 import pickling
 import queues
+import restarting
 import scaling
 import sizes
 import tensors
@@ -44,12 +45,16 @@ BENCHMARKS = {
     "many": (queues.many, []),
     "crowded": (queues.crowded, []),
     "growth": (scaling.growth, []),
+    "restart": (restarting.restart, []),
+    "requests": (restarting.requests, ["IPCMEM_BASELINE"]),
     "weights": (training.weights, ["gpu", "torch", "safetensors"]),
     "loader": (training.loader, ["gpu", "torch"]),
 }
 
 
 def has(need):
+    if need.isupper():
+        return need in os.environ
     if need != "gpu":
         return importlib.util.find_spec(need) is not None
     try:

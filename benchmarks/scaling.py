@@ -8,7 +8,7 @@ import statistics
 import time
 
 from harness import Row, spawn
-from memory import cpu_seconds, resident_mebibytes
+from memory import cpu_seconds, pids_of, resident_mebibytes
 
 import ipcmem
 from ipcmem import protocol
@@ -38,10 +38,10 @@ def _clients(daemon, count):
     figures, workers, fork = {}, [], multiprocessing.get_context("fork")
     link = Link(Address.parse(daemon.address), float("inf"), protocol.Hello())  # nothing that a child inherits
     pool = link.call(protocol.FindPool("host")).id
-    arrivals, ready = fork.Pipe(duplex=False)
-    before = resident_mebibytes(daemon.pid)
+    (arrivals, ready), pids = fork.Pipe(duplex=False), pids_of(daemon)
+    before = resident_mebibytes(*pids)
     try:
-        with _timed(figures, "daemon CPU while they connect and allocate", lambda: cpu_seconds(daemon.pid)):
+        with _timed(figures, "daemon CPU while they connect and allocate", lambda: cpu_seconds(*pids)):
             for _ in range(count):
                 if not (pid := os.fork()):
                     try:
@@ -52,8 +52,8 @@ def _clients(daemon, count):
                 if not arrivals.poll(60):
                     raise RuntimeError("a worker did not connect")
                 arrivals.recv()
-        figures["daemon memory", "MiB"] = resident_mebibytes(daemon.pid) - before
-        with _timed(figures, "daemon CPU while they are killed", lambda: cpu_seconds(daemon.pid)):
+        figures["daemon memory", "MiB"] = resident_mebibytes(*pids) - before
+        with _timed(figures, "daemon CPU while they are killed", lambda: cpu_seconds(*pids)):
             _kill(workers)
             while link.call(protocol.GetStats(pool)).used:
                 time.sleep(0.05)
@@ -70,13 +70,13 @@ def _kill(workers):
 
 
 def _buffers(daemon, count):
-    figures, pool = {}, ipcmem.connect(daemon.address).pool("host")
-    before = resident_mebibytes(daemon.pid)
+    figures, pool, pids = {}, ipcmem.connect(daemon.address).pool("host"), pids_of(daemon)
+    before = resident_mebibytes(*pids)
     with _timed(figures, "allocate"):
         held = [pool.empty(512) for _ in range(count)]
     with _timed(figures, "stats()"):
         pool.stats()
-    figures["daemon memory", "MiB"] = resident_mebibytes(daemon.pid) - before
+    figures["daemon memory", "MiB"] = resident_mebibytes(*pids) - before
     with _timed(figures, "drop and trim()"):
         held.clear()
         pool.trim()

@@ -1,9 +1,10 @@
 """Workers pass checksummed buffers through every transport while they are killed, stopped, interrupted and forked.
 
-    python benchmarks/soak.py --kills 2000 --seed 1 --pool host
+    python benchmarks/soak.py --kills 2000 --server-kills 500 --seed 1 --pool host
 
-It fails on a wrong byte, a leaked byte, a hang, or a daemon that grows. The seed fixes each process's random
-choices, but not how the processes interleave.
+The daemon's server is killed among them, and now and then its successor before that has taken over.
+It fails on a wrong byte, a lost item, a leaked byte, a hang, or a daemon that grows. The seed fixes each process's
+random choices, but not how the processes interleave.
 """
 
 import argparse
@@ -22,7 +23,7 @@ import time
 from collections import Counter
 from pathlib import Path
 
-from soak_worker import PATIENCE, TICKET_TTL, TRANSPORTS, Board, Failure, has_children, prctl, work
+from soak_worker import PATIENCE, TICKET_TTL, TRANSPORTS, Board, Failure, Tally, has_children, prctl, witness, work
 
 import ipcmem
 from ipcmem import linux
@@ -30,7 +31,7 @@ from ipcmem.protocol import MESSAGE_POOL
 from ipcmem.sizes import MiB, format_size
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent / "tests"))
-from support import descriptors, is_running, server_of
+from support import descriptors, is_running, journal_bytes, server_of, status_of
 
 ALLOWED_GROWTH = 4 * MiB  # of the daemon, whose heap and ledger follow their high-water marks
 TARGET_MILLISECONDS = 100
@@ -45,10 +46,11 @@ class Supervisor:
         slots = range(4 if pool == "host" else 6)  # on a GPU, some are always starting
         self.pool = self.client.register_pool("soak", capacity=512 * MiB, ticket_ttl=TICKET_TTL, **where)
         self.ballast = [self.client.register_pool(f"ballast-{slot}", capacity=8 * MiB, **where) for slot in slots]
-        self.pools = [self.pool, *self.ballast, self.client.pool(MESSAGE_POOL)]
+        self.pools = [self.pool, *self.ballast, self.client.pool("host"), self.client.pool(MESSAGE_POOL)]
         self.boards = [self.context.RawValue(Board) for _ in slots]
         self.wire = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)  # whole messages, and no lock
-        self.workers, self.births, self.groups = {}, {}, []
+        self.tally = self.context.RawValue(Tally)
+        self.workers, self.births, self.groups, self.witness = {}, {}, [], None
         self.faults, self.delays = Counter(), []
 
     def total(self, count):
@@ -58,7 +60,7 @@ class Supervisor:
         """Until `pending()` is empty. Every wait also watches for a worker that has failed."""
         deadline = time.monotonic() + PATIENCE
         while True:
-            if self.total("failed"):
+            if self.total("failed") or self.tally.failed:
                 time.sleep(0.2)  # for its traceback
                 raise Failure("a worker failed")
             if not (left := pending()):
@@ -73,7 +75,7 @@ class Supervisor:
     def start(self, slot):
         board = self.boards[slot]
         board.steps = board.fork_wanted = board.forking = board.rest = board.resting = 0
-        arguments = self.daemon.address, slot, self.random.getrandbits(32), board, self.wire
+        arguments = self.daemon.address, slot, self.random.getrandbits(32), board, self.wire, self.tally
         worker = self.context.Process(target=work, args=arguments)
         worker.start()
         self.workers[slot], self.births[slot] = worker, time.monotonic()
@@ -109,7 +111,7 @@ class Supervisor:
             os.kill(pid, signal.SIGCONT)
         self.faults[fault] += 1
 
-    def kill(self):
+    def kill(self, in_gap):
         slot = self.pick()
         time.sleep(self.random.uniform(0, 0.004))
         worker = self.workers.pop(slot)
@@ -121,11 +123,24 @@ class Supervisor:
         if not ended:
             raise Failure("a killed worker does not end")
         self.wait(lambda: self.ballast[slot].stats().used, "bytes that a dead worker held are not back")
-        if not inherited:  # a newborn child rightly holds the ballast too
+        if not inherited and not in_gap:  # a newborn child rightly holds the ballast too
             self.delays.append(time.monotonic() - fired)
         self.bury(worker, -signal.SIGKILL)
         self.faults["kill"] += 1
         self.start(slot)
+
+    def kill_server(self):
+        time.sleep(1.1 if self.faults["server"] % 40 == 39 else 0)  # or the holder would give up on them
+        pid = server_of(self.daemon)
+        time.sleep(self.random.uniform(0, 0.004))
+        os.kill(pid, signal.SIGKILL)
+        self.faults["server"] += 1
+        if self.random.random() < 0.1:
+            self.wait(lambda: not children_of(self.daemon.pid) - {pid}, "no server follows")
+            time.sleep(self.random.uniform(0, 0.6))
+            for successor in children_of(self.daemon.pid):
+                os.kill(successor, signal.SIGKILL)
+                self.faults["successor"] += 1
 
     def bury(self, worker, expected):
         worker.join()
@@ -134,11 +149,14 @@ class Supervisor:
         self.groups = [group for group in [*self.groups, worker.pid] if has_children(-group)]
         worker.close()
 
-    def soak(self, kills):
+    def soak(self, kills, server_kills):
         """Goes from an empty daemon to an empty daemon."""
         work_queue, topic = self.client.queue("soak"), self.client.topic("soak")
         for slot in range(len(self.boards)):
             self.start(slot)
+        self.tally.rest = False
+        self.witness = self.context.Process(target=witness, args=(self.daemon.address, self.tally))
+        self.witness.start()
         for number in range(kills):
             for _ in range(self.random.randint(1, 4)):
                 self.disturb()
@@ -146,18 +164,24 @@ class Supervisor:
             if number % 20 == 0:
                 self.await_deliveries()
                 self.pool.trim()
-            self.kill()
+            if in_gap := (number + 1) * server_kills // kills > number * server_kills // kills:
+                self.kill_server()
+            self.kill(in_gap)
         # A kill also cleans up after an interrupt, so the last workers are disturbed and then looked at alive.
         for _ in range(kills // 4):
             self.disturb()
             self.await_progress()
         self.await_deliveries()
+        self.tally.rest = True
+        self.wait(self.witness.is_alive, "the witness hangs")
+        self.wait(self.tally.missing, "numbered items are lost")
         for board in self.boards:
             board.rest = True
         self.wait(lambda: [slot for slot in self.workers if not self.boards[slot].resting], "workers hang")
         self.drain(work_queue)
         work_queue.delete()
         topic.delete()
+        self.client.queue("numbered").delete()
         del work_queue, topic
         self.client.store.clear()
         self.wait(self.unexplained, "buffers leaked in living workers")
@@ -200,9 +224,18 @@ class Supervisor:
         self.wait(self.orphans, "forked children hang")
 
     def end(self):
-        for worker in self.workers.values():
+        for worker in filter(None, [*self.workers.values(), self.witness]):
             worker.kill()
             worker.join()
+
+
+def children_of(parent):
+    found = set()
+    for pid in filter(str.isdigit, os.listdir("/proc")):
+        with contextlib.suppress(OSError):
+            if int(Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[1]) == parent:
+                found.add(int(pid))
+    return found
 
 
 def is_child(pid, leaders):
@@ -217,40 +250,54 @@ def resident(pid):
     return sum(int(status[name].split()[0]) for name in ("RssAnon", "RssShmem")) * 1024
 
 
-def supervise(supervisor, kills):
-    began, pid, total = time.monotonic(), server_of(supervisor.daemon), supervisor.total
+def footprint(daemon):
+    """The bytes and the descriptors of the holder and the server together."""
+    pids = daemon.pid, server_of(daemon)
+    return sum(map(resident, pids)) + journal_bytes(daemon), sum(map(descriptors, pids))
+
+
+def supervise(supervisor, kills, server_kills):
+    began, daemon, total = time.monotonic(), supervisor.daemon, supervisor.total
     warm_up = max(kills // 10, 1)
-    supervisor.soak(warm_up)
-    memory, fds = resident(pid), descriptors(pid)
-    supervisor.soak(kills - warm_up)
-    supervisor.wait(lambda: max(descriptors(pid) - fds, 0), "the daemon has gained descriptors")
+    supervisor.soak(warm_up, server_kills * warm_up // kills)
+    memory, fds = footprint(daemon)
+    supervisor.soak(kills - warm_up, server_kills - server_kills * warm_up // kills)
+    supervisor.wait(lambda: max(footprint(daemon)[1] - fds, 0), "the daemon has gained descriptors")
+    final_memory, final_fds = footprint(daemon)
+    if status_of(daemon.address).restarts > supervisor.faults["server"] + supervisor.faults["successor"]:
+        raise Failure("a server died by itself")
 
     faults, delays = supervisor.faults, [1000 * delay for delay in supervisor.delays] or [float("nan")]
     late = sum(delay > TARGET_MILLISECONDS for delay in delays)
     print(
         f"faults: {faults['kill']} kills, {faults['stop']} stops, {total('interrupts')} interrupts, "
         f"{total('forks')} forks in {time.monotonic() - began:.0f} s",
+        f"servers: {faults['server']} killed, and {faults['successor']} more as they started; meanwhile "
+        f"{supervisor.tally.sent} numbered items all arrived, and no call took effect twice",
         f"received: {', '.join(f'{total(name)} by {name}' for name in TRANSPORTS)}",
         f"checked: {format_size(total('bytes'))}; {total('expired')} expired pickles and "
         f"{total('incomplete')} incomplete buffers came from dead senders",
         f"memory back after the pidfd: median {statistics.median(delays):.1f} ms, maximum {max(delays):.1f} ms; "
         f"{late} of {len(supervisor.delays)} over {TARGET_MILLISECONDS} ms",
-        f"daemon, from kill {warm_up} to the end: {format_size(memory)} to {format_size(resident(pid))}, "
-        f"{fds} to {descriptors(pid)} descriptors",
+        f"daemon, from kill {warm_up} to the end: {format_size(memory)} to {format_size(final_memory)}, "
+        f"{fds} to {final_fds} descriptors",
         sep="\n",
     )
-    if resident(pid) > memory + ALLOWED_GROWTH:
+    if final_memory > memory + ALLOWED_GROWTH:
         raise Failure(f"the daemon has grown by more than {format_size(ALLOWED_GROWTH)}")
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--kills", type=int, default=2000)
+    parser.add_argument("--server-kills", type=int, default=0, help="at most as many as --kills")
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--pool", default="host", help="host, pinned or cuda:N")
     options = parser.parse_args()
     if options.kills < 2:
         parser.error("--kills must be at least 2: the first only warms the daemon up")
+    if not 0 <= options.server_kills <= options.kills:
+        parser.error("--server-kills must be from 0 to --kills")
     if not re.fullmatch(r"host|pinned|cuda:\d+", options.pool):
         parser.error("--pool must be host, pinned or cuda:N")
     if gpu := int(options.pool.partition(":")[2] or 0):  # the kernels run on the first GPU that a process sees
@@ -260,12 +307,12 @@ def main():
     with ipcmem.Daemon() as daemon:
         supervisor = Supervisor(daemon, options.pool, options.seed)
         try:
-            supervise(supervisor, options.kills)
+            supervise(supervisor, options.kills, options.server_kills)
         except Failure as failure:
             sys.exit(f"FAILED after {supervisor.faults['kill']} kills: {failure}")
         finally:
             supervisor.end()
-    print("passed: no wrong byte, no leaked byte, no hang, a flat daemon")
+    print("passed: no wrong byte, no lost item, no leaked byte, no hang, a flat daemon")
 
 
 if __name__ == "__main__":

@@ -28,6 +28,7 @@ PATIENCE = 30  # seconds without progress that count as a hang
 BRIEFLY = 0.002  # how long a worker blocks in a queue or a topic
 TICKET_TTL = 1.0
 LARGEST = 2 * MiB
+MOST_NUMBERED = 1 << 22
 KEPT = 6  # buffers that a worker holds on to
 TRANSPORTS = ("get", "claim", "topic", "store", "pickle")
 COUNTS = (*TRANSPORTS, "bytes", "expired", "incomplete", "interrupts", "forks")
@@ -44,6 +45,18 @@ class Board(ctypes.Structure):
     ]
 
 
+class Tally(ctypes.Structure):
+    """The witness numbers items, and whoever claims one ticks it off."""
+
+    _fields_ = [
+        *((name, ctypes.c_int64) for name in ("failed", "rest", "sent")),
+        ("arrived", ctypes.c_bool * MOST_NUMBERED),
+    ]
+
+    def missing(self):
+        return np.flatnonzero(~np.ctypeslib.as_array(self.arrived)[: self.sent])[:10].tolist()
+
+
 class Failure(Exception):
     pass
 
@@ -53,11 +66,12 @@ class Rejected(Exception):
 
 
 class Worker:
-    def __init__(self, address, slot, seed, board, wire):
-        self.random, self.board, self.wire = random.Random(seed), board, wire
+    def __init__(self, address, slot, seed, board, wire, tally):
+        self.random, self.board, self.wire, self.tally = random.Random(seed), board, wire, tally
         client = ipcmem.connect(address)
         self.pool, self.store = client.pool("soak"), client.store
         self.queue, self.topic = client.queue("soak"), client.topic("soak")
+        self.numbered = numbered_queue(client)
         self.stream = None if self.pool.kind == "host" else kernels.side_stream()
         self.noise = np.random.default_rng(seed).integers(0, 256, 2 * LARGEST, dtype=np.uint8)
         self.ballast = client.pool(f"ballast-{slot}").empty(MiB)  # never sent, so that its return can be timed
@@ -77,6 +91,7 @@ class Worker:
             self.send_pickle: 3,
             self.get: 4,
             self.claim: 4,
+            self.claim_numbered: 1,
             self.read_topic: 6,
             self.read_store: 2,
             self.load_pickle: 4,
@@ -157,6 +172,11 @@ class Worker:
             if self.random.random() < 0.05:
                 raise Rejected
 
+    def claim_numbered(self):
+        with self.numbered.claim(0) as (number, *contents):
+            self.check(*contents)
+            self.tally.arrived[number] = True
+
     def publish(self):
         self.topic.publish(self.outgoing(), timeout=BRIEFLY)
 
@@ -234,11 +254,32 @@ def has_children(which):
     return True
 
 
-def work(address, slot, seed, board, wire):
+def numbered_queue(client):
+    return client.queue("numbered", maxsize=64, max_deliveries=10**9)
+
+
+def witness(address, tally):
+    """Nothing disturbs it, so it can tell what must have happened: no item is lost, and no call counts twice."""
+    prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    with reporting(tally):
+        client = ipcmem.connect(address, timeout=PATIENCE)
+        pool, numbered, version = client.pool("host"), numbered_queue(client), client.store.put("counted", None)
+        while not tally.rest and tally.sent < MOST_NUMBERED:
+            data = np.full(1 + tally.sent % 5000, tally.sent, np.uint32)
+            with contextlib.suppress(queue.Full):
+                numbered.put((tally.sent, pool.copy_from(data, timeout=PATIENCE), zlib.crc32(data)), timeout=BRIEFLY)
+                tally.sent += 1
+            if client.store.put("counted", tally.sent, timeout=PATIENCE) != (version := version + 1):
+                raise Failure("a put took effect twice, or an earlier one was lost")
+            client.store["passing"] = None
+            del client.store["passing"]  # a second time would raise
+
+
+def work(address, slot, seed, board, wire, tally):
     os.setpgid(0, 0)  # so that the supervisor can wait for our orphans
     prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     with reporting(board):
-        Worker(address, slot, seed, board, wire).run()
+        Worker(address, slot, seed, board, wire, tally).run()
         signal.signal(signal.SIGINT, signal.SIG_IGN)  # its handler referred to the worker
         gc.collect()
         board.resting = True

@@ -164,6 +164,18 @@ def server_of(daemon):
     return status_of(daemon.address).server_pid
 
 
+def journal_files(daemon):
+    found = []
+    for link in Path(f"/proc/{daemon.pid}/fd").iterdir():
+        with contextlib.suppress(FileNotFoundError):  # closed since the listing
+            found += [link] * ("ipcmem-journal" in os.readlink(link))
+    return found
+
+
+def journal_bytes(daemon):
+    return sum(file.stat().st_size for file in journal_files(daemon))
+
+
 def kill_server(daemon, number=signal.SIGKILL):
     os.kill(pid := server_of(daemon), number)
     wait_until(lambda: not is_running(pid))

@@ -24,6 +24,7 @@ from support import (
     gap,
     holds,
     is_running,
+    journal_bytes,
     kill,
     kill_server,
     linger,
@@ -265,17 +266,13 @@ def test_the_daemon_keeps_no_more_after_restarts_and_much_use_than_before(mortal
         pool.zeros(MiB)
         client.remove_pool(pool)
 
-    def journal_bytes():
-        files = Path(f"/proc/{mortal.pid}/fd").iterdir()
-        return sum(file.stat().st_size for file in files if "ipcmem-journal" in os.readlink(file))
-
     use()
     before = descriptors(mortal.pid)
     for _ in range(2):
         kill_server(mortal)
         use()
     wait_until(lambda: descriptors(mortal.pid) <= before)
-    assert 0 < journal_bytes() < 80 * KiB
+    assert 0 < journal_bytes(mortal) < 80 * KiB
 
 
 def test_killing_the_holder_ends_the_daemon_as_a_whole(mortal):
