@@ -101,17 +101,17 @@ def answer(dealer):
     return reply.get("error", reply["type"])
 
 
-def launch_holder(address, setup, *options, **popen):
+def launch_holder(setup, *options, **popen):
     """Each of its servers first runs that code."""
     with mock.patch.object(launcher, "_SERVER_MAIN", f"{setup}\n{launcher._SERVER_MAIN}"):
-        return subprocess.Popen(launcher._holder_command(["serve"], ["--address", address, *options]), **popen)
+        return subprocess.Popen(launcher._holder_command(["serve"], list(options)), **popen)
 
 
 def launch(address, log, stack, setup, *options, gpu=False):
     """Starts a daemon, after some code that lowers its limits. Without `gpu`, it sees none."""
     env = os.environ | ({} if gpu else {"CUDA_VISIBLE_DEVICES": ""})
     with log.open("w") as errors:
-        process = launch_holder(address, setup, *options, stderr=errors, env=env)
+        process = launch_holder(setup, "--address", address, *options, stderr=errors, env=env)
     stack.callback(process.wait)
     stack.callback(process.kill)
     wait_until(lambda: "listening" in log.read_text() or process.poll() is not None)

@@ -4,6 +4,7 @@ import collections
 import itertools
 import os
 import random
+import weakref
 
 from support import GiB, KiB, MiB
 
@@ -21,9 +22,9 @@ class Simulation:
     """With `holes` it stands for a host pool, and without for a pinned or device pool."""
 
     def __init__(self, capacity=64 * GiB, holes=False, keep=0, reserve=False):
-        ledger = linux.sealed_memfd("ledger", memfd.whole_pages(LEDGER_BYTES))
+        self._ledger = ledger = linux.sealed_memfd("ledger", memfd.whole_pages(LEDGER_BYTES))
+        weakref.finalize(self, os.close, ledger)
         keeper, session = Keeper(ledger), native.Session(ledger, bytes(16), b"nowhere")
-        os.close(ledger)
         session.add_pages(range(64))
         self.shelves, self._numbers = Numbers(MAX_SHELVES, "shelves"), itertools.count(1)
         self.arena, self.pool = (
@@ -35,6 +36,19 @@ class Simulation:
         if reserve:
             self.arena.add_segment(next(self._numbers), capacity, self.now, None, holes)
             self.arena.is_fixed = True
+
+    def take_over(self):
+        """A new keeper and arena, which know only what a server saves."""
+        old, keeper, indices = self.arena, Keeper(self._ledger), []
+        self.shelves = Numbers(MAX_SHELVES, "shelves")
+        self.arena = Arena(keeper, self.shelves, POOL, old.capacity, old.keep)
+        self.arena.adopt_demand(old.demand)
+        self.arena.releases, carved = old.releases, keeper.carved_shelves()
+        for number, segment in old.segments.items():
+            holes = [hole for release in old.releases if release.segment == number for hole in release.holes]
+            size, shelves = segment.size + sum(size for _, size in holes), [s[:2] for s in carved if s[2] == number]
+            indices += self.arena.adopt_segment(number, size, segment.tier, self.holes, holes, shelves, self.now)
+        self.shelves.restore(indices)
 
     def make_room(self, size):
         """In the daemon's order. Returns how many blocks that made."""

@@ -214,6 +214,7 @@ def test_the_control_socket_is_zeromq_and_serves_only_admitted_clients(daemon):
         (["serve", "--pool", "name=a"], 1, 'Pool "a" has the default kind'),
         (["demo", "--memory", "cpu"], 2, "--memory must be"),
         (["status"], 1, "no daemon is listening"),
+        (["restart"], 1, "no daemon is listening"),
         (["stop"], 1, "no daemon is listening"),
         (["gc", "--older-than", "10"], 2, "not an age"),
     ],

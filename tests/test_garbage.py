@@ -5,12 +5,13 @@ import mmap
 import os
 import pickle
 import random
+import signal
 import socket
 
 import numpy as np
 import pytest
 from raw_clients import Raw
-from support import KiB, MiB, receive, wait_until
+from support import KiB, MiB, is_running, receive, wait_until
 
 import ipcmem
 from ipcmem import protocol as p
@@ -84,6 +85,9 @@ def test_garbage_in_shared_memory_does_not_stop_the_daemon(target, children, whe
             scribble(rng, words, turn / 500)
         if turn % 25 == 10:
             holders.pop()[0].kill()
+            os.kill(server := raw.call(p.GetStatus()).server_pid, signal.SIGTERM)  # the next reads the ledger anew
+            wait_until(lambda server=server: not is_running(server))
+            del raw.dealer
         named = raw.call(p.LookUp(space, name))
         requests = [p.GetStatus(), p.Collect(0), p.MakeRoom(pools[turn % 2], 512 << turn % 8, True)]
         requests += [p.DeleteChannel(space, name, named.block, named.generation), p.Unbind(space, name)]

@@ -25,7 +25,7 @@ Pools._open = open_mortal_pool
 def lent(request, address):
     """A daemon, and a pool of it that cannot outlive a server."""
     on_gpu = request.param != "host"
-    with launch_holder(address, "" if on_gpu else STAND_IN) as holder:
+    with launch_holder("" if on_gpu else STAND_IN, "--address", address) as holder:
         try:
             client = ipcmem.connect(address, timeout=60)
             backing = "mempool" if on_gpu else "memfd"

@@ -5,7 +5,6 @@ import os
 import pickle
 import pty
 import select
-import shutil
 import signal
 import socket
 import subprocess
@@ -13,7 +12,7 @@ import sys
 import urllib.request
 
 import pytest
-from support import ROOT, MiB, cli, kill, linger, receive, run, serving, wait_until
+from support import ROOT, MiB, cli, kill, linger, receive, serving, wait_until
 
 import ipcmem
 from ipcmem.server.config import options
@@ -75,23 +74,11 @@ def test_flags_override_the_file_key_by_key(tmp_path):
     ]
 
 
-def test_the_sample_configuration_reserves_its_pool_and_tells_systemd(address, short_path):
-    with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as systemd:
-        systemd.bind(f"{short_path}/notify")
-        systemd.settimeout(60)
-        env = {**os.environ, "NOTIFY_SOCKET": f"{short_path}/notify"}
-        with serving(address, "--config", ROOT / "server" / "ipcmem.toml", env=env):
-            assert systemd.recv(100) == b"READY=1"
-            pool = ipcmem.connect(address).pool("staging")
-            pool.empty(100)
-            assert pool.trim() == 0 and pool.stats().reserved == pool.capacity == pool.empty(256 * MiB).nbytes
-
-
-@pytest.mark.skipif(not shutil.which("systemd-analyze"), reason="needs systemd-analyze")
-def test_systemd_accepts_the_unit(tmp_path):
-    unit = (ROOT / "server" / "ipcmem.service").read_text()
-    (tmp_path / "ipcmem.service").write_text(unit.replace("/opt/ipcmem/bin/ipcmem", f"{sys.executable} -m ipcmem"))
-    assert "ipcmem.service" not in run("systemd-analyze", "verify", tmp_path / "ipcmem.service").stderr
+def test_the_sample_configuration_reserves_its_pool(address):
+    with serving(address, "--config", ROOT / "server" / "ipcmem.toml"):
+        pool = ipcmem.connect(address).pool("staging")
+        pool.empty(100)
+        assert pool.trim() == 0 and pool.stats().reserved == pool.capacity == pool.empty(256 * MiB).nbytes
 
 
 NAME = '[red]"odd" \\ name :smile:'

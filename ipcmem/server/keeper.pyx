@@ -78,7 +78,8 @@ cdef class Keeper:
 
     def set_reach(self, uint32_t key, uint32_t reach):
         """Lets one pool's size class borrow from so many larger ones."""
-        store32(&self.t.reach[key & 0xFFFF], reach)
+        if load32(&self.t.reach[key & 0xFFFF]) != reach:
+            store32(&self.t.reach[key & 0xFFFF], reach)
 
     def wake_waiters(self, uint32_t pool_id):
         wake(&self.t.room[pool_id & 0xFF])
