@@ -95,7 +95,7 @@ def host(client):
         ways[size] = sized(Host(client), size, client.pool("host"))
         ways["peer", size] = sized(Iceoryx(), size)
     hop, rate = contest(ways)
-    cases = [(size, f"host {format_size(size)}", ("peer", size), 0.6, 1.5) for size in sizes]
+    cases = [(size, f"host {format_size(size)}", ("peer", size), 0.5, 2) for size in sizes]
     for ours, label, peer, slowest, least in [*cases, ("dict", "dict with a 1 MiB array", ("peer", MiB), 1.2, 1)]:
         path = f"{label}, ipcmem queue"
         yield Row(f"{path}, hop", hop[ours], "iceoryx2", hop[peer], "us", hop[ours] / hop[peer], at_most=slowest)

@@ -15,6 +15,7 @@ from pathlib import Path
 import chart
 import memory
 import pickling
+import pipelines
 import queues
 import restarting
 import scaling
@@ -38,6 +39,9 @@ BENCHMARKS = {
     "pinned": (memory.pinned, ["gpu"]),
     "queue-host": (queues.host, ["iceoryx2"]),
     "queue-device": (queues.device, ["gpu", "torch"]),
+    "batches": (pipelines.batches, []),
+    "wait": (pipelines.wait, []),
+    "asyncio": (pipelines.on_a_loop, []),
     "tensor-host": (tensors.host, ["torch"]),
     "tensor-device": (tensors.device, ["gpu", "torch"]),
     "tensor-calls": (tensors.calls, ["gpu", "torch"]),

@@ -181,7 +181,8 @@ class Supervisor:
         self.drain(work_queue)
         work_queue.delete()
         topic.delete()
-        self.client.queue("numbered").delete()
+        for name in ("numbered", "failed", "live"):
+            self.client.queue(name).delete()
         del work_queue, topic
         self.client.store.clear()
         self.wait(self.unexplained, "buffers leaked in living workers")

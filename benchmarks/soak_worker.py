@@ -1,5 +1,6 @@
 """One worker of the soak: it sends and receives checksummed buffers at random."""
 
+import asyncio
 import contextlib
 import ctypes
 import gc
@@ -71,7 +72,8 @@ class Worker:
         client = ipcmem.connect(address)
         self.pool, self.store = client.pool("soak"), client.store
         self.queue, self.topic = client.queue("soak"), client.topic("soak")
-        self.numbered = numbered_queue(client)
+        self.numbered, self.replies = numbered_queues(client), client.queue(maxsize=2, owned=True)
+        self.live = client.queue("live", maxsize=2, overflow="drop_oldest")
         self.stream = None if self.pool.kind == "host" else kernels.side_stream()
         self.noise = np.random.default_rng(seed).integers(0, 256, 2 * LARGEST, dtype=np.uint8)
         self.ballast = client.pool(f"ballast-{slot}").empty(MiB)  # never sent, so that its return can be timed
@@ -92,6 +94,10 @@ class Worker:
             self.get: 4,
             self.claim: 4,
             self.claim_numbered: 1,
+            self.get_batch: 1,
+            self.use_live_queue: 1,
+            self.ask_for_replies: 0.5,
+            self.use_a_loop: 0.5,
             self.read_topic: 6,
             self.read_store: 2,
             self.load_pickle: 4,
@@ -110,6 +116,7 @@ class Worker:
         while self.kept:
             self.check(*self.kept.pop())
         self.subscription.close()
+        self.replies.delete()
 
     def interrupt(self, *_):
         if self.interruptible:
@@ -173,9 +180,43 @@ class Worker:
                 raise Rejected
 
     def claim_numbered(self):
-        with self.numbered.claim(0) as (number, *contents):
-            self.check(*contents)
-            self.tally.arrived[number] = True
+        """Some fail, and some of those go to the dead-letter queue."""
+        source = self.random.choice(ipcmem.wait(self.numbered, BRIEFLY) or self.numbered)
+        with source.claim_batch(4, 0, writable=False) as items:
+            if self.random.random() < 0.2:
+                raise Rejected
+            for number, *contents in items:
+                self.check(*contents)
+                self.tally.arrived[number] = True
+
+    def get_batch(self):
+        for item in self.queue.get_batch(3, BRIEFLY, linger=BRIEFLY / 4):
+            self.receive("get", item)
+
+    def use_live_queue(self):
+        self.live.put(self.outgoing())
+        if self.random.random() < 0.5:
+            self.receive("get", self.live.get_nowait())
+
+    def ask_for_replies(self):
+        """Whoever reads the store's reply queue fills it, and it must end with us."""
+        with contextlib.suppress(ipcmem.ShutDown):
+            if replies := self.store.get("replies"):
+                replies.put(self.outgoing(), timeout=BRIEFLY)
+        self.store["replies"] = self.replies
+        self.receive("get", self.replies.get_nowait())
+
+    def use_a_loop(self):
+        async def relay():
+            await self.queue.aput(self.outgoing(), BRIEFLY)
+            await ipcmem.await_any([self.queue, self.subscription], BRIEFLY)
+            async with self.queue.aclaim_batch(2, BRIEFLY) as items:
+                for item in items:
+                    self.receive("claim", item)
+            await self.topic.apublish(self.outgoing(), BRIEFLY)
+
+        self.interruptible = False  # asyncio itself does not survive a KeyboardInterrupt at every instruction
+        asyncio.run(relay())
 
     def publish(self):
         self.topic.publish(self.outgoing(), timeout=BRIEFLY)
@@ -254,8 +295,9 @@ def has_children(which):
     return True
 
 
-def numbered_queue(client):
-    return client.queue("numbered", maxsize=64, max_deliveries=10**9)
+def numbered_queues(client):
+    failed = client.queue("failed", maxsize=2, max_deliveries=10**9)
+    return [client.queue("numbered", maxsize=64, max_deliveries=2, dead_letter=failed), failed]
 
 
 def witness(address, tally):
@@ -263,7 +305,7 @@ def witness(address, tally):
     prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     with reporting(tally):
         client = ipcmem.connect(address, timeout=PATIENCE)
-        pool, numbered, version = client.pool("host"), numbered_queue(client), client.store.put("counted", None)
+        pool, numbered, version = client.pool("host"), numbered_queues(client)[0], client.store.put("counted", None)
         while not tally.rest and tally.sent < MOST_NUMBERED:
             data = np.full(1 + tally.sent % 5000, tally.sent, np.uint32)
             with contextlib.suppress(queue.Full):

@@ -4,6 +4,7 @@ python client/asyncio_front_end.py
 """
 
 import asyncio
+import contextlib
 import itertools
 import multiprocessing
 
@@ -13,17 +14,16 @@ import ipcmem
 
 
 def work(requests):
-    try:
+    with contextlib.suppress(ipcmem.ShutDown):
         while True:
-            with requests.claim() as request:  # if this process dies here, another worker gets the request
+            # If this process dies here, another worker gets the request. If the front end has, its queue is gone.
+            with requests.claim() as request, contextlib.suppress(ipcmem.ShutDown):
                 request["reply_to"].put((request["id"], np.sort(request["values"])))
-    except ipcmem.ShutDown:
-        pass
 
 
 class FrontEnd:
     def __init__(self, client, requests):
-        self._requests, self._replies = requests, client.queue(maxsize=64)
+        self._requests, self._replies = requests, client.queue(maxsize=64, owned=True)
         self._ids, self._waiting = itertools.count(), {}
 
     async def route_replies(self):

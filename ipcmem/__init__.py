@@ -30,14 +30,17 @@ if TYPE_CHECKING:
         Pool,
         PoolStats,
         Queue,
+        QueueStats,
         Shared,
         Store,
         Subscription,
         Topic,
+        await_any,
         buffer_of,
         capturing,
         connect,
         synchronize,
+        wait,
     )
     from ipcmem.launch import Daemon
 
@@ -60,6 +63,7 @@ __all__ = [
     "PoolStats",
     "ProtocolError",
     "Queue",
+    "QueueStats",
     "SettingsConflict",
     "Shared",
     "ShutDown",
@@ -67,10 +71,12 @@ __all__ = [
     "Store",
     "Subscription",
     "Topic",
+    "await_any",
     "buffer_of",
     "capturing",
     "connect",
     "synchronize",
+    "wait",
 ]
 
 if not TYPE_CHECKING:

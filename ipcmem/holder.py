@@ -96,7 +96,13 @@ class Holder:
     def _keep_serving(self) -> int:
         failures = kills = 0
         while not self._is_stopping:
-            pid, code = self._run_server()
+            self._ready_at = None
+            try:
+                pid, code = self._run_server()
+                death = f"the server (pid {pid}) {describe_end(code)}"
+            except OSError as error:  # as it may well be after a kill for want of memory
+                code, death = 1, f"a server cannot be started ({error})"
+                _log("ERROR", death)
             if self._is_stopping or not code:
                 break
             if code > 0 and code != RESTART_CODE and not self._has_served:
@@ -108,7 +114,6 @@ class Holder:
             has_failed = served is None or (code != -signal.SIGKILL and served < _FAILURE_SECONDS)
             failures = failures + 1 if has_failed else 0
             kills = kills + 1 if (served or 0) < _KILL_SECONDS else 0
-            death = f"the server (pid {pid}) {describe_end(code)}"
             if failures > len(_PAUSES) or kills >= _MOST_KILLS:
                 count = failures if failures > len(_PAUSES) else kills
                 _log("ERROR", f"{death}. It keeps dying, {count} times in a row, so the daemon ends with all it holds")
@@ -134,7 +139,7 @@ class Holder:
         ours, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         with ours:
             with theirs:
-                pid, self._ready_at = self._start(theirs), None
+                pid = self._start(theirs)
             ours.setblocking(False)
             is_open = True
             while not (ended := os.waitpid(pid, os.WNOHANG))[0]:
@@ -149,9 +154,13 @@ class Holder:
 
     def _start(self, connection: socket.socket) -> int:
         signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)  # the server unblocks them when it can handle them
-        if pid := os.fork():
-            signal.pthread_sigmask(signal.SIG_SETMASK, ())
-            return pid
+        pid = -1
+        try:
+            if pid := os.fork():
+                return pid
+        finally:
+            if pid:
+                signal.pthread_sigmask(signal.SIG_SETMASK, ())
         try:
             signal.set_wakeup_fd(-1)
             kept = sorted(self._kept.items(), key=lambda each: each[1])  # so that no move overwrites a later one

@@ -69,6 +69,10 @@ class Born(Message):
     name: str
 
 
+class Renamed(Message):
+    name: str
+
+
 class Adopted(Message):
     pass
 
@@ -179,6 +183,9 @@ class ChannelSettings(Struct, frozen=True):
     maxsize: Index | None = None
     max_deliveries: Index | None = None
     pool: Index | None = None
+    overflow: str | None = None
+    owned: bool | None = None
+    dead_letter: tuple[Index, Count] | None = None  # a block and its generation
 
 
 class Named(Struct):
@@ -194,15 +201,49 @@ class ValueStatus(Struct):
     bytes: int
 
 
+class Process(Struct, frozen=True):
+    pid: int | None  # None if the daemon cannot see it
+    name: str
+
+
+class ClaimStats(Process, frozen=True):
+    age: float  # in seconds
+
+
+class QueueStats(Struct, frozen=True):
+    """A queue or a subscription at one moment, and its totals since it was made."""
+
+    items: int  # that wait
+    nbytes: int  # of their blocks
+    oldest_age: float  # in seconds since its put; 0 if none waits
+    puts: int
+    gets: int  # items that a get has returned, or whose claim has ended well
+    redeliveries: int
+    dropped: int
+    claims: list[ClaimStats]  # oldest first
+    waiting_to_get: list[Process]
+    waiting_to_put: list[Process]
+
+
 class QueueStatus(Struct):
     """A queue, or one subscriber's side of a topic."""
 
     name: str | None
+    id: str
+    owner: Process | None
     maxsize: int
     waiting: int
     claimed: int
     dropped: int
     shut_down: bool
+    nbytes: int
+    oldest_age: float
+    puts: int
+    gets: int
+    redeliveries: int
+    claims: list[ClaimStats]
+    waiting_to_get: list[Process]
+    waiting_to_put: list[Process]
 
 
 class TopicStatus(Struct):
@@ -332,6 +373,15 @@ class ListNames(Request[list[str]]):
 class DeleteChannel(Request[None]):
     space: Space
     name: str | None
+    block: Index
+    generation: Count
+
+
+class MoveDeadLetters(Request[None]):
+    pass
+
+
+class GetQueueStatus(Request[QueueStatus]):
     block: Index
     generation: Count
 

@@ -43,6 +43,18 @@ def check_count(count: object, what: str, most: int, least: int = 1) -> int:
     return int(count)
 
 
+def check_flag(flag: object, what: str) -> bool:
+    if not isinstance(flag, bool):
+        raise TypeError(f"{what} must be True or False, not {flag!r}")
+    return flag
+
+
+def check_overflow(overflow: object) -> str:
+    if not isinstance(overflow, str) or overflow not in ("block", "drop_oldest"):
+        raise ValueError(f'overflow must be "block" or "drop_oldest", not {overflow!r}')
+    return overflow
+
+
 def as_uuid(text: str) -> UUID | None:
     try:
         return UUID(text)

@@ -3,6 +3,7 @@
 A program, since it needs a build with crash points: test_crash_points.py makes one and runs it.
 """
 
+import asyncio
 import contextlib
 import ctypes
 import itertools
@@ -215,6 +216,85 @@ class Shutdown(Claim):
             super().act(say)
 
 
+class Batch(Case):
+    """With one delivery each, so an item is lost if a death in a batch counts against it."""
+
+    def set_up(self):
+        self.queue = self.client.queue(max_deliveries=1)
+        self.queue.put(self.item(1))
+        self.queue.put(self.item(2))
+
+    def act(self, say):
+        with contextlib.suppress(queue.Empty), self.queue.claim_batch(4) as items:
+            say([seed_of(item) for item in items])
+
+    def meanwhile(self):
+        self.got = drain(self.queue)
+
+    def check(self, said, killed):
+        got = [*self.got, *drain(self.queue), *(seed for batch in said for seed in batch)]
+        assert set(got) == {1, 2} and (killed or len(got) == 2) and not self.queue.dropped
+
+
+class FailedBatch(Batch):
+    def act(self, say):
+        with contextlib.suppress(queue.Empty, ZeroDivisionError), self.queue.claim_batch(4) as items:
+            assert items
+            if len(items) > 1:
+                raise ZeroDivisionError
+            say([seed_of(items[0])])
+
+
+class DeadLetter(Case):
+    def set_up(self):
+        self.failed = self.client.queue(maxsize=1)
+        self.queue = self.client.queue(maxsize=1, max_deliveries=1, dead_letter=self.failed)
+        self.queue.put(self.item(1))
+
+    def act(self, say):
+        self.client.queue(dead_letter=self.failed, owned=True)
+        with contextlib.suppress(ZeroDivisionError), self.queue.claim(0):
+            raise ZeroDivisionError
+
+    def check(self, said, killed):
+        assert drain(self.queue) + drain(self.failed) == [1] and not self.queue.full()
+        self.failed.put("it is still there")
+
+
+class DropOldest(Case):
+    def set_up(self):
+        self.queue = self.client.queue(maxsize=1, max_deliveries=1, overflow="drop_oldest")
+        self.queue.put(self.item(0))
+
+    def act(self, say):
+        self.queue.put(self.item(1))
+
+    def meanwhile(self):
+        self.queue.put(self.item(9), timeout=0)
+
+    def check(self, said, killed):
+        assert {1, 9} & set(drain(self.queue)) and not self.queue.stats().claims
+
+
+class Ring(Case):
+    """The victim waits on two queues, and then puts into one that the survivor's loop waits on."""
+
+    def set_up(self):
+        self.queues, self.loop = [self.client.queue(), self.client.queue()], asyncio.new_event_loop()
+        self.waiting = self.loop.create_task(self.queues[0].aget())
+        self.loop.run_until_complete(asyncio.sleep(0.001))
+
+    def act(self, say):
+        ipcmem.wait(self.queues, 0.001)
+        self.queues[0].put(1)
+
+    def check(self, said, killed):
+        self.queues[0].put(9)
+        assert self.loop.run_until_complete(asyncio.wait_for(self.waiting, 60)) in ([1] if not killed else [1, 9])
+        self.loop.close()
+        assert not any(q.stats().waiting_to_get for q in self.queues)
+
+
 class Publish(Case):
     def set_up(self):
         self.topic = self.client.topic()
@@ -348,7 +428,7 @@ class Abandon(Case):
 
 
 CASES = [Allocate, Borrow, Pickle, Unpickle, Fork, Put, PutDuringShutdown, Get, Claim, FailedClaim, Shutdown]
-CASES += [Publish, Subscribe, Store, Unbounded, Unlink, Abandon]
+CASES += [Batch, FailedBatch, DeadLetter, DropOldest, Ring, Publish, Subscribe, Store, Unbounded, Unlink, Abandon]
 library = ctypes.CDLL(native.__file__)
 
 

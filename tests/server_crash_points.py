@@ -13,6 +13,7 @@ import pickle
 import queue
 import signal
 import socket
+import subprocess
 import sys
 import tempfile
 import time
@@ -22,12 +23,12 @@ import zmq.asyncio
 from support import KiB, MiB, churn, descriptors, fill, holds, journal_files, pattern, start_lending, wait_until
 
 import ipcmem
-from ipcmem import holder, protocol
+from ipcmem import holder, linux, protocol
 from ipcmem.address import Address
 from ipcmem.backing import memfd
 from ipcmem.client import link
 from ipcmem.server import __main__ as server
-from ipcmem.server import door, fdstore, journal, keeper, replies, restart, run, saved, service
+from ipcmem.server import door, fdstore, journal, keeper, lives, replies, restart, run, saved, service
 
 crash = (ctypes.c_int * 3).in_dll(ctypes.CDLL(keeper.__file__), "ipcmem_crash")  # counts the ledger's writes too
 shared = multiprocessing.RawArray("i", 3)
@@ -77,7 +78,7 @@ def add_crash_points():
         (zmq.asyncio.Socket, "send_multipart"),
     ]:
         add_point(owner, name)
-    restart._ask_successor = lambda snapshot: None
+    restart._ask_successor, lives._has_let_go = lambda snapshot: None, lambda *_: False
     holder._MOST_KILLS, run._LOOK_SECONDS, service._TICK_SECONDS, service._IDLE_SHARE = 10**9, 0.02, 0.02, 1
     logging.disable(logging.WARNING)
     if os.environ.get("IPCMEM_BUG") == "forgotten replies":
@@ -295,6 +296,7 @@ class Death(Case):
         heard, spoken = multiprocessing.Pipe(duplex=False)
 
         def work():
+            self.client.queue(self.name, owned=True).put(self.item(4))
             with self.jobs.claim(), self.topic.subscribe(maxsize=1):
                 self.topic.publish(held := self.item(2))
                 spoken.send_bytes(pickle.dumps(self.item(3)))
@@ -342,6 +344,25 @@ class LastDelivery(Death):
             raise AssertionError("the item came once too often")
 
 
+class DeadLetters(Case):
+    """The first goes straight in, and the second waits for room."""
+
+    def set_up(self):
+        self.failed = self.client.queue(maxsize=1)
+        self.jobs = self.client.queue(maxsize=2, max_deliveries=1, dead_letter=self.failed)
+        self.jobs.put(self.item(1))
+        self.jobs.put(self.item(2))
+
+    def act(self):
+        for _ in range(2):
+            with contextlib.suppress(ZeroDivisionError), self.jobs.claim(0):
+                raise ZeroDivisionError
+        self.jobs.shutdown()
+        assert not list(self.jobs)
+        self.failed.shutdown()
+        assert [holds(item, seed) for seed, item in enumerate(self.failed, 1)] == [True, True], "not exactly once"
+
+
 class TakeOver(Death):
     """The next server is interrupted, as it starts and as it buries the worker."""
 
@@ -350,6 +371,21 @@ class TakeOver(Death):
     def act(self):
         os.kill(self.server, signal.SIGKILL)
         super().act()
+
+
+class HastyChild(Case):
+    """It has sent its pidfd and closed its socket by the time that a second Welcome comes."""
+
+    def act(self):
+        self.link = link.Link(Address(self.daemon.address), time.monotonic() + 60, protocol.Hello(pages=1))
+        self.process = subprocess.Popen(["cat"], stdin=subprocess.PIPE)
+        with open(linux.pidfd_open(self.process.pid)) as pidfd:
+            socket.send_fds(self.link.connection, [protocol.encode(protocol.Born("hasty"))], [pidfd.fileno()])
+        self.link.close()
+        self.await_clients(2)
+
+    def check(self):
+        self.process.communicate()
 
 
 class Restart(Case):
@@ -370,7 +406,7 @@ class Rebind(Case):
 
 
 CASES = [PoolsLife, Cut, Holes, Store, Compaction, Fenced, Channels, Grants, Fork, Death, LastDelivery, TakeOver]
-CASES += [Restart, Restarted, Rebind]
+CASES += [DeadLetters, HastyChild, Restart, Restarted, Rebind]
 
 
 def interrupt_at(daemon, client, kind, point):

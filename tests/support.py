@@ -8,6 +8,7 @@ import multiprocessing
 import os
 import resource
 import signal
+import socket
 import subprocess
 import sys
 import time
@@ -126,9 +127,9 @@ def claim_one(q):
 TAKERS = {"get": lambda q: q.get_nowait(), "aget": lambda q: asyncio.run(q.aget(0)), "claim": claim_one}
 
 
-def open_files():
+def open_files(pid="self"):
     paths = []
-    for link in Path("/proc/self/fd").iterdir():
+    for link in Path(f"/proc/{pid}/fd").iterdir():
         with contextlib.suppress(FileNotFoundError):  # closed since the listing
             paths.append(os.readlink(link))
     return paths
@@ -174,6 +175,25 @@ def journal_files(daemon):
 
 def journal_bytes(daemon):
     return sum(file.stat().st_size for file in journal_files(daemon))
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def scrape(port):
+    """The metrics by name and labels, or none if nothing listens yet."""
+    import urllib.request
+
+    from prometheus_client.parser import text_string_to_metric_families as parse
+
+    try:
+        text = urllib.request.build_opener(urllib.request.ProxyHandler({})).open(f"http://127.0.0.1:{port}").read()
+    except OSError:
+        return {}
+    return {(s.name, frozenset(s.labels.items())): s.value for family in parse(text.decode()) for s in family.samples}
 
 
 def kill_server(daemon, number=signal.SIGKILL):

@@ -27,7 +27,7 @@ def test_no_step_is_a_bad_place_to_die_or_stop(build, case, signal):
     "cases",
     [
         "PoolsLife Cut Holes Store Compaction Fenced Channels Rebind",
-        "Grants Fork Death LastDelivery TakeOver Restart Restarted",
+        "Grants Fork HastyChild Death LastDelivery DeadLetters TakeOver Restart Restarted",
     ],
 )
 def test_no_step_is_a_bad_place_for_the_server_to_die(build, cases):

@@ -31,6 +31,15 @@ def test_asyncio_front_end():
     assert example("asyncio_front_end.py") == "200 of 200 replies right\n"
 
 
+def test_cameras():
+    lines = example("cameras.py").splitlines()[1:]
+    assert lines == [
+        "camera 1's frame 10 was rejected",
+        "179 of 179 good frames right",
+        "1 model killed, 1 frame given up",
+    ]
+
+
 @gpu
 def test_plain_cuda_core():
     assert example("plain_cuda_core.py") == "hello from the daemon's pool\n"

@@ -16,6 +16,8 @@ from support import KiB, MiB, is_running, receive, wait_until
 import ipcmem
 from ipcmem import protocol as p
 
+QUEUE_HEADER_BYTES = 1536
+
 
 def shared_words(fd):
     """The parts of a sparse file that are in use, as arrays."""
@@ -45,7 +47,7 @@ def hold_some_of_everything(pipe, address):
     held = [pickle.dumps(buffer) for buffer in buffers[::4]]
     for number in range(8):
         name = f"{os.getpid()} {number}"
-        queue, topic = client.queue(name), client.topic(name)
+        queue, topic = client.queue(name, dead_letter="failed"), client.topic(name)
         held += [queue, topic, topic.subscribe(), topic.subscribe(), topic.subscribe()]
         client.store[name] = buffers[number::8]
         for buffer in buffers[number::16]:
@@ -88,9 +90,14 @@ def test_garbage_in_shared_memory_does_not_stop_the_daemon(target, children, whe
             os.kill(server := raw.call(p.GetStatus()).server_pid, signal.SIGTERM)  # the next reads the ledger anew
             wait_until(lambda server=server: not is_running(server))
             del raw.dealer
-        named = raw.call(p.LookUp(space, name))
+        if not (named := raw.call(p.LookUp(space, name))):
+            continue  # it looked deleted
         requests = [p.GetStatus(), p.Collect(0), p.MakeRoom(pools[turn % 2], 512 << turn % 8, True)]
-        requests += [p.DeleteChannel(space, name, named.block, named.generation), p.Unbind(space, name)]
+        requests += [
+            p.MoveDeadLetters(),
+            p.DeleteChannel(space, name, named.block, named.generation),
+            p.Unbind(space, name),
+        ]
         for request in requests:
             raw.call(request)
     wait_until(lambda: raw.call(p.GetStatus()).clients == 0)
@@ -103,7 +110,7 @@ def test_status_survives_a_subscriber_that_is_listed_twice(target):
     with topic.subscribe(), topic.subscribe(), open(message_segment(raw), "r+b") as file:
         words = np.frombuffer(mmap.mmap(file.fileno(), 0), np.uint64)
         named = raw.call(p.LookUp("topic", "topic"))
-        cells = (target.client._session.acquire(named.block, named.generation).place[2] + 256) // 8
+        cells = (target.client._session.acquire(named.block, named.generation).place[2] + QUEUE_HEADER_BYTES) // 8
         second = words[cells + 1]
         assert words[cells] and second
         words[cells + 1] = words[cells]

@@ -13,8 +13,8 @@ import ipcmem
 # Released names. This list may grow, and never shrinks.
 RELEASED = """
 AccessDenied AllocationHandle Buffer Client CudaUnavailable Daemon DaemonUnavailable IncompleteBuffer IpcMemError Pool
-PoolExhausted PoolInUse PoolNotFound PoolStats ProtocolError Queue SettingsConflict Shared ShutDown StaleBuffer Store
-Subscription Topic buffer_of capturing connect synchronize
+PoolExhausted PoolInUse PoolNotFound PoolStats ProtocolError Queue QueueStats SettingsConflict Shared ShutDown
+StaleBuffer Store Subscription Topic await_any buffer_of capturing connect synchronize wait
 """
 MEMBERS = {
     "AllocationHandle": "backing close device_uuid fd ipc_descriptor nbytes offset pool_uuid segment_size",
@@ -24,11 +24,14 @@ MEMBERS = {
     "Daemon": "address pid",
     "Pool": "capacity copy_from empty kind memory_resource name stats trim uuid zeros",
     "PoolStats": "buffers capacity in_transit reserved used",
-    "Queue": "aget aput claim delete dropped empty full get get_nowait maxsize name put put_nowait qsize shutdown",
+    "Queue": "aclaim aclaim_batch aget aget_batch aput claim claim_batch delete dropped empty full get get_batch "
+    "get_nowait maxsize name put put_nowait qsize shutdown stats",
+    "QueueStats": "claims dropped gets items nbytes oldest_age puts redeliveries waiting_to_get waiting_to_put",
     "Shared": "load",
-    "Store": "get put wait watch",
-    "Subscription": "aget claim close dropped empty full get get_nowait qsize",
-    "Topic": "delete name publish shutdown subscribe wait_for_subscribers",
+    "Store": "await_value awatch get put wait watch",
+    "Subscription": "aclaim aclaim_batch aget aget_batch claim claim_batch close dropped empty full get get_batch "
+    "get_nowait qsize stats",
+    "Topic": "apublish delete name publish shutdown subscribe wait_for_subscribers",
 }
 MAPPING = {"keys", "values", "items", "pop", "popitem", "setdefault", "update", "clear"}
 
@@ -64,7 +67,7 @@ def test_the_top_level_is_the_released_and_documented_one():
 def test_each_class_has_exactly_its_released_and_documented_members(name):
     cls = getattr(ipcmem, name)
     public = {member for member in [*dir(cls), *inspect.get_annotations(cls)] if not member.startswith("_")}
-    assert sorted(public - MAPPING) == MEMBERS[name].split() == sorted(documented(name))
+    assert sorted(public - (MAPPING if name == "Store" else set())) == MEMBERS[name].split() == sorted(documented(name))
     check_signatures(cls, name)
 
 

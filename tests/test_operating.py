@@ -6,13 +6,11 @@ import pickle
 import pty
 import select
 import signal
-import socket
 import subprocess
 import sys
-import urllib.request
 
 import pytest
-from support import ROOT, MiB, cli, kill, linger, receive, serving, wait_until
+from support import ROOT, MiB, cli, free_port, kill, linger, receive, scrape, serving, wait_until
 
 import ipcmem
 from ipcmem.server.config import options
@@ -135,10 +133,8 @@ def hold(pipe, pool):
 
 
 def test_metrics_and_the_log_say_what_a_death_gave_back(address, children):
-    parser = pytest.importorskip("prometheus_client.parser")
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
+    pytest.importorskip("prometheus_client")
+    port = free_port()
     with serving(address, "--metrics", f"127.0.0.1:{port}") as daemon:
         held = busy(client := ipcmem.connect(address))
         worker, pipe = children.talk(hold, client.pool("host"))
@@ -147,9 +143,7 @@ def test_metrics_and_the_log_say_what_a_death_gave_back(address, children):
         while "came back" not in (line := daemon.stderr.readline()):
             assert line
         assert f"pid {worker.pid} (" in line and "1 MiB came back" in line
-        text = urllib.request.build_opener(urllib.request.ProxyHandler({})).open(f"http://127.0.0.1:{port}").read()
-    families = parser.text_string_to_metric_families(text.decode())
-    samples = {(sample.name, *sample.labels.values()): sample.value for f in families for sample in f.samples}
+        samples = {(name, *dict(sorted(labels)).values()): value for (name, labels), value in scrape(port).items()}
     assert samples["ipcmem_pool_used_bytes", "host", NAME] == 2 * held[1].nbytes
     assert samples["ipcmem_items_dropped", "news", "topic"] == 2 and samples["ipcmem_reaped_bytes_total",] == MiB
 

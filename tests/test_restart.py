@@ -7,13 +7,26 @@ import re
 import shutil
 import signal
 import socket
-import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 from raw_clients import launch_holder
-from support import PATIENCE, ROOT, MiB, cli, holds, kill_server, pattern, python, serving, status_of, wait_until
+from support import (
+    PATIENCE,
+    ROOT,
+    MiB,
+    cli,
+    free_port,
+    holds,
+    kill_server,
+    pattern,
+    python,
+    scrape,
+    serving,
+    status_of,
+    wait_until,
+)
 
 import ipcmem
 from ipcmem import protocol
@@ -53,12 +66,6 @@ def installed(tmp_path, address):
         yield found
 
 
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
-
-
 def test_an_upgrade_with_new_messages_goes_on_serving_the_clients_that_are_connected(installed):
     client, version = installed.client, protocol.VERSION
     installed.edit("ipcmem/protocol.py", f"\nVERSION = {version}", f"\nVERSION = {version + 1}")
@@ -77,6 +84,7 @@ def test_an_upgrade_with_new_messages_goes_on_serving_the_clients_that_are_conne
 
 def test_a_release_or_a_configuration_that_cannot_take_over_is_refused_with_the_reason(installed):
     form, version = protocol.FORMAT, protocol.VERSION
+    installed.client.register_pool("vast", kind="host", capacity="4TiB")
     with socket.create_server(("127.0.0.1", 0)) as taken:
         refusals = [
             ("ipcmem/protocol.py", f"FORMAT = {form}", "FORMAT = 99", f"ledger has format {form}, and this release"),
@@ -86,6 +94,7 @@ def test_a_release_or_a_configuration_that_cannot_take_over_is_refused_with_the_
             ("c.toml", "8MiB", "9MiB", "exists with capacity 8 MiB.* a restart can change only"),
             ("c.toml", "[[pool]]", '[[pool]]\nname = "gpu"\n[[pool]]', "CUDA is unavailable"),
             ("c.toml", '"frames"\nkind = "host"\ncapacity = "8MiB"', HUGE, 'cannot reserve 4 TiB for "huge"'),
+            ("c.toml", FRAMES, f"{FRAMES}[[pool]]\nname = {HUGE.replace('huge', 'vast')}", "cannot reserve 4 TiB"),
             ("c.toml", "[[pool]]", f'metrics = ":{taken.getsockname()[1]}"\n[[pool]]', "metrics"),
         ]
         for *change, reason in refusals:
@@ -112,14 +121,16 @@ def test_a_restart_reads_the_file_again_and_a_crash_does_not(installed):
     assert (frames.info.ticket_ttl, frames.stats.reserved, client.pool("frames").trim()) == (7, 8 * MiB, 0)
     assert client.pool("added").kind == "host" and path.stat().st_mode & 0o777 == 0o666
     assert holds(client.store["kept"], 1)
+    assert wait_until(lambda: scrape(port))["ipcmem_restarts_total", frozenset()] == 3
 
-    def scrape():
-        try:
-            return urllib.request.build_opener(urllib.request.ProxyHandler({})).open(f"http://127.0.0.1:{port}").read()
-        except OSError:
-            return None
 
-    assert b"\nipcmem_restarts_total 3.0\n" in wait_until(scrape)
+def test_new_guests_can_enter_the_directory_and_a_pool_that_left_the_file_can_be_trimmed(tmp_path, short_path):
+    (config := tmp_path / "c.toml").write_text(FRAMES + "reserve = true")
+    with serving(address := f"{short_path}/run/ctl", "--config", config):
+        config.write_text("allow_uid = [7]")
+        cli("restart", "--address", address)
+        assert os.stat(f"{short_path}/run").st_mode & 0o777 == 0o755
+        assert ipcmem.connect(address).pool("frames").trim() == 8 * MiB
 
 
 def test_the_address_cannot_change(tmp_path, address):
@@ -170,7 +181,8 @@ def test_a_daemon_that_cannot_restart_is_named_as_such(address):
         old.listen()
         with ThreadPoolExecutor() as threads:
             asked = threads.submit(cli, "restart", "--address", address, check=False)
-            with old.accept()[0] as connection:
-                connection.recv(100)
-                connection.send(protocol.encode(protocol.Failure("ProtocolError", ""), version=1))
+            for _ in range(2):
+                with old.accept()[0] as connection:
+                    connection.recv(100)
+                    connection.send(protocol.encode(protocol.Failure("ProtocolError", ""), version=1))
     assert asked.result().returncode == 1 and "stop and start it" in asked.result().stderr

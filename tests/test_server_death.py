@@ -1,16 +1,20 @@
 """The server dies, the holder starts another, and workers notice nothing."""
 
 import asyncio
+import contextlib
 import json
 import os
 import pickle
 import queue
+import resource
 import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
+from msgspec.structs import replace
+from raw_clients import launch_holder
 from support import (
     PATIENCE,
     KiB,
@@ -28,17 +32,19 @@ from support import (
     kill,
     kill_server,
     linger,
+    open_files,
     pattern,
     python,
     receive,
     server_of,
+    serving,
     start_lending,
     status_of,
     wait_until,
 )
 
 import ipcmem
-from ipcmem import protocol
+from ipcmem import launch, protocol
 
 LASTING = ["host", *(pytest.param(kind, marks=pytest.mark.gpu) for kind in ("pinned", "device"))]
 
@@ -55,6 +61,11 @@ def read_everything(address, identity, tickets):
     assert holds(client.queue("jobs", maxsize=3).get_nowait(), 5) and client.queue("jobs").empty()
     assert holds(client.store["model"], 8)
     client.topic("news").publish(client.pool("frames").copy_from(pattern(9)))
+
+
+def ageless(status):
+    queues = [*status.queues, *status.topics[0].subscribers]
+    return [replace(q, oldest_age=None, claims=[claim.pid for claim in q.claims]) for q in queues]
 
 
 @pytest.mark.parametrize("how", ["SIGKILL", "SIGTERM", "restart"])
@@ -84,7 +95,7 @@ def test_the_next_server_has_everything(mortal, children, kind, how):
         assert (after.pid, after.restarts, after.clients) == (mortal.pid, 1, 1)
         assert after.server_pid != before.server_pid and after.uptime_seconds > before.uptime_seconds
         assert [(p.info, p.stats) for p in after.pools] == [(p.info, p.stats) for p in before.pools]
-        assert (after.values, after.queues, after.topics) == (before.values, before.queues, before.topics)
+        assert after.values == before.values and ageless(after) == ageless(before)
         churn(pool)
         finish(children.start(read_everything, mortal.address, pool.uuid, tickets))
         assert holds(claimed, 4)
@@ -338,3 +349,66 @@ def send_behind_a_kernel(pipe, pool, sent):
     sent.put(buffer)
     pipe.send("sent")
     linger()
+
+
+def test_a_first_server_that_dies_as_it_starts_has_a_successor(tmp_path, monkeypatch):
+    fate = f"""
+import os
+from ipcmem.server.run import Server
+if not os.path.exists(mark := {str(tmp_path / "died")!r}):
+    Server._report_ready = lambda *_: os.mkdir(mark) or os.kill(os.getpid(), 9)
+"""
+    monkeypatch.setattr(launch, "_SERVER_MAIN", fate + launch._SERVER_MAIN)
+    with ipcmem.Daemon() as daemon:
+        assert ipcmem.connect(daemon.address).pools() == [] and (tmp_path / "died").exists()
+
+
+def test_a_holder_that_cannot_start_a_server_at_once_tries_again(address):
+    with serving(address) as daemon:
+        ipcmem.connect(address).store["kept"] = 1
+        limits = resource.prlimit(daemon.pid, resource.RLIMIT_NOFILE)
+        server = ipcmem.connect(address)._session.link.call(protocol.GetStatus()).server_pid
+        wait_until(lambda: sum("ipcmem-segment" in path for path in open_files(daemon.pid)))  # the last to be stored
+        resource.prlimit(daemon.pid, resource.RLIMIT_NOFILE, (4, limits[1]))
+        os.kill(server, signal.SIGKILL)
+        while "cannot be started" not in (line := daemon.stderr.readline()):
+            assert line
+        resource.prlimit(daemon.pid, resource.RLIMIT_NOFILE, limits)
+        assert ipcmem.connect(address).store["kept"] == 1
+
+
+def test_a_stop_that_was_acknowledged_outlasts_the_server(address):
+    fate = "import os; from ipcmem.server.control import Control; Control.close = lambda _: os.kill(os.getpid(), 9)"
+    with launch_holder(fate, "--address", address) as holder:
+        try:
+            link = ipcmem.connect(address, timeout=PATIENCE)._session.link
+            with contextlib.suppress(ipcmem.DaemonUnavailable):
+                link.call(protocol.Stop())
+            assert holder.wait(PATIENCE) == 0
+        finally:
+            holder.kill()
+
+
+def fork_until_refused(address):
+    held, (wait, go) = [ipcmem.connect(address).pool("host").copy_from(pattern(1))], os.pipe()
+    view, children = held[0].numpy(), []
+    for _ in range(6):
+        if not (child := os.fork()):
+            os.read(wait, 1)
+            try:
+                os._exit(0 if holds(held[0], 1) and (view == pattern(1)).all() else 2)
+            except ipcmem.StaleBuffer:
+                os._exit(1)
+        children.append(child)
+        ipcmem.connect(address).pools()
+    del held, view
+    churn(ipcmem.connect(address).pool("host"))
+    os.write(go, bytes(6))
+    assert {os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) for child in children} == {0, 1}
+
+
+@pytest.mark.parametrize("room", [30, 31])
+def test_a_full_store_refuses_a_fork_whole_or_not_at_all(start, children, room):
+    small = "from ipcmem.server.fdstore import DescriptorStore as Store\n"
+    small += f"Store._room = property(lambda _: {room}, lambda *_: None)"
+    finish(children.start(fork_until_refused, start(small).address))

@@ -94,9 +94,10 @@ def status(address: AddressOption = None, json: JsonOption = False) -> None:
 
 @app.command()
 def ls(address: AddressOption = None, json: JsonOption = False) -> None:
-    """Show who holds the memory.
+    """Show who waits for what, and who holds the memory.
 
-    Adds processes, unloaded pickles and stored values to what status shows.
+    Adds to what status shows: who waits at each queue or has claimed its items, who holds buffers and unloaded pickles,
+    and the stored values.
     """
     from ipcmem.cli import operate
 
@@ -134,6 +135,20 @@ def gc(
     from ipcmem.cli import operate
 
     operate.gc(address, older_than)
+
+
+@app.command()
+def rm(
+    name: str,
+    kind: Annotated[
+        str | None, typer.Option("--type", metavar="TYPE", help="queue, topic or value, if several have that name.")
+    ] = None,
+    address: AddressOption = None,
+) -> None:
+    """Delete a queue with its items, a topic, or a stored value."""
+    from ipcmem.cli import operate
+
+    operate.remove(address, name, kind)
 
 
 @app.command()

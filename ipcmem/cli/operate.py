@@ -1,6 +1,7 @@
 """The commands that talk to a running daemon."""
 
 import contextlib
+import difflib
 import sys
 import time
 
@@ -14,11 +15,13 @@ from ipcmem.cli import tables
 from ipcmem.client.link import Link, ask_for_restart
 from ipcmem.durations import parse_duration
 from ipcmem.errors import DaemonUnavailable, IpcMemError
+from ipcmem.settings import check_name
 from ipcmem.sizes import format_size
 
 _ANSWER_SECONDS = 5.0
 _STOP_SECONDS = 30.0
 _RESTART_SECONDS = 600.0  # reserving a new pool takes about a second per GiB
+_SPACES: dict[str, protocol.Space] = {"queue": "queue", "topic": "topic", "value": "store"}
 
 
 def observe(address: str | None) -> "contextlib.closing[Link]":
@@ -66,6 +69,29 @@ def gc(address: str | None, older_than: str) -> None:
     with observe(address) as link:
         collected = link.call(protocol.Collect(seconds))
     print(f"collected {collected.pickles} unloaded pickle(s), which freed {format_size(collected.freed_bytes)}")
+
+
+def remove(address: str | None, name: str, kind: str | None) -> None:
+    kinds = list(_SPACES) if kind is None else [kind.strip().lower()]
+    if kinds[0] not in _SPACES:
+        raise ValueError(f"--type must be queue, topic or value, not {kind!r}")
+    check_name(name, "queue, topic or value")
+    with observe(address) as link:
+        found = [(kind, named) for kind in kinds if (named := link.call(protocol.LookUp(_SPACES[kind], name)))]
+        if not found:
+            known = [known for kind in kinds for known in link.call(protocol.ListNames(_SPACES[kind]))]
+            close = [*(other for other in known if other.casefold() == name.strip().casefold())]
+            close += difflib.get_close_matches(name, known[:10_000], 1)
+            advice = f'did you mean "{close[0]}"?' if close else "`ipcmem ls` lists the names"
+            raise IpcMemError(f'no {" or ".join(kinds)} is called "{name}": {advice}')
+        if len(found) > 1:
+            raise ValueError(f'"{name}" is a {" and a ".join(kind for kind, _ in found)}: say which with --type')
+        ((kind, named),) = found
+        if kind == "value":
+            link.call(protocol.Unbind("store", name))
+        else:
+            link.call(protocol.DeleteChannel(_SPACES[kind], name, named.block, named.generation))
+    print(f'deleted the {kind} "{name}"')
 
 
 def restart(address: str | None, force: bool) -> None:

@@ -1,5 +1,6 @@
 """The daemon's status as tables and as JSON. Names that users chose are never read as markup."""
 
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -10,7 +11,7 @@ from rich.console import RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from ipcmem.protocol import Holding, Status
+from ipcmem.protocol import Holding, Process, QueueStatus, Status
 from ipcmem.sizes import format_size
 
 _TIME_UNITS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
@@ -38,6 +39,12 @@ def _holdings(status: Status) -> list[tuple[str, Holding]]:
     return sorted(found, key=lambda pair: -pair[1].bytes - pair[1].pickled_bytes)
 
 
+def _queues(status: Status) -> list[tuple[str, str, QueueStatus]]:
+    """Each with what to call it, and its type."""
+    queues = [(queue.name or f"(nameless {queue.id})", "queue", queue) for queue in status.queues]
+    return queues + [(f"{t.name} ({q.id})", "subscriber", q) for t in status.topics for q in t.subscribers]
+
+
 def summary(address: str, status: Status) -> Iterator[RenderableType]:
     restarts = f", {status.restarts} restart(s)" * bool(status.restarts)
     yield Text(f"{address}: pid {status.pid}, up {_age(status.uptime_seconds)}{restarts}, {status.clients} client(s)")
@@ -52,17 +59,38 @@ def summary(address: str, status: Status) -> Iterator[RenderableType]:
         for pool in status.pools
     ]
     yield from _table("pool,memory,>used,>reserved,>capacity,>buffers,>in transit", pools)
-    queues = [(queue.name or "(nameless)", "queue", queue) for queue in status.queues]
-    queues += [(topic.name, "subscriber", queue) for topic in status.topics for queue in topic.subscribers]
     rows = [
-        (name, kind + " (shut down)" * q.shut_down, f"{q.waiting}/{q.maxsize}", q.claimed, q.dropped)
-        for name, kind, q in queues
+        (
+            name,
+            kind + " (shut down)" * q.shut_down,
+            f"{q.waiting}/{q.maxsize}",
+            format_size(q.nbytes),
+            _age(q.oldest_age) if q.waiting else "",
+            *(q.claimed, q.puts, q.gets, q.redeliveries, q.dropped),
+        )
+        for name, kind, q in _queues(status)
     ]
-    unheard = [(topic.name, "topic, no subscribers", "", "", "") for topic in status.topics if not topic.subscribers]
-    yield from _table("name,type,>waiting,>claimed,>dropped", [*rows, *unheard])
+    unheard = [(topic.name, "topic, no subscribers") for topic in status.topics if not topic.subscribers]
+    yield from _table("name,type,>waiting,>size,>oldest,>claimed,>puts,>gets,>again,>dropped", [*rows, *unheard])
+
+
+def _activity(queue: QueueStatus) -> Iterator[tuple[Process, str]]:
+    for _, claims in itertools.groupby(sorted(queue.claims, key=_who), _who):
+        oldest, *others = claims
+        yield oldest, f"has claimed {len(others) + 1} for {_age(oldest.age)}"
+    yield from ((process, "waits to get") for process in queue.waiting_to_get)
+    yield from ((process, "waits to put") for process in queue.waiting_to_put)
+    if queue.owner is not None:
+        yield queue.owner, "owns it"
+
+
+def _who(process: Process) -> tuple[int, str]:
+    return process.pid or 0, process.name
 
 
 def holders(status: Status) -> Iterator[RenderableType]:
+    doings = [(name, who.pid or "?", who.name, what) for name, _, q in _queues(status) for who, what in _activity(q)]
+    yield from _table("queue,>pid,process,state", doings)
     rows = [
         (
             name,

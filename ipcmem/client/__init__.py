@@ -4,6 +4,7 @@ from multiprocessing.reduction import ForkingPickler
 
 from ipcmem.client import native as _native
 from ipcmem.client.channels.queue import Queue
+from ipcmem.client.channels.several import await_any, wait
 from ipcmem.client.channels.topic import Subscription, Topic
 from ipcmem.client.client import Client, connect
 from ipcmem.client.fences.fences import capturing, synchronize
@@ -19,7 +20,7 @@ from ipcmem.client.objects.shared import Shared
 from ipcmem.client.objects.store import Store
 from ipcmem.client.session import fork as _fork  # noqa: F401  (registers the fork hooks)
 from ipcmem.client.session import session as _session
-from ipcmem.protocol import PoolStats
+from ipcmem.protocol import PoolStats, QueueStats
 
 __all__ = [
     "AllocationHandle",
@@ -28,14 +29,17 @@ __all__ = [
     "Pool",
     "PoolStats",
     "Queue",
+    "QueueStats",
     "Shared",
     "Store",
     "Subscription",
     "Topic",
+    "await_any",
     "buffer_of",
     "capturing",
     "connect",
     "synchronize",
+    "wait",
 ]
 
 _native.install(Buffer, _session.find, _pool, _copying, _arrays, _placing, _tensors)

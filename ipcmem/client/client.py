@@ -1,7 +1,7 @@
 """Connecting, and what a connection offers."""
 
 import time
-from typing import Any
+from typing import Any, Literal
 from uuid import UUID
 
 from ipcmem import driver, launch, protocol
@@ -98,13 +98,18 @@ class Client:
         maxsize: int | None = None,
         pool: Pool | str | None = None,
         max_deliveries: int | None = None,
+        dead_letter: Queue | str | None = None,
+        overflow: Literal["block", "drop_oldest"] | None = None,
+        owned: bool | None = None,
     ) -> Queue:
         """The queue of that name, which lasts until `delete()`; or a new one that lasts while it is referred to.
 
-        A setting that is omitted attaches to what exists. A new queue defaults to 8 items and 3 deliveries.
+        A setting that is omitted attaches to what exists. A new queue defaults to 8 items and 3 deliveries, blocks
+        when it is full, drops an item that has used up its deliveries, and is not `owned` by this process.
         """
         name = None if name is None else check_name(name, "queue")
-        return open_queue(self._session, name, maxsize, chosen_pool(self._session, pool), max_deliveries)
+        chosen = chosen_pool(self._session, pool)
+        return open_queue(self._session, name, maxsize, chosen, max_deliveries, dead_letter, overflow, owned)
 
     def topic(self, name: str | None = None, *, pool: Pool | str | None = None) -> Topic:
         """The topic of that name, or a new nameless one."""

@@ -1,6 +1,7 @@
 # Every wait runs to a deadline on the monotonic clock.
 
 cdef double NAP = 0.1  # a sleep is cut this short for signals, a dead daemon, and a waker that died half-way
+FOREVER = 1e300
 
 
 cdef double deadline_after(timeout) except? -1:

@@ -18,7 +18,7 @@ import zmq
 from ipcmem import descriptors, linux, protocol
 from ipcmem.address import Address
 from ipcmem.client import native
-from ipcmem.errors import AccessDenied, DaemonUnavailable, Overdue, ProtocolError, Unreachable
+from ipcmem.errors import AccessDenied, DaemonUnavailable, Overdue, PoolExhausted, ProtocolError, Unreachable
 
 T = TypeVar("T")
 
@@ -128,8 +128,22 @@ def _greet(
     return connection, answer, fds
 
 
+def process_name() -> str:
+    """The program's, and that of its multiprocessing.Process."""
+    process = getattr(sys.modules.get("multiprocessing"), "current_process", None)
+    role = process().name if process else "MainProcess"
+    name = os.path.basename(sys.argv[0] if sys.argv else "") or "python"
+    return (name if role == "MainProcess" else f"{name} {role}")[:80].encode(errors="replace").decode()
+
+
 def ask_for_restart(address: Address, force: bool, until: float) -> protocol.Restarted:
     """It needs no `Link`, since the daemon may be of another release."""
+    with contextlib.suppress(ProtocolError, PoolExhausted):  # any answer will do: the restart itself may take minutes
+        connection, _, (ledger_fd,) = _greet(
+            address, protocol.Hello(), protocol.Welcome, time.monotonic() + _REACH_SECONDS
+        )
+        connection.close()
+        os.close(ledger_fd)
     try:
         connection, done, _ = _greet(
             address, protocol.Restart(force), protocol.Restarted, until, protocol.RESTART_VERSION
@@ -165,11 +179,7 @@ class Link:
         """Ties the client's life to this process's, where it was tied to the connection's."""
         if self._is_announced:
             return
-        process = getattr(sys.modules.get("multiprocessing"), "current_process", None)
-        role = process().name if process else "MainProcess"
-        name = os.path.basename(sys.argv[0] if sys.argv else "") or "python"
-        name = name if role == "MainProcess" else f"{name} {role}"
-        born = protocol.Born(name[:80].encode(errors="replace").decode())
+        born = protocol.Born(process_name())
         pidfd = linux.pidfd_open(os.getpid())
         try:
             with contextlib.suppress(OSError):  # the next read meets the end of the connection

@@ -21,8 +21,9 @@ from libc.stdlib cimport free, malloc, realloc
 from libc.string cimport memcmp, memcpy, memset
 from posix.mman cimport MAP_ANONYMOUS, MAP_FAILED, MAP_PRIVATE, PROT_NONE, PROT_READ, PROT_WRITE
 from posix.mman cimport mmap, mprotect, munmap
+from posix.signal cimport SIG_SETMASK, sigfillset, sigset_t
 from posix.time cimport nanosleep, timespec
-from posix.unistd cimport write
+from posix.unistd cimport close, write
 
 from ipcmem.interop.capsule cimport DLPACK_CPU, DLPACK_CUDA, Exchange, Tensor, exchange_of, manage
 from ipcmem.ledger.layout cimport *
@@ -34,6 +35,7 @@ import copy
 import copyreg
 import errno
 import operator
+import os
 import sys
 from collections import deque
 from multiprocessing.reduction import ForkingPickler
@@ -91,7 +93,9 @@ include "objects/store.pxi"
 include "channels/waiting.pxi"
 include "channels/channel.pxi"
 include "channels/blame.pxi"
+include "channels/delivery.pxi"
 include "channels/reader.pxi"
 include "channels/queue.pxi"
 include "channels/topic.pxi"
 include "channels/chain.pxi"
+include "channels/watch.pxi"

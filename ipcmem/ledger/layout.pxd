@@ -33,6 +33,8 @@ cdef enum:
     PAGES = 32768
     RECORDS = 16777216
     COUNTERS = 262144
+    CLIENTS = 4096
+    CLIENT_WORDS = 64
 
     # A block's word is {generation: 38, cut: 1, mark: 1, count: 24}. Count 0 is free.
     COUNT_MASK = 0xFFFFFF
@@ -78,6 +80,14 @@ cdef struct Signal:
     uint32_t word  # a futex; bit 0 says that someone may be asleep on it
     uint32_t padding[15]
 
+# One end of a queue, or the names. A client that waits for one thing sleeps on its signal. One that waits for several
+# sleeps on its own bell, which whoever wakes the signal rings too.
+cdef struct End:
+    Signal signal
+    uint64_t used  # how many words of `waiters` have ever had a bit
+    uint64_t waiters[CLIENT_WORDS]  # a bit for each client that waits, which only it, or its burial, changes
+    uint64_t padding[7]
+
 # Which shelves of one size class may have a free block: a bit per shelf, and a bit per word of those.
 cdef struct Hints:
     uint64_t top[16]
@@ -86,10 +96,12 @@ cdef struct Hints:
 cdef struct Tables:
     Counter counters[COUNTERS]  # first, so that a counter's offset in the file is easy to tell
     Signal room[POOL_SLOTS]
-    Signal names
+    Signal bells[CLIENTS]
+    End names
     uint64_t unsubtracted  # references that ended and left their count to the sweep; see `Keeper.audit`
     uint64_t shelves_used  # how far a new server must look for blocks
-    uint64_t padding[6]
+    uint64_t has_doomed  # some queue may have an item for its dead-letter queue
+    uint64_t padding[5]
     uint64_t shelves[SHELVES]
     Block blocks[BLOCKS]
     uint64_t loans[BLOCKS]
@@ -162,15 +174,19 @@ cdef enum:
     CLOSED = 1  # takes no more items
     DELETED = 2  # and has given up those that it had
 
-    # A queue's cell is {sequence: 29, message: 22, filled: 1, taker: 12}, where the taker is a client's number
+    # A queue's cell is {sequence: 28, flag: 1, message: 22, filled: 1, taker: 12}, where the taker is a client's number
     # plus one. With a taker and no message, it is reserved.
     EMPTY = 0
     SEALED = 0xFFF
+    DOOMED = 0xFFE  # as a taker: the daemon will move the item to the dead-letter queue
+    ARRIVING = 0xFFD  # and there, it has yet to let go of it
     TAKER_MASK = 0xFFF
     FILLED = 0x1000
     MESSAGE_SHIFT = 13
-    SEQUENCE_SHIFT = 35
-    COUNTED_SHIFT = 34
+    FLAG_SHIFT = 35  # a waiting item has failed, and so comes alone; a taken one is in a batch
+    SEQUENCE_SHIFT = 36
+    COUNTED_SHIFT = 35
+    CELL_BYTES = 24
 
 cdef struct Entry:
     uint64_t index  # a listed block, or the place in that list of the block that a fence belongs to
@@ -180,21 +196,30 @@ cdef struct Entry:
 cdef struct Message:
     uint64_t listed
     uint64_t fence_count
+    uint64_t put_at  # in coarse milliseconds
 
-# Then `size` cells, and as many words {sequence: 29, counted: 1, deliveries: 34} beside them.
+# Then `size` cells, as many words {sequence: 28, counted: 1, failures: 35}, and as many {sequence: 28, taken at: 36}.
 # A topic is the same header, and its cells name its subscribers' queues: {generation, block}.
 cdef struct QueueHeader:
     uint64_t size
     uint64_t state
     uint64_t max_deliveries
-    uint64_t subscriber  # the taker whose death deletes this queue, or 0
+    uint64_t owner  # the taker whose death deletes this queue, or 0
     uint64_t drop_oldest  # how many items may wait before the oldest goes, or 0
-    uint64_t dropped
-    uint64_t padding[2]
+    uint64_t dead_letter  # {generation, block} of a queue that this one keeps alive, or 0
+    uint64_t parked  # dead letters that the daemon keeps until there is room here
+    uint64_t padding
     uint64_t sequence  # of a topic: how many of its cells have ever been used
     uint64_t more_padding[7]
-    Signal items
-    Signal room
+    # Each side's totals have a cache line that the other side leaves alone. A death can leave them one short.
+    End items
+    uint64_t puts
+    uint64_t dropped
+    uint64_t writers_padding[6]
+    End room
+    uint64_t gets
+    uint64_t redeliveries
+    uint64_t readers_padding[6]
 
 
 cdef inline Entry* entries_of(Message* message) noexcept nogil:
@@ -205,13 +230,19 @@ cdef inline uint64_t* cells_of(QueueHeader* queue) noexcept nogil:
 
 # Any client can overwrite a header, so its counts are cut to what the block has room for.
 cdef inline uint64_t checked_size(QueueHeader* queue, uint32_t key) noexcept nogil:
-    return min(load(&queue.size), (size_of(key) - sizeof(QueueHeader)) // 16)
+    return min(load(&queue.size), (size_of(key) - sizeof(QueueHeader)) // CELL_BYTES)
 
 cdef inline uint64_t checked_list(Message* message, uint32_t key) noexcept nogil:
     return min(load(&message.listed), (size_of(key) - sizeof(Message)) // sizeof(Entry))
 
 cdef inline uint32_t message_of(uint64_t cell) noexcept nogil:
     return (cell >> MESSAGE_SHIFT) & BLOCK_MASK
+
+cdef inline uint64_t with_sequence(uint64_t cell, uint64_t value) noexcept nogil:
+    return cell >> SEQUENCE_SHIFT << SEQUENCE_SHIFT | value & (bit(SEQUENCE_SHIFT) - 1)
+
+cdef inline bint is_flagged(uint64_t cell) noexcept nogil:
+    return cell & bit(FLAG_SHIFT) != 0
 
 cdef inline uint64_t limit_of(QueueHeader* queue, uint64_t size) noexcept nogil:
     return load(&queue.drop_oldest) or size

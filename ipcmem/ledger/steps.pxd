@@ -16,6 +16,26 @@ cdef inline void wake(Signal* signal) noexcept nogil:
     if word & 1 and cas32(&signal.word, word, word + 1):
         futex_wake(&signal.word)
 
+cdef inline void rouse(Tables* t, End* end) noexcept nogil:
+    cdef uint64_t i, waiters
+    wake(&end.signal)
+    for i in range(min(load(&end.used), <uint64_t>CLIENT_WORDS)):
+        waiters = load(&end.waiters[i])
+        while waiters:
+            wake(&t.bells[i * 64 + lowest_bit(waiters)])
+            waiters &= waiters - 1
+
+# As with `arm`, check the condition again afterwards.
+cdef inline void join_waiters(End* end, uint64_t client) noexcept nogil:
+    cdef uint64_t used
+    while (used := load(&end.used)) <= client // 64:
+        cas(&end.used, used, client // 64 + 1)
+    fetch_or(&end.waiters[client // 64], bit(client))
+
+cdef inline void leave_waiters(End* end, uint64_t client) noexcept nogil:
+    if load(&end.waiters[client // 64]) & bit(client):
+        fetch_and(&end.waiters[client // 64], ~bit(client))
+
 
 # Only the owner of a page writes into an erased record. The serial tells one ticket from the next.
 cdef inline uint64_t write_record(Tables* t, uint32_t record, uint64_t kind, uint32_t block) noexcept nogil:

@@ -13,7 +13,7 @@ from typing import NoReturn
 from ipcmem import descriptors, holder
 from ipcmem.errors import IpcMemError
 from ipcmem.server import config, restart
-from ipcmem.server.fdstore import DescriptorStore
+from ipcmem.server.fdstore import CannotTakeOver, DescriptorStore
 from ipcmem.server.listeners import AddressInUse
 from ipcmem.server.options import Options
 from ipcmem.server.run import Server
@@ -47,24 +47,23 @@ def _report(flags: argparse.Namespace, line: str) -> None:
 
 
 def _run(flags: argparse.Namespace) -> int:
-    read_options = functools.partial(_read_options, flags)
+    read_options, is_awaited = functools.partial(_read_options, flags), flags.report or flags.check
     try:
         if flags.check:
             restart.check(sys.stdin.buffer.read(), read_options)
             _report(flags, "ready")
         else:
             store = DescriptorStore()
-            flags.report &= not store.left  # only the first server has a starter
+            is_awaited &= not store.left
             Server(store, read_options, flags.idle).run(lambda: _report(flags, "ready"))
     except (IpcMemError, OSError, ValueError) as error:
         if flags.report and isinstance(error, AddressInUse):
             _report(flags, "ready")  # another starter won the race
             return 0
-        if flags.report or flags.check:
-            _report(flags, str(error))
-        else:
+        _report(flags, str(error))
+        if not is_awaited:
             print(f"ipcmem: {error}", file=sys.stderr)
-        return 2 if isinstance(error, ValueError) else 1
+        return os.EX_CONFIG if isinstance(error, CannotTakeOver) else 2 if isinstance(error, ValueError) else 1
     return 0
 
 

@@ -12,6 +12,8 @@ cdef class Containers:
         if not is_live(word) or load(&block.tag) != generation_of(word) << 2 | kind:
             return NULL
         address, size = self.segments.get(load32(&block.segment), (0, 0))
+        if kind != MESSAGE and size_of(key) < sizeof(QueueHeader):
+            return NULL
         if offset % ALIGNMENT or size < size_of(key) or offset > <uint64_t>size - size_of(key):
             return NULL
         return <char*><uintptr_t>address + offset
@@ -20,14 +22,18 @@ cdef class Containers:
 # Undoes a dead client's part in one queue. Returns how many items that dropped.
 cdef uint64_t reap_queue(Tables* t, QueueHeader* queue, uint64_t size, uint64_t taker) noexcept:
     cdef uint64_t i, cell, dropped = 0
-    if load(&queue.subscriber) == taker or load(&queue.state) == DELETED:
+    leave_waiters(&queue.items, taker - 1)
+    leave_waiters(&queue.room, taker - 1)
+    if load(&queue.owner) == taker or load(&queue.state) == DELETED:
         delete_queue(t, queue, size)
     for i in range(size):
         cell = load(&cells_of(queue)[i])
+        if cell & TAKER_MASK == DOOMED:
+            store(&t.has_doomed, 1)  # it may have died before saying so
         if cell & TAKER_MASK != taker:
             continue
         if cell & FILLED:
             dropped += fail_delivery(t, queue, size, i, cell, True)
         elif cas(&cells_of(queue)[i], cell, EMPTY):
-            announce_empty(queue)
+            announce_empty(t, queue)
     return dropped

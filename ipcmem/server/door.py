@@ -114,14 +114,18 @@ class _Connection:
 
     def _read(self) -> None:
         try:
-            data, extras, _, _ = self._socket.recvmsg(
+            data, extras, flags, _ = self._socket.recvmsg(
                 protocol.MAX_MESSAGE_BYTES, socket.CMSG_LEN(4), socket.MSG_PEEK | socket.MSG_CMSG_CLOEXEC
             )
         except (BlockingIOError, ConnectionResetError):  # a reset comes ahead of messages still to be read
             return
         except OSError:
-            data, extras = b"", []
+            data, extras, flags = b"", [], 0
         fds, goes_on = [fd for _, _, packed in extras for fd in memoryview(packed).cast("i")], False
+        if flags & socket.MSG_CTRUNC and not fds and self._member is not None:  # we have no descriptor to spare
+            self._loop.remove_reader(self._socket)
+            self._patience = self._loop.call_later(0.1, self._loop.add_reader, self._socket, self._read)
+            return
         try:
             goes_on = bool(data) and (self._open(data) if self._member is None else self._hear(self._member, data, fds))
         except (IpcMemError, OSError) as error:
@@ -164,6 +168,7 @@ class _Connection:
         mapped = () if message.parent is None else service.roster.member(message.parent, uid).mapped
         with self._door.saved.journal:
             self._attach(member := service.roster.admit(uid, self._version, message.pages, mapped))
+            self._door.lives.expect(member)
             self._door.store.keep(_stored_name(member), self._socket.fileno())
         self._welcome(member)
         return True
@@ -174,12 +179,15 @@ class _Connection:
         self._service.pools.supply.remind(member)
 
     def _hear(self, member: Member, data: bytes, fds: list[int]) -> bool:
-        expected = protocol.Born | protocol.Unmapped
+        expected = protocol.Born | protocol.Unmapped | protocol.Renamed
         message = protocol.decode(data, expected | protocol.Hello if self._may_repeat else expected, self._version)
         if isinstance(message, protocol.Unmapped):
             self._service.unmapped(member, message.segment)
+        elif isinstance(message, protocol.Renamed):
+            self._service.roster.rename(member, message.name)
         elif isinstance(message, protocol.Hello):
-            self._welcome(member)
+            with contextlib.suppress(OSError):  # its pidfd may wait behind this, though it has hung up
+                self._welcome(member)
         elif (member.has_process and not self._may_repeat) or len(fds) != 1:
             raise ProtocolError("a client sends one pidfd, once")
         else:

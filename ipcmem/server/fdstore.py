@@ -44,18 +44,22 @@ class DescriptorStore:
             raise CannotTakeOver(f"the descriptor store has lost {name!r}")
         return self.left.pop(name)
 
-    def keep(self, name: str, fd: int, is_own: bool = False) -> None:
-        """systemd would drop one too many without a word, so we count."""
+    def make_room(self, name: str, is_own: bool = False) -> None:
+        """After this, `keep` cannot refuse that name. systemd would drop one too many without a word, so we count."""
+        if name in self._names:
+            return
         spare = 0 if is_own else _OWN_SHARE
-        if len(self._names) + spare >= self._room or self._name_bytes + len(name) + 64 * spare >= _MOST_NAME_BYTES:
-            advice = ": raise FileDescriptorStoreMax= and FDSTORE in its unit" * (
-                len(self._names) + spare >= self._room
-            )
+        is_full = len(self._names) + spare >= self._room
+        if is_full or self._name_bytes + len(name) + 64 * spare >= _MOST_NAME_BYTES:
+            advice = ": raise FileDescriptorStoreMax= and FDSTORE in its unit" * is_full
             raise PoolExhausted(f"the daemon has reached its limit of {len(self._names):,} stored descriptors{advice}")
-        # Without FDPOLL=0, systemd would drop a dead client's pidfd, and a socket with a last message in it.
-        socket.send_fds(self._socket, [f"FDSTORE=1\nFDPOLL=0\nFDNAME={name}".encode()], [fd])
         self._names.add(name)
         self._name_bytes += len(name) + 1
+
+    def keep(self, name: str, fd: int, is_own: bool = False) -> None:
+        self.make_room(name, is_own)
+        # Without FDPOLL=0, systemd would drop a dead client's pidfd, and a socket with a last message in it.
+        socket.send_fds(self._socket, [f"FDSTORE=1\nFDPOLL=0\nFDNAME={name}".encode()], [fd])
 
     def drop(self, name: str) -> None:
         if name in self._names:

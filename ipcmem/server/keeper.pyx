@@ -173,7 +173,7 @@ cdef class Keeper:
         if block >= BLOCKS or not self.exists(block) or not add_one(self.t, block, generation):
             return False
         self.adopt_name(block)
-        wake(&self.t.names)
+        rouse(self.t, &self.t.names)
         return True
 
     def remove_name(self, uint32_t block, uint64_t generation):
@@ -185,9 +185,9 @@ cdef class Keeper:
             subtract_message(self.t, block, generation, message, checked_list(message, key))
         else:
             subtract_one(self.t, block, generation)
-        wake(&self.t.names)
+        rouse(self.t, &self.t.names)
 
-    # Messages and queues
+    # Messages
 
     def add_message_segment(self, uint32_t pool_id, uint32_t segment, uintptr_t address, size_t size):
         self.message_pool = pool_id
@@ -204,69 +204,6 @@ cdef class Keeper:
                 for index in range(shelf * 64, shelf * 64 + 64):
                     if self.exists(index) and is_live(load(&self.t.blocks[index].word)):
                         found.append(index)
-        return found
-
-    # Before writing to a queue, count ourselves in, so that its block cannot become something else.
-    cdef QueueHeader* enter_queue(self, uint32_t index, uint64_t generation, uint64_t kind) except? NULL:
-        if index >= BLOCKS or not self.exists(index) or not add_one(self.t, index, generation):
-            return NULL
-        cdef QueueHeader* queue = <QueueHeader*>self.containers.find(index, self.keys[index >> 6], kind)
-        if not queue:
-            subtract_one(self.t, index, generation)
-        return queue
-
-    def reap_taker(self, uint32_t number):
-        """Returns a dead client's claims to their queues. By queue, how many items that dropped."""
-        cdef uint32_t index
-        cdef uint64_t generation
-        cdef QueueHeader* queue
-        dropped = {}
-        for index in self.live_containers():
-            generation = self.generation_at(index)
-            if load(&self.t.blocks[index].tag) & 3 == QUEUE and (queue := self.enter_queue(index, generation, QUEUE)):
-                if count := reap_queue(self.t, queue, checked_size(queue, self.keys[index >> 6]), number + 1):
-                    dropped[index] = count
-                subtract_one(self.t, index, generation)
-        return dropped
-
-    def delete_channel(self, uint32_t index, uint64_t generation, bint topic):
-        cdef QueueHeader* queue = self.enter_queue(index, generation, TOPIC if topic else QUEUE)
-        if queue:
-            delete_queue(self.t, queue, 0 if topic else checked_size(queue, self.keys[index >> 6]))
-            subtract_one(self.t, index, generation)
-
-    def is_deleted(self, uint32_t index, bint topic):
-        cdef uint32_t key = self.keys[index >> 6]
-        cdef QueueHeader* queue = <QueueHeader*>self.containers.find(index, key, TOPIC if topic else QUEUE)
-        return queue != NULL and load(&queue.state) == DELETED
-
-    def channels(self):
-        """By block: a queue's size, its waiting, claimed and dropped items, and whether it is closed."""
-        cdef uint32_t index
-        cdef uint64_t i, cell, size, waiting, claimed
-        cdef QueueHeader* queue
-        found = {}
-        for index in self.live_containers():
-            if queue := <QueueHeader*>self.containers.find(index, self.keys[index >> 6], QUEUE):
-                size, waiting, claimed = checked_size(queue, self.keys[index >> 6]), 0, 0
-                for i in range(size):
-                    cell = load(&cells_of(queue)[i])
-                    waiting += is_waiting(cell)
-                    claimed += cell & FILLED != 0 and not is_waiting(cell)
-                if load(&queue.state) != DELETED:
-                    closed = load(&queue.state) != OPEN
-                    found[index] = limit_of(queue, size), waiting, claimed, load(&queue.dropped), closed
-        return found
-
-    def subscribers(self, uint32_t index):
-        """The blocks of a topic's subscribers' queues."""
-        cdef QueueHeader* topic = <QueueHeader*>self.containers.find(index, self.keys[index >> 6], TOPIC)
-        cdef uint64_t i, cell
-        found = []
-        for i in range(checked_size(topic, self.keys[index >> 6]) if topic else 0):
-            cell = load(&cells_of(topic)[i])
-            if cell and self.generation_at(cell & BLOCK_MASK) == cell >> KIND_SHIFT:
-                found.append(cell & BLOCK_MASK)
         return found
 
     def listed(self):
@@ -340,3 +277,5 @@ cdef class Keeper:
 
 include "shelf.pxi"
 include "sweep.pxi"
+include "queues.pxi"
+include "letters.pxi"

@@ -18,6 +18,7 @@ from ipcmem.address import Address
 from ipcmem.errors import IpcMemError
 from ipcmem.holder import file_identity
 from ipcmem.server.fdstore import DescriptorStore
+from ipcmem.server.saved import Directory
 
 
 class AddressInUse(IpcMemError):
@@ -77,9 +78,10 @@ class Listeners:
 
     def open(self, address: Address, shared: bool) -> list[socket.socket]:
         self._place(address, shared)
+        is_ours = not os.path.exists(self._directory)
         os.makedirs(self._directory, 0o755 if self._shared else 0o700, exist_ok=True)
         found = os.stat(self._directory)
-        self.directory = stat.S_IMODE(found.st_mode), found.st_uid
+        self.directory = Directory(stat.S_IMODE(found.st_mode), found.st_uid, is_ours)
         with _locked(self._directory, 5):
             leftovers = [path for path, kind in self._kinds.items() if _is_leftover(path, kind)]
             self._take_claim()
@@ -87,7 +89,7 @@ class Listeners:
                 os.unlink(path)
             return [self._bind(path) for path in self._kinds]
 
-    def take_over(self, address: Address, shared: bool, directory: tuple[int, int]) -> list[socket.socket]:
+    def take_over(self, address: Address, shared: bool, directory: Directory) -> list[socket.socket]:
         """The listeners of an earlier server, as far as they can still be reached. The others count as lost."""
         self._place(address, shared)
         self.directory = directory
@@ -103,6 +105,10 @@ class Listeners:
 
     def share(self, shared: bool) -> None:
         self._shared = shared
+        if shared and self.directory.is_ours and self.directory.mode == 0o700:
+            self.directory.mode = 0o755
+            with contextlib.suppress(OSError):
+                os.chmod(self._directory, self.directory.mode)
         for path in self._bound.keys() - self.lost():
             with contextlib.suppress(FileNotFoundError):
                 os.chmod(path, 0o666 if shared else 0o600)
@@ -157,8 +163,8 @@ class Listeners:
         """Makes the socket directory if need be, but not its parent. Raises if the address cannot be had."""
         with contextlib.suppress(FileExistsError):
             os.mkdir(self._directory, 0o700)
-            os.chmod(self._directory, self.directory[0])
-        if os.stat(self._directory).st_uid not in (os.geteuid(), self.directory[1]):
+            os.chmod(self._directory, self.directory.mode)
+        if os.stat(self._directory).st_uid not in (os.geteuid(), self.directory.owner):
             raise IpcMemError(f"{self._directory} belongs to another user now")
         with _locked(self._directory, 0):
             for path in self.lost():

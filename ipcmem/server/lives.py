@@ -1,6 +1,7 @@
 """How long a client lives: until its pidfd fires, or its process has become another program."""
 
 import asyncio
+import contextlib
 import logging
 import os
 
@@ -44,13 +45,17 @@ class Lives:
         self._pidfds: dict[Member, int] = {}
         self._loop = asyncio.get_running_loop()
 
+    def expect(self, member: Member) -> None:
+        """A forked child has its buffers before it sends its pidfd, so that must not be refused."""
+        self._store.make_room(_stored_name(member))
+
     def begin(self, member: Member, name: str, pidfd: int) -> None:
         """Takes the descriptor, unless it raises."""
         pid = _pid_of(pidfd)
-        self._store.keep(_stored_name(member), pidfd)
+        with contextlib.suppress(OSError):  # a server that takes over says what that costs
+            self._store.keep(_stored_name(member), pidfd, is_own=True)
         member.pid, member.has_process = pid, True
-        member.name = "".join(c if c.isprintable() else "?" for c in name[:80])
-        self._service.roster.save(member)
+        self._service.roster.rename(member, name)
         self._watch(member, pidfd)
         log.debug("%s connected", member)
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from ipcmem.errors import IpcMemError
-from ipcmem.protocol import Status
+from ipcmem.protocol import Process, Status
 
 _POOL_GAUGES = {
     "capacity": ("ipcmem_pool_capacity_bytes", "What the pool may grow to."),
@@ -14,6 +14,18 @@ _POOL_GAUGES = {
     "used": ("ipcmem_pool_used_bytes", "What is referred to."),
     "buffers": ("ipcmem_pool_buffers", "Blocks that are referred to."),
     "in_transit": ("ipcmem_pool_in_transit", "References that are sent and not yet received."),
+}
+_QUEUE_GAUGES = {
+    "waiting": ("ipcmem_queue_items", "Items that wait."),
+    "nbytes": ("ipcmem_queue_bytes", "Of the items that wait."),
+    "oldest_age": ("ipcmem_queue_oldest_age_seconds", "Since the oldest item that waits was put."),
+    "claimed": ("ipcmem_queue_claims", "Items that are claimed."),
+}
+_QUEUE_COUNTERS = {
+    "puts": ("ipcmem_queue_puts", "Items that were put."),
+    "gets": ("ipcmem_queue_gets", "Items that were taken for good."),
+    "redeliveries": ("ipcmem_queue_redeliveries", "Items that came back after a failure."),
+    "dropped": ("ipcmem_queue_drops", "Items that used up their deliveries, or were pushed out."),
 }
 
 
@@ -30,7 +42,6 @@ def _families(status: Status) -> Iterator[Any]:
             family.add_metric([pool.info.name, pool.info.kind], getattr(pool.stats, field))
         yield family
 
-    # Nameless queues, and subscribers, come and go: they would give series without end.
     queues = [(("queue", queue.name), queue) for queue in status.queues if queue.name]
     queues += [(("topic", topic.name), queue) for topic in status.topics for queue in topic.subscribers]
     for field in ("waiting", "claimed", "dropped"):
@@ -42,6 +53,36 @@ def _families(status: Status) -> Iterator[Any]:
         for labels, total in totals.items():
             family.add_metric(labels, total)
         yield family
+    yield from _queue_families(status)
+
+
+def _queue_families(status: Status) -> Iterator[Any]:
+    """Of every queue and subscription. Only those without a name of their own need an id."""
+    from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
+
+    queues = [(["queue", queue.name or "", "" if queue.name else queue.id], queue) for queue in status.queues]
+    queues += [(["subscription", t.name, queue.id], queue) for t in status.topics for queue in t.subscribers]
+    names = ["type", "name", "id"]
+    for kind, fields in (GaugeMetricFamily, _QUEUE_GAUGES), (CounterMetricFamily, _QUEUE_COUNTERS):
+        for field, (name, text) in fields.items():
+            family = kind(name, text, labels=names)
+            for labels, queue in queues:
+                family.add_metric(labels, getattr(queue, field))
+            yield family
+    names += "pid", "process"
+    ages = GaugeMetricFamily("ipcmem_queue_claim_age_seconds", "Of the process's oldest claim.", labels=names)
+    waits = GaugeMetricFamily("ipcmem_queue_waiting", "Processes that wait to get, or to put.", labels=[*names, "to"])
+    for labels, queue in queues:
+        for who, age in {_who(claim): claim.age for claim in reversed(queue.claims)}.items():
+            ages.add_metric([*labels, *who], age)
+        for end, processes in ("get", queue.waiting_to_get), ("put", queue.waiting_to_put):
+            for who, count in Counter(map(_who, processes)).items():
+                waits.add_metric([*labels, *who, end], count)
+    yield from (ages, waits)
+
+
+def _who(process: Process) -> tuple[str, str]:
+    return str(process.pid or "?"), process.name
 
 
 class _Collector:

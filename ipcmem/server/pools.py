@@ -5,7 +5,7 @@ import copy
 import logging
 import time
 from collections import Counter
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 
 from ipcmem import driver
 from ipcmem.backing import BACKINGS
@@ -83,16 +83,21 @@ class Pools:
 
     async def configure(self, options: PoolOptions) -> None:
         pool = self[(await self.register(options.settings)).id]
-        pool.arena.is_fixed = self._saved.fixed_pools[pool.info.id] = (
-            options.reserve and pool.info.keep == pool.info.capacity
-        )
         if options.reserve:
             await self._reserve(pool)
+            self._fix(pool, pool.info.keep == pool.info.capacity)
 
-    def heed_registry(self) -> None:
-        """After a configuration has changed the settings of existing pools."""
+    def _fix(self, pool: Pool, is_fixed: bool) -> None:
+        pool.arena.is_fixed = self._saved.fixed_pools[pool.info.id] = is_fixed
+
+    def reconfigure(self, pools: Sequence[PoolOptions]) -> None:
+        """Adjusts those that exist, ahead of `configure`."""
+        registration.readjust(self.registry, pools)
+        reserved = {pool.settings.name for pool in pools if pool.reserve}
         for info in self.registry:
-            self._pools[info.id].info, self._pools[info.id].arena.keep = info, info.keep
+            pool = self._pools[info.id]
+            pool.info, pool.arena.keep = info, info.keep
+            self._fix(pool, pool.arena.is_fixed and info.name in reserved and info.keep == info.capacity)
 
     async def remove(self, pool_id: int, note_done: Callable[[], None]) -> None:
         """`note_done` is saved together with the removal."""

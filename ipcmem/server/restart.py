@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import logging
 import os
+import select
 import socket
 import subprocess
 import sys
@@ -11,6 +12,7 @@ from collections.abc import Callable, Sequence
 from typing import NoReturn, TypeAlias
 
 from ipcmem import __version__, holder, protocol
+from ipcmem.backing import BACKINGS
 from ipcmem.errors import IpcMemError, PoolExhausted, PoolInUse
 from ipcmem.server import metrics, registration
 from ipcmem.server.fdstore import CannotTakeOver, DescriptorStore
@@ -54,7 +56,9 @@ def check(snapshot: bytes, read_options: ReadOptions) -> None:
     registration.readjust(registry := Registry(saved), options.pools)
     for pool in options.pools:
         info, backing = asyncio.run(registration.register(registry, pool.settings))
-        if pool.reserve and backing is not None and 0 < (room := backing.room()) < info.capacity:
+        backing = backing or BACKINGS[info.backing](info.kind, info.device)
+        reserved = sum(segment.size for segment in saved.segments.values() if segment.pool == info.id)
+        if pool.reserve and 0 < (room := backing.room()) < info.capacity - reserved:
             wanted = f'{format_size(info.capacity)} for "{info.name}"'
             raise PoolExhausted(f"cannot reserve {wanted}: the machine has {format_size(room)} to spare")
 
@@ -68,6 +72,12 @@ def _ask_successor(snapshot: bytes) -> None:
         said = (done.stdout or done.stderr).decode(errors="replace").strip().rpartition("\n")[2]
         said = "".join(c if c.isprintable() else "?" for c in said[:2000])
         raise CannotTakeOver(said or f"the new server {holder.describe_end(done.returncode)}")
+
+
+def _has_hung_up(asker: socket.socket) -> bool:
+    poller = select.poll()
+    poller.register(asker, select.POLLRDHUP)
+    return bool(poller.poll(0))
 
 
 def _tell(asker: socket.socket, message: protocol.Message) -> None:
@@ -86,6 +96,8 @@ class Restarts:
             try:
                 self._spare_buffers(force, for_good=False)
                 await asyncio.to_thread(_ask_successor, self._saved.journal.snapshot())
+                if _has_hung_up(asker):
+                    raise IpcMemError("the command was given up")
                 self._spare_buffers(force, for_good=True)
                 log.info("restarting")
                 self.leave(holder.RESTART_CODE, asker)

@@ -17,9 +17,9 @@ class Roster:
         self._keeper, self._members = keeper, saved.members
         self.living = {member.token: member for member in self if member.died is None}
         self._senders = [member for member in self if member.died is not None]  # with tickets still out
-        numbers = [member.number for member in self.living.values()]
+        self.by_number = {member.number: member for member in self.living.values()}
         counters = [counter for member in self.living.values() for counter in member.counters]
-        self._numbers = Numbers(MAX_CLIENTS, f"{MAX_CLIENTS:,} clients", numbers)
+        self._numbers = Numbers(MAX_CLIENTS, f"{MAX_CLIENTS:,} clients", self.by_number)
         self._pages = Numbers(ledger.MAX_PAGES, f"{ledger.MAX_PAGES * PAGE_RECORDS:,} references", self.pages())
         self._counters = Numbers(ledger.MAX_COUNTERS, f"{ledger.MAX_COUNTERS:,} fence counters", counters)
 
@@ -39,8 +39,12 @@ class Roster:
         except PoolExhausted:
             self._numbers.give_back(member.number)
             raise
-        self.living[member.token] = member
+        self.living[member.token] = self.by_number[member.number] = member
         return member
+
+    def rename(self, member: Member, name: str) -> None:
+        member.name = "".join(c if c.isprintable() else "?" for c in name[:80])
+        self.save(member)
 
     def member(self, token: bytes, uid: int) -> Member:
         member = self.living.get(token)
@@ -71,7 +75,7 @@ class Roster:
         if self.living.pop(member.token, None) is None:
             return
         member.died, member.mapped = now, set()
-        self._numbers.give_back(member.number)
+        self._numbers.give_back(self.by_number.pop(member.number).number)
         for counter in member.counters:
             if self._keeper.close_counter(counter):
                 self._counters.give_back(counter)

@@ -13,7 +13,7 @@ from typing import Any
 from ipcmem import holder, linux
 from ipcmem.backing import memfd
 from ipcmem.errors import IpcMemError
-from ipcmem.server import metrics, registration, restart
+from ipcmem.server import metrics, restart
 from ipcmem.server.control import Control
 from ipcmem.server.door import Door
 from ipcmem.server.fdstore import DescriptorStore
@@ -113,6 +113,8 @@ class Server:
         """Nothing is swept, and no client is heard, before all is in place."""
         files = [self._store.take(name) for name in _JOURNALS]
         saved = restart.load([os.pread(fd, os.fstat(fd).st_size, 0) for fd in files])
+        if saved.daemon.is_stopping:
+            os._exit(0)
         saved.daemon.restarts += 1
         saved.journal.write_to(files)
         self._set_up(saved, self._store.take("ledger"))
@@ -144,8 +146,7 @@ class Server:
     async def _reload(self, former: Options) -> None:
         options = await asyncio.to_thread(self._read_options, former)
         restart.check_address(former, options)
-        registration.readjust(self._service.pools.registry, options.pools)
-        self._service.pools.heed_registry()
+        self._service.pools.reconfigure(options.pools)
         daemon = self._saved.daemon
         daemon.options, self._saved.daemon = options, daemon
         self._listeners.share(bool(options.guests))

@@ -14,14 +14,23 @@ from ipcmem.server.journal import Journal, Table
 from ipcmem.server.options import Options
 
 
+class Directory(Struct):
+    """Of the sockets, as it was at the start."""
+
+    mode: int
+    owner: int
+    is_ours: bool  # we made it
+
+
 class Daemon(Struct):
     options: Options
     started: float  # on the monotonic clock, as are all times here
-    directory: tuple[int, int]  # the mode and owner that the socket directory had
+    directory: Directory
     ledger_bytes: int
     identity: bytes = field(default_factory=lambda: secrets.token_bytes(16))
     restarts: int = 0
     wants_reload: bool = False  # the last server left on purpose
+    is_stopping: bool = False
 
 
 class Member(Struct, eq=False, dict=True):
@@ -61,6 +70,13 @@ class Segment(Struct):
     holes: list[tuple[int, int]] = []
 
 
+class Letter(Struct):
+    """An item on its way to a dead-letter queue. Each is a block and its generation."""
+
+    message: tuple[int, int]
+    queue: tuple[int, int]
+
+
 class Reply(Struct, array_like=True):
     serial: int
     value: Raw
@@ -83,6 +99,7 @@ class Saved:
         spaces: tuple[Space, ...] = "store", "queue", "topic"
         self.names: dict[Space, Table[str, Named]] = {space: journal.table(space, str, Named) for space in spaces}
         self.unsettled = journal.table("unsettled", str, Versions)
+        self.letters = journal.table("letters", str, Letter)
 
     @property
     def is_empty(self) -> bool:

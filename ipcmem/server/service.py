@@ -10,13 +10,14 @@ from typing import Any, TypeAlias
 from msgspec.structs import astuple
 
 from ipcmem import protocol as p
-from ipcmem.errors import ProtocolError
-from ipcmem.server import report
+from ipcmem.errors import ProtocolError, StaleBuffer
 from ipcmem.server.fdstore import DescriptorStore
-from ipcmem.server.keeper import Keeper
+from ipcmem.server.keeper import Keeper, Queues
+from ipcmem.server.letters import DeadLetters
 from ipcmem.server.names import Names
 from ipcmem.server.pools import Pools
 from ipcmem.server.replies import Replies
+from ipcmem.server.report import Report
 from ipcmem.server.roster import Roster
 from ipcmem.server.saved import Member, Saved
 from ipcmem.settings import pool_settings
@@ -42,6 +43,8 @@ AnyRequest: TypeAlias = (
     | p.Unbind
     | p.ListNames
     | p.DeleteChannel
+    | p.MoveDeadLetters
+    | p.GetQueueStatus
     | p.GetStatus
     | p.GetAudit
     | p.Collect
@@ -67,7 +70,12 @@ class Service:
         self.names = Names(self.keeper, saved)
         self.pools = Pools(self.keeper, self.roster, self.names, saved, store)
         self.stopping = asyncio.Event()
-        self._replies = Replies(saved)
+        self._replies, self._queues, self._letters = (
+            Replies(saved),
+            Queues(self.keeper),
+            DeadLetters(self.keeper, saved),
+        )
+        self._report = Report(self.keeper, self.roster, self.pools, self._letters, saved)
         self._unswept: list[Member] = []  # dead since the last `_sweep`
         self._swept_before = 0  # `keeper.swept_bytes` when the first of them died
         self._next_sweep: asyncio.TimerHandle | None = None
@@ -79,8 +87,9 @@ class Service:
         """Finishes what an earlier server was doing, and tells the clients to send their calls again."""
         for space in ("queue", "topic"):
             for name, named in list(self.names[space].items()):
-                if self.keeper.is_deleted(named.block, space == "topic"):
+                if self._queues.is_deleted(named.block, space == "topic"):
                     self._delete_channel(p.DeleteChannel(space, name, named.block, named.generation))
+        self._letters.resume()
         self._settle()
         self._sweep()
         for name in self.pools.renew_lost():
@@ -152,6 +161,12 @@ class Service:
                 return list(self.names[space])
             case p.DeleteChannel():
                 return self._delete_channel(request)
+            case p.MoveDeadLetters():
+                return self._letters.tend()
+            case p.GetQueueStatus(block, generation):
+                if found := self._report.queue(block, generation):
+                    return found
+                raise StaleBuffer("this queue is gone")
             case p.GetStatus():
                 return self.status()
             case p.GetAudit():
@@ -161,6 +176,8 @@ class Service:
                 return self._collect(older_than)
             case p.Stop():
                 log.info("stopping, as %s asked", member)
+                daemon = self._saved.daemon
+                daemon.is_stopping, self._saved.daemon = True, daemon
                 return self.stopping.set()
 
     def granted_descriptor(self, grant: bytes, uid: int) -> int:
@@ -172,10 +189,10 @@ class Service:
     def status(self) -> p.Status:
         if self._unswept:
             self._sweep()
-        return report.status(self.keeper, self.roster, self.pools, self.names, self._saved, self._pid)
+        return self._report.status(self._pid)
 
     def _delete_channel(self, request: p.DeleteChannel) -> None:
-        self.keeper.delete_channel(request.block, request.generation, request.space == "topic")
+        self._queues.delete(request.block, request.generation, request.space == "topic")
         self.names.unbind(request.space, request.name or "", (request.block, request.generation))  # not its successor
         self._sweep_soon()
 
@@ -194,9 +211,8 @@ class Service:
         if member.died is not None:
             return
         had_records = bool(member.pages)
-        for block, count in self.keeper.reap_taker(member.number).items() if had_records else ():
-            name = next((name for name, named in self.names["queue"].items() if named.block == block), None)
-            log.warning("queue %r dropped %d item(s) whose last delivery ended with %s", name, count, member)
+        if had_records:
+            self._reap_queues(member)
         with self._saved.journal:
             self._replies.forget(member)
             self.roster.bury(member, time.monotonic())
@@ -208,6 +224,15 @@ class Service:
                 self._swept_before = self.keeper.swept_bytes
             self._unswept.append(member)
             self._sweep_soon()
+
+    def _reap_queues(self, dead: Member) -> None:
+        dropped, owned = self._queues.reap_taker(dead.number)
+        names = {named.block: name for name, named in self.names["queue"].items()} if dropped or owned else {}
+        for block, count in dropped.items():
+            log.warning("queue %r dropped %d item(s) whose last delivery ended with %s", names.get(block), count, dead)
+        for block in names.keys() & owned:
+            self.names.unbind("queue", names[block])
+        self._letters.tend()
 
     def _settle(self, pause: float = _FIRST_SETTLE_SECONDS) -> None:
         """A GPU cannot call us, so we look at the fences of stored values until none is pending."""
@@ -253,6 +278,7 @@ class Service:
             await asyncio.sleep(pause)
             now, busy_from = time.monotonic(), time.thread_time()
             expired = self.roster.expire(self.pools.registry, now)
+            self._letters.tend()
             freed = self.pools.sweep()
             self.pools.decay()
             if expired:

@@ -24,6 +24,8 @@ cdef visit_contents(Keeper keeper, uint32_t index, uint32_t key):
         cell = load(&cells_of(queue)[i])
         if cell & FILLED:
             keeper.visits[message_of(cell)] = keeper.visit
+    if queue and (cell := load(&queue.dead_letter)):
+        keeper.visits[cell & BLOCK_MASK] = keeper.visit
     for i in range(checked_list(message, key) if message else 0):
         keeper.visits[load(&entries_of(message)[i].index) & BLOCK_MASK] = keeper.visit
 
@@ -75,4 +77,7 @@ cdef bytes contents_of(Keeper keeper, uint32_t index):
         if cell & FILLED:
             entry = Entry(message_of(cell), keeper.generation_at(message_of(cell)))
             entries.append((<char*>&entry)[:sizeof(Entry)])
+    if queue and (cell := load(&queue.dead_letter)):
+        entry = Entry(cell & BLOCK_MASK, cell >> KIND_SHIFT)
+        entries.append((<char*>&entry)[:sizeof(Entry)])
     return b"".join(entries)

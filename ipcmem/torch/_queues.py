@@ -14,8 +14,8 @@ from typing import Any
 
 from ipcmem.client import connect, native
 from ipcmem.client.channels.chain import Chain
-from ipcmem.client.channels.queue import MAX_SIZE
 from ipcmem.client.channels.queue import Queue as Bounded
+from ipcmem.client.channels.reader import MAX_SIZE
 from ipcmem.errors import DaemonUnavailable, NeverFits, PoolExhausted
 from ipcmem.torch._moving import Mover, Overtaken
 
@@ -76,7 +76,7 @@ class _Reader:
             channel = reader._channel
             del reader
             with contextlib.suppress(DaemonUnavailable):  # the next round sees that
-                channel._await(False)
+                channel._await_item()
 
     def poll(self, timeout: float | None = 0) -> bool:
         return not self.closed and _poll(self._channel.qsize, _deadline(True, timeout))

@@ -8,7 +8,8 @@ from typing import Any, Self
 
 from ipcmem import protocol
 from ipcmem.client import native
-from ipcmem.client.channels.queue import DEFAULT_DELIVERIES, MAX_SIZE, Queue
+from ipcmem.client.channels.queue import DEFAULT_DELIVERIES, Queue
+from ipcmem.client.channels.reader import MAX_SIZE
 from ipcmem.client.memory.pool import message_pool
 from ipcmem.client.session.session import Session
 from ipcmem.errors import PoolExhausted, ShutDown
@@ -64,10 +65,10 @@ class Chain(native.Chain):
             except ShutDown:
                 self._oldest = self._queues()[0]
 
-    def _await(self, room: bool) -> None:
+    def _await_item(self) -> None:
         if not self._oldest._is_open:
             self._oldest = self._queues()[0]
-        self._oldest._await(room)
+        self._oldest._await_item()
 
     def qsize(self) -> int:
         oldest = self._oldest

@@ -1,15 +1,21 @@
 # What queues, topics and subscriptions have in common.
 
-def format_channel(Pool pool, uint64_t size, uint64_t max_deliveries, bint topic, overflow=None):
-    """A new queue or topic. With `overflow`, it is a subscriber's queue, which its process's death deletes."""
-    cdef uint64_t drop_oldest = size if overflow == "drop_oldest" else 0
-    if drop_oldest:
-        size += 16  # items that are being read keep their cells, and must not cost the newest its place
-    cdef Reference reference = pool.allocate(sizeof(QueueHeader) + 16 * size, 0)
+def format_channel(
+    Pool pool, uint64_t size, uint64_t max_deliveries, bint topic, bint drop_oldest=False, bint owned=False,
+    Reference dead_letter=None,
+):
+    """A new queue or topic. This process's death deletes one that is `owned`."""
+    # Items that are being read keep their cells, a whole batch too, and must not cost the newest its place.
+    cdef uint64_t cells = 2 * size + 16 if drop_oldest else size
+    cdef Reference reference = pool.allocate(sizeof(QueueHeader) + CELL_BYTES * cells, 0)
     cdef QueueHeader* queue = <QueueHeader*>bytes_of(reference)
-    memset(queue, 0, sizeof(QueueHeader) + 16 * size)
-    queue.size, queue.max_deliveries = size, max_deliveries
-    queue.subscriber, queue.drop_oldest = 0 if overflow is None else reference.session.taker, drop_oldest
+    memset(queue, 0, sizeof(QueueHeader) + CELL_BYTES * cells)
+    queue.size, queue.max_deliveries = cells, max_deliveries
+    queue.owner, queue.drop_oldest = reference.session.taker * owned, size * drop_oldest
+    if dead_letter is not None:  # the count before the name, as for a message's list
+        if not add_one(reference.session.t, dead_letter.ref.block, dead_letter.ref.generation):
+            raise StaleBuffer("the dead-letter queue is gone")
+        queue.dead_letter = dead_letter.ref.generation << KIND_SHIFT | dead_letter.ref.block
     set_tag(reference, TOPIC if topic else QUEUE)
     return reference
 
@@ -38,6 +44,8 @@ cdef class Channel:
         cdef QueueHeader* queue = <QueueHeader*>bytes_of(reference)
         check_tag(reference, kind)
         self._reference, self.session, self.queue = reference, reference.session, queue
+        if size_of(reference.block().key) < sizeof(QueueHeader):
+            raise StaleBuffer("this queue has been overwritten")
         self.size = checked_size(queue, reference.block().key)
         reference.queue = queue if kind == QUEUE else NULL
         return 0
@@ -56,27 +64,27 @@ cdef class Channel:
 
     cdef shut_down_error(self):
         if load(&self.queue.state) == DELETED:
-            return ShutDown(f"{self._label()} was deleted")
+            orphaned = ", or its owner has ended" if isinstance(self, Queue) and load(&self.queue.owner) else ""
+            return ShutDown(f"{self._label()} was deleted{orphaned}")
         advice = ": delete() it to use its name again" if getattr(self, "name", None) else ""
         return ShutDown(f"{self._label()} is shut down{advice}")
 
-    # Returns False if the time is up.
-    cdef bint wait(self, Want want, double until, bint eager=True) except -1:
-        cdef double seconds = min(until - monotonic(), NAP)
-        if seconds <= 0:
-            return False
-        if self.session.draining:  # what we wait for may be our own acknowledgement
-            self.session.collect()
-            seconds = min(seconds, 2e-4) if self.session.claims else seconds
-        self.patience[<int>want].longest = SPIN if self.session.fencer is None else GPU_SPIN
-        with nogil:
-            await_ready(self.queue, self.size, want, &self.patience[<int>want] if eager else NULL, seconds)
-        PyErr_CheckSignals()
-        return True
+    cdef inline Wish wish(self, Want want) noexcept:
+        cdef Wish wish = Wish(self.queue, NULL, self.size, want)
+        if self.topic is not None:
+            wish.topic = self.topic.queue
+        return wish
 
-    def _await(self, bint room):
-        """For asyncio's helper threads: sleeps until a put, or a get, may succeed, or for a short while."""
-        self.wait(ROOM if room else ITEM, 1e300, False)
+    # Returns False if the time is up.
+    cdef bint wait(self, Want want, double until) except -1:
+        cdef Wish wish = self.wish(want)
+        return await_any(self.session, &wish, 1, &self.patience[<int>want], until)
+
+    def _await_item(self):
+        """Sleeps until a get may succeed, or for a short while."""
+        cdef Wish wish = self.wish(ITEM)
+        sleep_on(self.session, &wish, 1, NAP)
+        PyErr_CheckSignals()
 
     # Returns False if there is no room in time.
     cdef bint post(self, obj, double until) except -1:
@@ -88,8 +96,18 @@ cdef class Channel:
         finally:
             end_limit(outer)
 
-    cpdef bint _send(self, Reference message, double until) except -1:
+    # Returns None once it is sent, and otherwise the queue that is full.
+    cpdef Channel _offer(self, Reference message):
         raise NotImplementedError
+
+    cpdef bint _send(self, Reference message, double until) except -1:
+        cdef Channel full
+        cdef Wish wish
+        while (full := self._offer(message)) is not None:
+            wish = full.wish(ROOM)
+            if not await_any(self.session, &wish, 1, &self.patience[<int>ROOM], until):
+                return False
+        return True
 
     cpdef bint _plan(self, Parcel parcel) except -1:
         if not parcel.has_private():
@@ -105,11 +123,15 @@ cdef class Channel:
 
     def _shut_down(self):
         self.check()
-        shut_down(self.queue)
+        shut_down(self.session.t, self.queue)
 
     @property
     def _is_open(self):
         return load(&self.queue.state) == OPEN
+
+    @property
+    def _has_dead_letter(self):
+        return load(&self.queue.dead_letter) != 0
 
     @property
     def _dropped(self):

@@ -1,6 +1,6 @@
-"""Threads that wait, map and copy for event loops.
+"""Threads that map, copy and ask the daemon for event loops.
 
-Waits would fill a loop's default executor, and every ThreadPoolExecutor refuses work once the main thread has returned.
+A loop's default executor would not do: every ThreadPoolExecutor refuses work once the main thread has returned.
 """
 
 import functools
@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 
 T = TypeVar("T")
 
-_MOST_THREADS = 1024
+_MOST_THREADS = 64
 
 
 class _Helpers:

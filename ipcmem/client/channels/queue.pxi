@@ -6,14 +6,40 @@ cdef class Queue(Reader):
         """Adds any picklable object. Raises queue.Full if there is no room in time, and ShutDown once closed."""
         cdef double until = deadline_of(block, timeout)
         self.check_open()
-        if not block and not self._count()[1]:
+        if not block and not self.queue.drop_oldest and not self._count()[1]:
             raise Full  # before copying anything
         if not self.post(obj, until):
             raise Full
 
-    cpdef bint _send(self, Reference message, double until) except -1:
-        while not put(self.session.t, self.queue, self.size, message.ref.block, message.ref.generation):
+    cpdef Channel _offer(self, Reference message):
+        stamp(message)
+        if self.queue.drop_oldest:
             self.check_open()
-            if not self.wait(ROOM, until):
-                return False
-        return True
+            if push_out_oldest(self, message):
+                return None
+        elif put(self.session.t, self.queue, self.size, message.ref.block, message.ref.generation):
+            return None
+        self.check_open()
+        return self
+
+
+cdef inline void stamp(Reference message) noexcept:
+    if message.message:
+        message.message.put_at = coarse_milliseconds()
+
+
+# Make room first, so that a race with a reader costs an old item and never the newest. Returns False if it is closed.
+cdef bint push_out_oldest(Reader reader, Reference message) except -1:
+    cdef Delivery oldest
+    cdef QueueHeader* queue = reader.queue
+    while load(&queue.state) == OPEN:
+        if reader._count()[1]:
+            if put(reader.session.t, queue, reader.size, message.ref.block, message.ref.generation):
+                return True
+        elif (oldest := reader.try_take(FIRST)) is not None:  # so that our death here does not count against it
+            fetch_add(&queue.dropped, oldest.discard())
+        elif not any(reader._count()):  # every cell is claimed
+            fetch_add(&queue.puts, 1)
+            fetch_add(&queue.dropped, 1)
+            return True
+    return False

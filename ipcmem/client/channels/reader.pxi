@@ -1,4 +1,4 @@
-# The native half of `Reader`: taking an item, and settling it.
+# The native half of `Reader`: taking items.
 
 @cython.no_gc_clear
 cdef class Reader(Channel):
@@ -8,7 +8,7 @@ cdef class Reader(Channel):
         cdef double until = deadline_of(block, timeout)
         cdef Bounds outer = begin_limit(until, GRACE, None)
         try:
-            delivery = self.take(until)
+            delivery = self.take(until, ALONE)
             if delivery is not None:
                 return delivery.consume()
         except Overdue as error:
@@ -17,37 +17,85 @@ cdef class Reader(Channel):
             end_limit(outer)
         raise Empty
 
-    def _take(self, double until, bint claimed=False):
-        cdef Delivery delivery = self.take(until)
-        if delivery is not None:
-            delivery.claimed = claimed
-        return delivery
+    def _get_batch(self, Py_ssize_t most, double until, double linger):
+        cdef list batch = []
+        try:
+            if not self._gather(batch, most, until, linger):
+                raise Empty
+            items = load_batch(batch, False, True)
+            acknowledge_all(batch)
+            return items
+        finally:
+            give_all_back(batch)
 
-    cdef Delivery take(self, double until):
+    def _take(self, double until):
+        return self.take(until, ALONE)
+
+    cpdef bint _gather(self, list batch, Py_ssize_t most, double until, double linger) except -1:
+        """Adds deliveries to an empty batch, and returns whether it has any. The caller settles them in any case."""
+        cdef Delivery first = self.take(until, FIRST if most > 1 else ALONE)
+        if first is None:
+            return False
+        batch.append(first)
+        until = monotonic() + linger
+        while not self._extend(batch, most) and self.wait(ITEM, until):
+            pass
+        return True
+
+    cpdef bint _extend(self, list batch, Py_ssize_t most) except -1:
+        """Adds what there is, and returns whether the batch can grow no further."""
+        cdef Delivery delivery
+        cdef int64_t outcome = NOTHING
+        self.check()
+        cdef bint has_ended = self.notice_end()
+        most = min(most, <Py_ssize_t>limit_of(self.queue, self.size)) if is_flagged((<Delivery>batch[0]).cell) else 1
+        while len(batch) < most and (delivery := self.try_take(FURTHER, &outcome)) is not None:
+            batch.append(delivery)
+        return len(batch) >= most or outcome == COMES_ALONE or has_ended
+
+    cdef Delivery take(self, double until, Company company):
         cdef Delivery delivery
         while True:
             self.check()
-            delivery = self.try_take()
+            delivery = self.try_take(company)
             if delivery is not None:
                 return delivery
-            if self.topic is not None and load(&self.topic.queue.state) != OPEN:
-                shut_down(self.queue)  # whoever shut the topic down may have died before reaching us
-            if load(&self.queue.state) != OPEN and seal(self.queue, self.size):
+            if self.is_drained():
                 raise self.shut_down_error()
             if not self.wait(ITEM, until):
                 return None
 
+    cdef inline bint notice_end(self) noexcept:
+        if self.topic is not None and load(&self.topic.queue.state) != OPEN and load(&self.queue.state) == OPEN:
+            shut_down(self.session.t, self.queue)  # whoever ended the topic may not have reached us
+        return can_be_sealed(self.queue)
+
+    cdef inline bint is_drained(self) noexcept:
+        return self.notice_end() and seal(self.queue, self.size)
+
+    # Whether a get would not have to wait.
+    cdef bint has_news(self) noexcept:
+        cdef uint64_t i
+        for i in range(self.size):
+            if is_waiting(load(&cells_of(self.queue)[i])):
+                return True
+        return self.is_drained()
+
     # Hold the message ourselves, then check that the cell is still ours: a deletion can free it under us.
-    cdef Delivery try_take(self):
+    cdef Delivery try_take(self, Company company, int64_t* outcome=NULL):
         cdef Delivery delivery = Delivery.__new__(Delivery)
-        cdef int64_t index = take(self.queue, self.size, self.session.taker, &delivery.cell)
+        cdef uint64_t was
+        cdef int64_t index = take(self.queue, self.size, self.session.taker, company, &was)
+        if outcome:
+            outcome[0] = index
         if index < 0:
             return None
-        delivery.reader, delivery.index, delivery.owner = self, index, incarnation
-        cdef uint32_t block = message_of(delivery.cell)
+        delivery.cell, delivery.has_failed = as_taken(was, self.session.taker, company), is_flagged(was)
+        delivery.reader, delivery.index, delivery.owner, delivery.readonly = self, index, incarnation, self._readonly
+        cdef uint32_t block = message_of(was)
         delivery.message = self.session.acquire(block, generation_of(load(&self.session.t.blocks[block].word)))
         if delivery.message is None or load(&cells_of(self.queue)[index]) != delivery.cell:
-            delivery.acknowledge()
+            delivery.remove()
             return None
         return delivery
 
@@ -65,126 +113,7 @@ cdef class Reader(Channel):
     def _delete(self):
         """Frees at once the items that this process can read. The sweep deals with the others."""
         cdef Delivery delivery
-        shut_down(self.queue)
-        while (delivery := self.try_take()) is not None:
+        shut_down(self.session.t, self.queue)
+        while (delivery := self.try_take(ALONE)) is not None:
             delivery.discard()
         delete_queue(self.session.t, self.queue, self.size)
-
-
-@cython.final
-@cython.no_gc
-@cython.freelist(16)
-cdef class Delivery:
-    """An item that this process has taken. If it is dropped before it is settled, the item goes back."""
-
-    cdef Reader reader  # None once settled
-    cdef uint64_t index, cell, owner
-    cdef readonly Reference message
-    cdef readonly Contents contents
-    cdef bint claimed  # it may be delivered again, up to the queue's `max_deliveries`
-    cdef tuple fences
-
-    def __dealloc__(self):
-        self.give_back()
-
-    # A forked child inherits the object, but not the claim.
-    cdef Reader settle(self):
-        cdef Reader reader = self.reader
-        self.reader = None
-        return reader if self.owner == incarnation else None
-
-    cpdef give_back(self):
-        cdef Reader reader = self.settle()
-        if reader is not None:
-            give_back(reader.queue, self.index, self.cell)
-
-    cpdef acknowledge(self):
-        cdef Reader reader = self.settle()
-        if reader is not None:
-            acknowledge(reader.session.t, reader.queue, self.index, self.cell)
-        self.message = self.contents = None
-
-    cdef discard(self):
-        if self.message.is_mapped(False):
-            self.message.message = <Message*>bytes_of(self.message)
-        self.acknowledge()
-
-    cpdef fail(self):
-        cdef Reader reader = self.settle()
-        self.message = self.contents = None
-        if reader is not None and (
-            fail_delivery(reader.session.t, reader.queue, reader.size, self.index, self.cell) if self.claimed
-            else drop_item(reader.session.t, reader.queue, self.index, self.cell)
-        ):
-            reader._note_drop()
-
-    # The one rule for an error between taking an item and handing it over, on every path. The receiver's own trouble
-    # says nothing against the item, so it stays in its place. Any other error is a failed delivery, or the item would
-    # stop every reader in turn. A `get` allows only one, unless it is unclear whose fault that was.
-    cdef abandon(self, error, raised_before):
-        cdef Blame blame = RECEIVER
-        try:
-            if self.reader is not None:
-                blame = blame_for(error, self.contents, raised_before)
-        finally:
-            self.claimed |= blame == UNCLEAR
-            if blame == RECEIVER:
-                self.give_back()
-            else:
-                self.fail()
-
-    cpdef Contents open(self):
-        """Takes a reference to each of the item's blocks."""
-        raised_before = being_handled()
-        try:
-            if self.contents is None:
-                self.contents = read_message(self.message)
-            return self.contents
-        except BaseException as error:
-            self.abandon(error, raised_before)
-            raise
-
-    cpdef load(self):
-        cdef Reader reader = self.reader
-        if reader is None:  # a cancelled `aget` has given it back, and its thread came late
-            return None
-        cdef Contents contents = self.open()
-        raised_before = being_handled()
-        try:
-            obj = contents.load(reader._readonly)
-            PyErr_CheckSignals()  # or a signal that came meanwhile would raise with the item already gone
-            return obj
-        except BaseException as error:
-            self.abandon(error, raised_before)
-            raise
-
-    cpdef consume(self):
-        obj = self.load()
-        self.acknowledge()
-        return obj
-
-    def acknowledge_after(self, list fencers):
-        """Acknowledges once this process's GPU work so far has finished. If that fails, so does the delivery."""
-        if self.reader is None or not fencers:
-            return self.acknowledge()
-        self.contents = None
-        self.fences = tuple([(<Fencer?>fencer).fence_to_send() for fencer in fencers])
-        self.reader.session.claims.append(self)
-        self.reader.session.draining += 1
-
-
-cdef collect_claims(Session session):
-    cdef Delivery delivery
-    cdef uint64_t fence
-    cdef list claims = session.claims
-    session.claims = []
-    for delivery in claims:
-        outcomes = [outcome_of(session.t, fence) for fence in delivery.fences]
-        if PENDING in outcomes:
-            session.claims.append(delivery)
-            continue
-        session.draining -= 1
-        if FAILED in outcomes:
-            delivery.fail()
-        else:
-            delivery.acknowledge()

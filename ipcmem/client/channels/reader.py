@@ -1,61 +1,32 @@
 """Reading from a queue or a subscription."""
 
+import contextlib
 import logging
+import numbers
 import queue
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Any, Self, cast
 
+from ipcmem import protocol
 from ipcmem.client import native
 from ipcmem.client.channels import asynchronous
-from ipcmem.errors import ShutDown
+from ipcmem.client.channels.claim import AsyncClaim, Claim
+from ipcmem.client.session.session import Session
+from ipcmem.errors import DaemonUnavailable, ShutDown
+from ipcmem.settings import check_count, check_flag
 
 log = logging.getLogger("ipcmem")
 
+MAX_SIZE = 4096  # each operation scans the cells
 
-class Claim:
-    """An item that goes to another consumer unless the `with` block ends well."""
 
-    def __init__(self, channel: native.Reader, until: float) -> None:
-        self._channel, self._until = channel, until
-        self._delivery: native.Delivery | None = None
-
-    def __enter__(self) -> Any:
-        if self._delivery is not None:
-            raise RuntimeError("this claim already has an item: call claim() again for another")
-        delivery = None
-        try:
-            with native.Limit(self._until, queue.Empty):
-                delivery = self._channel._take(self._until, True)
-                if delivery is None:
-                    raise queue.Empty
-                obj = delivery.load()
-        except BaseException:
-            if delivery is not None:
-                delivery.give_back()  # if that is not settled yet, the traceback would keep it taken
-            raise
-        self._delivery = delivery
-        return obj
-
-    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        delivery, self._delivery = self._delivery, None
-        if delivery is None:
-            return
-        session, references = self._channel._reference.session, delivery.open().references
-        if error is not None:
-            # Our kernels may still be writing to the item, and the next consumer would not wait for them.
-            try:
-                for reference in references:
-                    session.fences.finish(reference, quietly=True)
-            finally:
-                if isinstance(error, KeyboardInterrupt):
-                    delivery.give_back()  # it says nothing against the item
-                else:
-                    delivery.fail()
-            return
-        narrowed = {reference.narrow for reference in references if reference.narrow}
-        covered = narrowed and all(reference.narrow or not reference.fencer() for reference in references)
-        wide = [] if covered or session.fencer is None else [session.fencer]
-        delivery.acknowledge_after([*narrowed, *wide])
+def _batch(size: int, timeout: float | None, linger: float) -> tuple[int, float, float]:
+    """The most items, the deadline for the first, and the seconds to wait for more."""
+    if isinstance(linger, bool) or not isinstance(linger, int | float | numbers.Real):
+        raise TypeError(f"linger must be a number of seconds, not {linger!r}")
+    if not linger >= 0:
+        raise ValueError(f"linger must be zero or more seconds, not {linger!r}")
+    return check_count(size, "the batch's size", MAX_SIZE), native.deadline(timeout), float(linger)
 
 
 class Reader(native.Reader):
@@ -68,11 +39,46 @@ class Reader(native.Reader):
 
     async def aget(self, timeout: float | None = None) -> Any:
         """As `get`, and it also waits for the sender's GPU work. If it is cancelled, the item stays."""
-        return await asynchronous.get(self, timeout)
+        return (await asynchronous.get(self, 1, native.deadline(timeout), 0))[0]
 
-    def claim(self, timeout: float | None = None) -> Claim:
+    def get_batch(self, size: int, timeout: float | None = None, *, linger: float = 0) -> list[Any]:
+        """Waits for one item, and then up to `linger` seconds for more. It takes at most `size`, and `maxsize`."""
+        most, until, linger = _batch(size, timeout, linger)
+        with native.Limit(until, queue.Empty):
+            return self._get_batch(most, until, linger)
+
+    async def aget_batch(self, size: int, timeout: float | None = None, *, linger: float = 0) -> list[Any]:
+        """As `get_batch`. If it is cancelled, the items stay."""
+        return await asynchronous.get(self, *_batch(size, timeout, linger))
+
+    def claim(self, timeout: float | None = None, *, writable: bool = True) -> Claim:
         """`with q.claim() as obj:` delivers the item again if this process dies or raises inside the block."""
-        return Claim(self, native.deadline(timeout))
+        return Claim(self, None, native.deadline(timeout), 0, check_flag(writable, "writable"))
+
+    def aclaim(self, timeout: float | None = None, *, writable: bool = True) -> AsyncClaim:
+        """As `claim`, for `async with`. A cancellation does not count as a delivery."""
+        return AsyncClaim(self, None, native.deadline(timeout), 0, check_flag(writable, "writable"))
+
+    def claim_batch(
+        self, size: int, timeout: float | None = None, *, linger: float = 0, writable: bool = True
+    ) -> Claim:
+        """Claims what `get_batch` would take. If the batch fails, its items come again one at a time."""
+        return Claim(self, *_batch(size, timeout, linger), check_flag(writable, "writable"))
+
+    def aclaim_batch(
+        self, size: int, timeout: float | None = None, *, linger: float = 0, writable: bool = True
+    ) -> AsyncClaim:
+        """As `claim_batch`, for `async with`."""
+        return AsyncClaim(self, *_batch(size, timeout, linger), check_flag(writable, "writable"))
+
+    def _ask(self, request: protocol.Request[Any]) -> Any:
+        return cast(Session, self._reference.session).link.call(request)
+
+    def stats(self) -> protocol.QueueStats:
+        self._count()  # which also settles this process's claims whose GPU work has finished
+        found = self._ask(protocol.GetQueueStatus(*self._reference.name))
+        others = {field: getattr(found, field) for field in protocol.QueueStats.__struct_fields__[1:]}
+        return protocol.QueueStats(found.waiting, **others)
 
     def qsize(self) -> int:
         """The items that wait. Claimed ones are left out, though they still take up room."""
@@ -108,4 +114,9 @@ class Reader(native.Reader):
             raise StopAsyncIteration from None
 
     def _note_drop(self) -> None:
-        log.warning("%s dropped an item that had used up its deliveries", self._label())
+        if not self._has_dead_letter:
+            log.warning("%s dropped an item that had used up its deliveries", self._label())
+            return
+        log.warning("%s sends an item that has used up its deliveries to its dead-letter queue", self._label())
+        with contextlib.suppress(DaemonUnavailable, OSError), native.Limit(0, TimeoutError):  # it looks by itself too
+            self._ask(protocol.MoveDeadLetters())

@@ -15,17 +15,11 @@ cdef class Topic(Channel):
         if not self.post(obj, until):
             raise Full
 
-    cpdef bint _send(self, Reference message, double until) except -1:
-        cdef Reader full
-        while True:
-            self.check_open()
-            full = self.deliver(message, self._subscribers())
-            if full is None:
-                return True
-            full.patience[<int>ROOM] = self.patience[<int>ROOM]
-            if not full.wait(ROOM, until):
-                return False
-            self.patience[<int>ROOM] = full.patience[<int>ROOM]
+    cpdef Channel _offer(self, Reference message):
+        self.check_open()
+        cdef list subscribers = self._subscribers()
+        stamp(message)
+        return self.deliver(message, subscribers)
 
     # Reserve a cell in every queue that blocks, then fill them all; or return one that is full.
     # No Python code runs between the first reservation and the last fill.
@@ -52,7 +46,7 @@ cdef class Topic(Channel):
                 t, subscriber.queue, reserved[i], taker, message.ref.block, message.ref.generation
             ):
                 cas(&cells_of(subscriber.queue)[reserved[i]], taker, EMPTY)
-                announce_empty(subscriber.queue)
+                announce_empty(t, subscriber.queue)
         if refused:
             self.check_open()
             return full
@@ -74,6 +68,7 @@ cdef class Topic(Channel):
             if reference is not None:
                 subscriber = Reader.__new__(Reader)
                 subscriber.attach(reference, QUEUE)
+                subscriber.topic = self
                 if load(&subscriber.queue.state) != DELETED:
                     found.append(subscriber)
                     continue
@@ -88,7 +83,7 @@ cdef class Topic(Channel):
             while (used := load(&self.queue.sequence)) <= i:
                 cas(&self.queue.sequence, used, i + 1)
             if cas(&cells_of(self.queue)[i], EMPTY, reference.ref.generation << KIND_SHIFT | reference.ref.block):
-                wake(&self.queue.items)
+                wake(&self.queue.items.signal)
                 return True
         return False
 
@@ -96,7 +91,7 @@ cdef class Topic(Channel):
         cdef uint32_t token
         cdef double left
         while True:
-            token = arm(&self.queue.items)
+            token = arm(&self.queue.items.signal)
             self.check_open()
             if len(self._subscribers()) >= count:
                 return True
@@ -104,16 +99,5 @@ cdef class Topic(Channel):
             if left <= 0:
                 return False
             with nogil:
-                futex_wait(&self.queue.items.word, token, min(left, NAP))
+                futex_wait(&self.queue.items.signal.word, token, min(left, NAP))
             PyErr_CheckSignals()
-
-
-# Make room first, so that a race with the reader costs an old item and never the newest.
-cdef push_out_oldest(Reader subscriber, Reference message):
-    cdef Delivery oldest
-    cdef QueueHeader* queue = subscriber.queue
-    while not subscriber._count()[1] and (oldest := subscriber.try_take()) is not None:
-        oldest.discard()
-        fetch_add(&queue.dropped, 1)
-    if not put(subscriber.session.t, queue, subscriber.size, message.ref.block, message.ref.generation):
-        fetch_add(&queue.dropped, 1)  # every spare cell is claimed, or it has just closed

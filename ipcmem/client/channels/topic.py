@@ -4,13 +4,14 @@ from typing import Any, Literal, Self
 
 from ipcmem import protocol
 from ipcmem.client import native
-from ipcmem.client.channels.queue import DEFAULT_DELIVERIES, DEFAULT_SIZE, MAX_SIZE
-from ipcmem.client.channels.reader import Reader
+from ipcmem.client.channels import asynchronous
+from ipcmem.client.channels.queue import DEFAULT_DELIVERIES, DEFAULT_SIZE
+from ipcmem.client.channels.reader import MAX_SIZE, Reader
 from ipcmem.client.channels.writer import Writer
 from ipcmem.client.memory.pool import Pool, message_pool
 from ipcmem.client.session.session import Session
 from ipcmem.errors import IpcMemError
-from ipcmem.settings import check_count
+from ipcmem.settings import check_count, check_overflow
 
 
 class Topic(native.Topic, Writer):  # in this order, as for `Queue`
@@ -18,6 +19,10 @@ class Topic(native.Topic, Writer):  # in this order, as for `Queue`
 
     __module__ = "ipcmem"
     _space = "topic"
+
+    async def apublish(self, obj: object, timeout: float | None = None) -> None:
+        """As `publish`. If it is cancelled, nobody has got the object."""
+        await asynchronous.put(self, obj, timeout)
 
     def subscribe(
         self,
@@ -27,9 +32,7 @@ class Topic(native.Topic, Writer):  # in this order, as for `Queue`
         writable: bool = False,
     ) -> "Subscription":
         """With `maxsize` items waiting, "block" holds the publisher back and "drop_oldest" counts a drop."""
-        if overflow not in ("block", "drop_oldest"):
-            raise ValueError(f'overflow must be "block" or "drop_oldest", not {overflow!r}')
-        return Subscription(self, check_count(maxsize, "maxsize", MAX_SIZE), overflow, writable)
+        return Subscription(self, check_count(maxsize, "maxsize", MAX_SIZE), check_overflow(overflow), writable)
 
     def wait_for_subscribers(self, n: int = 1, timeout: float | None = None) -> None:
         """Returns once there are at least `n`. Raises TimeoutError."""
@@ -58,7 +61,7 @@ class Subscription(Reader):
 
     def __init__(self, topic: Topic, maxsize: int, overflow: str, writable: bool) -> None:
         messages, self._topic_label = message_pool(topic._session), topic._label()
-        reference = native.format_channel(messages, maxsize, DEFAULT_DELIVERIES, False, overflow)
+        reference = native.format_channel(messages, maxsize, DEFAULT_DELIVERIES, False, overflow == "drop_oldest", True)
         self._open(reference, messages, topic, not writable)
         self._incarnation = native.current_incarnation()
         if not topic._enlist(reference):

@@ -32,23 +32,45 @@ cdef struct Patience:
     bint slow  # the last wait was long
 
 
+cdef inline End* end_of(QueueHeader* queue, Want want) noexcept nogil:
+    return &queue.items if want == ITEM else &queue.room
+
+
+# Whether it is worth trying again.
 cdef bint is_ready(QueueHeader* queue, uint64_t size, Want want) noexcept nogil:
     cdef uint64_t i, cell, sealed = 0
-    cdef bint closed = load(&queue.state) != OPEN
     if want == ROOM:
-        return closed or find_empty(queue, size) >= 0
+        return load(&queue.state) != OPEN or find_empty(queue, size) >= 0
+    cdef bint closed = can_be_sealed(queue)
     for i in range(size):
         cell = load(&cells_of(queue)[i])
         if is_waiting(cell) or (closed and cell == EMPTY):
             return True
         sealed += cell == SEALED
-    return sealed == size
+    return closed and sealed == size
 
 
-cdef bint spin(QueueHeader* queue, uint64_t size, Want want, Patience* patience, double seconds) noexcept nogil:
+cdef struct Wish:
+    QueueHeader* queue
+    QueueHeader* topic  # whose end also ends the wait, or NULL
+    uint64_t size
+    Want want
+
+
+cdef bint any_is_ready(Wish* wishes, size_t count) noexcept nogil:
+    cdef Wish* wish
+    for wish in wishes[:count]:
+        if is_ready(wish.queue, wish.size, wish.want):
+            return True
+        if wish.topic and load(&wish.topic.state) != OPEN and load(&wish.queue.state) == OPEN:
+            return True
+    return False
+
+
+cdef bint spin(Wish* wishes, size_t count, Patience* patience, double seconds) noexcept nogil:
     cdef double started = monotonic(), spun = 0
     while spun < min(patience.longest, seconds):
-        if is_ready(queue, size, want):
+        if any_is_ready(wishes, count):
             patience.debt = max(patience.debt - SPIN_GAIN, 0)
             return True
         if spun < SELFISH_SPIN:
@@ -62,15 +84,60 @@ cdef bint spin(QueueHeader* queue, uint64_t size, Want want, Patience* patience,
     return False
 
 
-cdef void await_ready(QueueHeader* queue, uint64_t size, Want want, Patience* patience, double seconds) noexcept nogil:
-    cdef Signal* signal = &queue.items if want == ITEM else &queue.room
-    if patience and patience.rest:
+# A client has one bit at each end, for all its threads and tasks.
+cdef int join_end(Session session, End* end) except -1:
+    count = session.waits.get(<uintptr_t>end, 0)
+    session.waits[<uintptr_t>end] = count + 1
+    if not count:
+        join_waiters(end, session.taker - 1)
+    return 0
+
+
+cdef int leave_end(Session session, End* end) except -1:
+    count = session.waits.pop(<uintptr_t>end) - 1
+    if count:
+        session.waits[<uintptr_t>end] = count
+    else:
+        leave_waiters(end, session.taker - 1)
+    return 0
+
+
+# Waits for a nap at most. Returns False if the time is up.
+cdef bint await_any(Session session, Wish* wishes, size_t count, Patience* patience, double until) except -1:
+    cdef double seconds = min(until - monotonic(), NAP)
+    cdef bint found = False
+    if seconds <= 0:
+        return False
+    if session.draining:  # what we wait for may be our own acknowledgement
+        session.collect()
+        seconds = min(seconds, 2e-4) if session.claims else seconds
+    patience.longest = SPIN if session.fencer is None else GPU_SPIN
+    if patience.rest:
         patience.rest -= 1
-    elif patience and not patience.slow and spin(queue, size, want, patience, seconds):
-        return
+    elif not patience.slow:
+        with nogil:
+            found = spin(wishes, count, patience, seconds)
+    if not found:
+        patience.slow = sleep_on(session, wishes, count, seconds) > patience.longest
+    PyErr_CheckSignals()
+    return True
+
+
+# Returns for how long.
+cdef double sleep_on(Session session, Wish* wishes, size_t count, double seconds) except -1:
+    cdef Signal* signal = &end_of(wishes.queue, wishes.want).signal if count == 1 else session.bell()
     cdef double started = monotonic()
-    cdef uint32_t token = arm(signal)
-    if not is_ready(queue, size, want):
-        futex_wait(&signal.word, token, seconds)
-    if patience:
-        patience.slow = monotonic() - started > patience.longest
+    cdef size_t i, joined = 0
+    cdef uint32_t token
+    try:
+        for i in range(count):
+            join_end(session, end_of(wishes[i].queue, wishes[i].want))
+            joined += 1
+        with nogil:
+            token = arm(signal)
+            if not any_is_ready(wishes, count):
+                futex_wait(&signal.word, token, seconds)
+    finally:
+        for i in range(joined):
+            leave_end(session, end_of(wishes[i].queue, wishes[i].want))
+    return max(monotonic() - started, 0)

@@ -39,10 +39,11 @@ class Writer(native.Channel):
             session.link.call(protocol.Bind(cls._space, name, *reference.name, settings))
         reference, named = found
         label = f'{cls._space} "{name}"'
-        for setting in ("maxsize", "max_deliveries"):
+        for setting in ("maxsize", "max_deliveries", "overflow", "owned"):
             check_same(label, setting, getattr(named.settings, setting), getattr(asked, setting))
-        if asked.pool not in (None, named.settings.pool):
-            raise SettingsConflict(f"{label} exists with another pool: omit pool=, or use another name")
+        for setting in ("pool", "dead_letter"):
+            if getattr(asked, setting) not in (None, getattr(named.settings, setting)):
+                raise SettingsConflict(f"{label} exists with another {setting}: omit {setting}=, or use another name")
         return cls(reference, name, named.settings)
 
     @property

@@ -40,7 +40,7 @@ cpdef Reference write_message(Pool pool, Parcel parcel, timeout, bint ask=True):
     if not ask and (reference is None or not reference.is_mapped(False)):
         return None
     cdef Message* message = <Message*>bytes_of(reference)
-    message[0] = Message(0, fence_count)
+    message[0] = Message(0, fence_count, 0)
     cdef Entry* entries = entries_of(message) + listed
     for i in range(fence_count):
         entries[i] = Entry(fences[i][0], fences[i][1])

@@ -5,7 +5,7 @@ def await_change(Session session, token, double until):
 
     With no token, returns the one to pass next. Take it before looking at the names.
     """
-    cdef Signal* signal = &session.t.names
+    cdef Signal* signal = &session.t.names.signal
     if token is None:
         return arm(signal)
     cdef uint32_t expected = token

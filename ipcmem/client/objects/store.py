@@ -1,11 +1,12 @@
 """Named objects that outlive every client."""
 
 import math
-from collections.abc import ItemsView, Iterator, MutableMapping, ValuesView
+from collections.abc import AsyncIterator, ItemsView, Iterator, MutableMapping, ValuesView
 from typing import Any
 
 from ipcmem import protocol
 from ipcmem.client import native
+from ipcmem.client.channels import hub
 from ipcmem.client.memory.pool import Pool, chosen_pool, memory_limit, message_pool
 from ipcmem.client.session.session import Session
 from ipcmem.errors import IncompleteBuffer
@@ -20,6 +21,10 @@ def _load(message: native.Reference, writable: bool) -> Any:
     for reference in contents.references:
         reference.wait(math.inf)
     return value
+
+
+def _too_late(name: str, newer_than: int) -> TimeoutError:
+    return TimeoutError(f'nobody stored {"a new " * bool(newer_than)}"{name}" in time')
 
 
 class Store(MutableMapping[str, Any]):
@@ -87,7 +92,7 @@ class Store(MutableMapping[str, Any]):
                 if found := self._read(name, writable, newer_than):
                     return found[0].version, found[1]
                 if not native.await_change(self._session, token, until):
-                    raise TimeoutError(f'nobody stored {"a new " * bool(newer_than)}"{name}" in time')
+                    raise _too_late(name, newer_than)
 
     def wait(self, name: str, timeout: float | None = None, *, writable: bool = False) -> Any:
         """The value, as soon as there is one. Raises TimeoutError."""
@@ -97,6 +102,28 @@ class Store(MutableMapping[str, Any]):
         """Yields (version, value) for the present value and for each later one. A slow watcher gets the latest."""
         check_name(name, "value")
         return _Watch(self, name, timeout, writable)
+
+    async def _anext(self, name: str, writable: bool, newer_than: int, timeout: float | None) -> tuple[int, Any]:
+        session, until = self._session, native.deadline(timeout)
+        limit = until, TimeoutError, None, not timeout
+        while True:
+            token = native.await_change(session, None, until)
+            async with hub.turn_for_a_thread(session, "store", until):
+                found = await hub.in_thread(limit, self._read, name, writable, newer_than)
+            if found:
+                return found[0].version, found[1]
+            if not await hub.hub_of(session).sleep(native.Watch(session, [], token=token), until):
+                raise _too_late(name, newer_than)
+
+    async def await_value(self, name: str, timeout: float | None = None, *, writable: bool = False) -> Any:
+        """As `wait`."""
+        return (await self._anext(check_name(name, "value"), writable, 0, timeout))[1]
+
+    def awatch(
+        self, name: str, *, timeout: float | None = None, writable: bool = False
+    ) -> AsyncIterator[tuple[int, Any]]:
+        """As `watch`, for `async for`."""
+        return _Watch(self, check_name(name, "value"), timeout, writable)
 
     def __getitem__(self, name: str) -> Any:
         found = self._read(name, False)
@@ -191,7 +218,7 @@ class _Values(ValuesView[Any]):
         return (value for _, value in self._mapping._present())
 
 
-class _Watch(Iterator[tuple[int, Any]]):
+class _Watch(Iterator[tuple[int, Any]], AsyncIterator[tuple[int, Any]]):
     """Not a generator: that would keep the last value's memory while it waits, and end at its first timeout."""
 
     def __init__(self, store: Store, name: str, timeout: float | None, writable: bool) -> None:
@@ -200,5 +227,10 @@ class _Watch(Iterator[tuple[int, Any]]):
 
     def __next__(self) -> tuple[int, Any]:
         found = self._store._next(self._name, self._writable, self._version, self._timeout)
+        self._version = found[0]
+        return found
+
+    async def __anext__(self) -> tuple[int, Any]:
+        found = await self._store._anext(self._name, self._writable, self._version, self._timeout)
         self._version = found[0]
         return found

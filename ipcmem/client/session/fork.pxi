@@ -166,7 +166,7 @@ cdef start_afresh(Session session):
     session.spare_count = session.ticket_count = session.record_count = session.draining = 0
     session.owner = incarnation
     never_destroyed.extend(session.fencers)  # each may be the last to hold a user's stream
-    session.fencer, session.fencers, session.claims, session.copiers = None, [], [], {}
+    session.fencer, session.fencers, session.claims, session.copiers, session.waits = None, [], [], {}, {}
     for key, mapping in list(session.mappings.items()):
         mapping.landing = 0
         mapping.device_address, mapping.pinnable = 0, mapping.pinnable and not cuda_lost

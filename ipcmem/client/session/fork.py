@@ -10,10 +10,11 @@ import os
 import threading
 import time
 from dataclasses import dataclass, field
+from multiprocessing import util
 
 from ipcmem import protocol
 from ipcmem.client import native
-from ipcmem.client.link import Link
+from ipcmem.client.link import Link, process_name
 from ipcmem.client.session.session import Session, opening
 from ipcmem.errors import IpcMemError
 
@@ -90,6 +91,13 @@ def _in_child() -> None:
     _in_parent()
 
 
+def _tell_name(_: object) -> None:
+    """A forked multiprocessing.Process gets its name only after the hooks have run."""
+    for session in list(native.sessions.values()):
+        session.link.tell(protocol.Renamed(process_name()))
+
+
+util.register_after_fork(_tell_name, _tell_name)
 os.register_at_fork(after_in_child=native.enter_child)
 # An exception ends a hook, and Python carries on with the next. So each is there twice, and the second finishes what
 # the first began. Those that come before the fork run in reverse order.

@@ -40,6 +40,7 @@ cdef class Session:
     cdef public bint dozing  # that thread waits with no timeout
     cdef readonly size_t draining  # releases and claims that wait for a fence
     cdef list claims
+    cdef dict waits  # by the address of an End: how many of our threads and tasks wait there
     cdef dict copiers  # by GPU
     cdef dict built_in_pools  # for copies: by GPU, and -1 for the host
     cdef public uint64_t taker  # this client's number plus one
@@ -55,7 +56,7 @@ cdef class Session:
         self.refs.before = self.refs.after = &self.refs
         self.owner = incarnation
         self.mappings, self.fencers, self.claims, self.doorbell = {}, [], [], -1
-        self.copiers, self.built_in_pools, self.parents = {}, {}, []
+        self.copiers, self.built_in_pools, self.waits, self.parents = {}, {}, {}, []
 
     def __init__(self, int ledger_fd, bytes identity, bytes path):
         if len(identity) != 16 or self.t:
@@ -79,6 +80,9 @@ cdef class Session:
         if self.owner != incarnation:
             raise DaemonUnavailable("this process was forked, and has not become a client of its own")
         return 0
+
+    cdef inline Signal* bell(self) noexcept:
+        return &self.t.bells[(self.taker - 1) % CLIENTS]
 
     # Records
 

@@ -1,0 +1,82 @@
+"""Items that go to another consumer unless a `with` block ends well."""
+
+import asyncio
+import queue
+from typing import Any
+
+from ipcmem.client import native
+from ipcmem.client.channels import asynchronous, helpers
+
+_NO_FAULT = KeyboardInterrupt, asyncio.CancelledError  # they say nothing against the item
+
+
+class _Claim:
+    """With `most`, the block gets a list. `attempt` is 1 at the first delivery, and None until there is one."""
+
+    def __init__(self, channel: native.Reader, most: int | None, until: float, linger: float, writable: bool) -> None:
+        self._channel, self._most, self._until, self._linger, self._writable = channel, most, until, linger, writable
+        self._batch: list[native.Delivery] = []
+        self.attempt: int | None = None
+
+    def _check_unused(self) -> None:
+        if self._batch:
+            raise RuntimeError("this claim already has an item: call claim() again for another")
+
+    def _hand_over(self, batch: list[native.Delivery], items: list[Any]) -> Any:
+        self.attempt, self._batch = batch[0].attempt, batch  # only items that have never failed come with others
+        return items if self._most else items[0]
+
+    def _settle(self, batch: list[native.Delivery], error: BaseException | None) -> None:
+        session = self._channel._reference.session
+        references = [reference for delivery in batch for reference in delivery.open().references]
+        if error is not None:
+            # Our kernels may still be writing to the items, and the next consumer would not wait for them.
+            try:
+                for reference in references:
+                    session.fences.finish(reference, quietly=True)
+            finally:
+                for delivery in batch:
+                    delivery.give_back() if isinstance(error, _NO_FAULT) else delivery.fail()
+            return
+        narrowed = {reference.narrow for reference in references if reference.narrow}
+        covered = narrowed and all(reference.narrow or not reference.fencer() for reference in references)
+        wide = [] if covered or session.fencer is None else [session.fencer]
+        native.acknowledge_after(batch, [*narrowed, *wide])
+
+
+class Claim(_Claim):
+    def __enter__(self) -> Any:
+        self._check_unused()
+        batch: list[native.Delivery] = []
+        try:
+            with native.Limit(self._until, queue.Empty):
+                if not self._channel._gather(batch, self._most or 1, self._until, self._linger):
+                    raise queue.Empty
+                return self._hand_over(batch, native.load_batch(batch, True, self._writable))
+        except BaseException:
+            native.give_all_back(batch)  # those that are not settled yet, which the traceback would keep taken
+            raise
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        batch, self._batch = self._batch, []
+        self._settle(batch, error)
+
+
+class AsyncClaim(_Claim):
+    async def __aenter__(self) -> Any:
+        self._check_unused()
+        batch: list[native.Delivery] = []
+        try:
+            options = self._most or 1, self._until, self._linger, True, self._writable
+            return self._hand_over(batch, await asynchronous.take(self._channel, batch, *options))
+        except BaseException:
+            native.give_all_back(batch)
+            raise
+
+    async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        batch, self._batch = self._batch, []
+        if error is not None and (self._channel._has_dead_letter or self._channel._reference.session.fencers):
+            # That waits for the daemon or the GPU, and must finish even if we are cancelled.
+            await asyncio.shield(asyncio.wrap_future(helpers.submit(self._settle, batch, error)))
+        else:
+            self._settle(batch, error)

@@ -1,0 +1,132 @@
+# What the daemon does to queues and topics, and what it can tell of them.
+
+@cython.no_gc
+cdef class Queues:
+    cdef Keeper keeper
+    cdef Tables* t
+
+    def __init__(self, Keeper keeper):
+        self.keeper, self.t = keeper, keeper.t
+
+    cdef QueueHeader* find(self, uint32_t index, uint64_t kind) except? NULL:
+        if index >= BLOCKS or not self.keeper.exists(index):
+            return NULL
+        return <QueueHeader*>self.keeper.containers.find(index, self.keeper.keys[index >> 6], kind)
+
+    cdef inline uint64_t size(self, uint32_t index, QueueHeader* queue) noexcept:
+        return checked_size(queue, self.keeper.keys[index >> 6])
+
+    # Before writing to a queue, count ourselves in, so that its block cannot become something else.
+    cdef QueueHeader* enter(self, uint32_t index, uint64_t generation, uint64_t kind=QUEUE) except? NULL:
+        if index >= BLOCKS or not self.keeper.exists(index) or not add_one(self.t, index, generation):
+            return NULL
+        cdef QueueHeader* queue = self.find(index, kind)
+        if not queue:
+            subtract_one(self.t, index, generation)
+        return queue
+
+    def all(self):
+        """The block and the generation of each queue."""
+        cdef uint32_t index
+        return [
+            (index, self.keeper.generation_at(index))
+            for index in self.keeper.live_containers()
+            if load(&self.t.blocks[index].tag) & 3 == QUEUE
+        ]
+
+    def reap_taker(self, uint32_t number):
+        """Undoes a dead client's part in all queues. By block, how many items that dropped; and those that it owned."""
+        cdef uint32_t index
+        cdef uint64_t generation
+        cdef QueueHeader* queue
+        dropped, owned = {}, []
+        leave_waiters(&self.t.names, number)
+        for index, generation in self.all():
+            if queue := self.enter(index, generation):
+                if load(&queue.owner) == number + 1:
+                    owned.append(index)
+                if count := reap_queue(self.t, queue, self.size(index, queue), number + 1):
+                    dropped[index] = count
+                subtract_one(self.t, index, generation)
+        return dropped, owned
+
+    def delete(self, uint32_t index, uint64_t generation, bint topic):
+        cdef QueueHeader* queue = self.enter(index, generation, TOPIC if topic else QUEUE)
+        if queue:
+            delete_queue(self.t, queue, 0 if topic else self.size(index, queue))
+            subtract_one(self.t, index, generation)
+
+    def is_deleted(self, uint32_t index, bint topic):
+        cdef QueueHeader* queue = self.find(index, TOPIC if topic else QUEUE)
+        return queue != NULL and load(&queue.state) == DELETED
+
+    def subscribers(self, uint32_t index):
+        """The blocks of a topic's subscribers' queues."""
+        cdef QueueHeader* topic = self.find(index, TOPIC)
+        cdef uint64_t i, cell
+        found = []
+        for i in range(self.size(index, topic) if topic else 0):
+            cell = load(&cells_of(topic)[i])
+            if cell and self.keeper.generation_at(cell & BLOCK_MASK) == cell >> KIND_SHIFT:
+                found.append(cell & BLOCK_MASK)
+        return found
+
+    def census(self, uint32_t index, list parked):
+        """A queue's figures by name, or None if it is gone. Clients are given by their numbers."""
+        cdef QueueHeader* queue = self.find(index, QUEUE)
+        if not queue:
+            return None
+        cdef uint64_t i, cell, taken, size = self.size(index, queue), now = coarse_milliseconds()
+        messages, claims = list(parked), []
+        for i in range(size):
+            cell, taken = load(&cells_of(queue)[i]), load(&cells_of(queue)[2 * size + i])
+            if is_waiting(cell):
+                messages.append(message_of(cell))
+            elif cell & FILLED and cell & TAKER_MASK < ARRIVING:
+                taken = with_sequence(0, coarse_milliseconds() - taken) * (with_sequence(cell, taken) == taken)
+                claims.append(((cell & TAKER_MASK) - 1, taken / 1000.0))
+        nbytes, first_put = self.weigh(messages, now)
+        return dict(
+            maxsize=limit_of(queue, size),
+            shut_down=load(&queue.state) != OPEN,
+            waiting=len(messages),
+            nbytes=nbytes,
+            oldest_age=(now - <uint64_t>first_put) / 1000.0,
+            puts=load(&queue.puts),
+            gets=load(&queue.gets),
+            redeliveries=load(&queue.redeliveries),
+            dropped=load(&queue.dropped),
+            owner=load(&queue.owner) - 1 if load(&queue.owner) else None,
+            claims=claims,
+            waiting_to_get=waiters_of(&queue.items),
+            waiting_to_put=waiters_of(&queue.room),
+        )
+
+    # The bytes of those messages and of what they list, each block once, and the earliest time of a put.
+    cdef tuple weigh(self, list messages, uint64_t first_put):
+        cdef Keeper keeper = self.keeper
+        cdef uint32_t index, block
+        cdef uint64_t i, nbytes = 0
+        cdef Message* message
+        keeper.visit += 1
+        for index in messages:
+            if message := <Message*>self.find(index, MESSAGE):
+                nbytes += keeper.extent_at(index)
+                first_put = min(first_put, load(&message.put_at) or first_put)
+                for i in range(checked_list(message, keeper.keys[index >> 6])):
+                    block = load(&entries_of(message)[i].index) & BLOCK_MASK
+                    if keeper.exists(block) and keeper.visits[block] != keeper.visit:
+                        keeper.visits[block] = keeper.visit
+                        nbytes += keeper.extent_at(block)
+        return nbytes, first_put
+
+
+cdef list waiters_of(End* end):
+    cdef uint64_t i, waiters
+    cdef list found = []
+    for i in range(min(load(&end.used), <uint64_t>CLIENT_WORDS)):
+        waiters = load(&end.waiters[i])
+        while waiters:
+            found.append(i * 64 + lowest_bit(waiters))
+            waiters &= waiters - 1
+    return found
