@@ -106,34 +106,55 @@ cdef enum:
     NOTHING = -1
     COMES_ALONE = -2
 
+# What a `take` has found: the cell as it was, its index or why there is none, and the limit that it had read.
+cdef struct Found:
+    uint64_t cell
+    int64_t index
+    uint64_t limit
+
 # Read the limit before the cells, and take nothing put since. Otherwise the scan could pass a cell just before
-# a producer fills it, and then meet that producer's next item. Returns the index, and gives the cell as it was.
-cdef inline int64_t take(
-    QueueHeader* queue, uint64_t size, uint64_t taker, Company company, uint64_t* was
-) noexcept nogil:
-    cdef uint64_t i, cell, limit, oldest = 0
-    cdef int64_t age, best_age, best
+# a producer fills it, and then meet that producer's next item. Returns whether it has passed such an item.
+cdef inline bint find_oldest(QueueHeader* queue, uint64_t size, Found* found) noexcept nogil:
+    cdef uint64_t i, cell, limit = load(&queue.sequence)
+    cdef int64_t age, best_age = 0
+    cdef bint newer = False
+    found.index, found.limit = NOTHING, limit
+    for i in range(size):
+        cell = load(&cells_of(queue)[i])
+        if not is_waiting(cell):
+            continue
+        age = age_of(cell, limit)
+        if age <= 0 and age_of(cell, load(&queue.sequence)) <= 0:
+            age = bit(28)  # not from the future, but claimed for so long that its number has wrapped
+        newer |= age <= 0
+        if age > best_age:
+            found.index, found.cell, best_age = i, cell, age
+    return newer
+
+# Spares a batch the scans: the next item mostly lies in the next cell. The same limit holds.
+cdef inline bint find_next(QueueHeader* queue, uint64_t size, Found* found) noexcept nogil:
+    if not 0 <= found.index < <int64_t>size - 1:
+        return False
+    cdef uint64_t cell = load(&cells_of(queue)[found.index + 1])
+    if not is_waiting(cell) or not 0 < age_of(cell, found.limit) == age_of(found.cell, found.limit) - 1:
+        return False
+    found.index, found.cell = found.index + 1, cell
+    return True
+
+# `found` is that of the last call, or has no index.
+cdef inline bint take(QueueHeader* queue, uint64_t size, uint64_t taker, Company company, Found* found) noexcept nogil:
     cdef bint newer
     while True:
-        limit, best, best_age, newer = load(&queue.sequence), -1, 0, False
-        for i in range(size):
-            cell = load(&cells_of(queue)[i])
-            if not is_waiting(cell):
-                continue
-            age = age_of(cell, limit)
-            if age <= 0 and age_of(cell, load(&queue.sequence)) <= 0:
-                age = bit(28)  # not from the future, but claimed for so long that its number has wrapped
-            newer |= age <= 0
-            if age > best_age:
-                best, best_age, oldest = i, age, cell
-        if best >= 0 and company == FURTHER and is_flagged(oldest):
-            return COMES_ALONE
-        if best >= 0 and cas(&cells_of(queue)[best], oldest, as_taken(oldest, taker, company)):
-            publish(&cells_of(queue)[2 * size + best], with_sequence(oldest, coarse_milliseconds()))
-            was[0] = oldest
-            return best
-        if best < 0 and not newer:
-            return NOTHING
+        newer = not find_next(queue, size, found) and find_oldest(queue, size, found)
+        if found.index < 0:
+            if not newer:
+                return False
+        elif company == FURTHER and is_flagged(found.cell):
+            found.index = COMES_ALONE
+            return False
+        elif cas(&cells_of(queue)[found.index], found.cell, as_taken(found.cell, taker, company)):
+            publish(&cells_of(queue)[2 * size + found.index], with_sequence(found.cell, coarse_milliseconds()))
+            return True
 
 cdef inline uint64_t as_taken(uint64_t cell, uint64_t taker, Company company) noexcept nogil:
     return (cell & ~bit(FLAG_SHIFT) if company == ALONE else cell ^ bit(FLAG_SHIFT)) | taker

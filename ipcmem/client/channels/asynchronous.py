@@ -65,25 +65,31 @@ async def get(channel: native.Reader, most: int, until: float, linger: float) ->
 
 
 async def _write(channel: native.Channel, parcel: native.Parcel, until: float) -> native.Reference:
-    """In slices, so that a cancelled call leaves no thread waiting for memory."""
-    async with turn_for_a_thread(channel._reference.session, (channel._reference.name, "memory"), until):
-        while True:
+    """A thread copies, and waits for memory in slices, so that a cancelled call leaves none waiting."""
+    session, limit = channel._reference.session, (until, queue.Full, channel)
+    is_copied = limited(limit, channel._plan, parcel)
+
+    def write_at_once() -> native.Reference | None:
+        return None if is_copied else limited(limit, native.write_message, message_pool(session), parcel, 0, False)
+
+    if message := write_at_once():
+        return message
+    async with turn_for_a_thread(session, (channel._reference.name, "memory"), until):
+        while not (message := write_at_once()):  # the task before us may have had many blocks made
             try:
-                end = min(until, time.monotonic() + 0.1)
-                return await in_thread((until, queue.Full, channel), channel._write, parcel, end)
+                return await in_thread(limit, channel._write, parcel, min(until, time.monotonic() + 0.1))
             except PoolExhausted as error:
                 if time.monotonic() >= until or isinstance(error, NeverFits):
                     raise
+    return message
 
 
 async def put(channel: native.Channel, obj: object, timeout: float | None) -> None:
     until, session = native.deadline(timeout), channel._reference.session
     limit = until, queue.Full, channel
-    messages, parcel = message_pool(session), limited(limit, native.Parcel, session, obj)
+    parcel = limited(limit, native.Parcel, session, obj)
     await asyncio.sleep(0)
-    with native.Limit(*limit):
-        quick = None if channel._plan(parcel) else native.write_message(messages, parcel, 0, False)
-    message = quick or await _write(channel, parcel, until)
+    message = await _write(channel, parcel, until)
 
     def offer() -> native.Watch | None:
         full = limited(limit, channel._offer, message)

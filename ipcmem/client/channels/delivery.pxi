@@ -2,7 +2,7 @@
 
 @cython.final
 @cython.no_gc
-@cython.freelist(16)
+@cython.freelist(64)
 cdef class Delivery:
     """An item that this process has taken. If it is dropped before it is settled, the item goes back."""
 

@@ -45,13 +45,13 @@ cdef class Reader(Channel):
     cpdef bint _extend(self, list batch, Py_ssize_t most) except -1:
         """Adds what there is, and returns whether the batch can grow no further."""
         cdef Delivery delivery
-        cdef int64_t outcome = NOTHING
+        cdef Found found = Found(0, NOTHING, 0)
         self.check()
         cdef bint has_ended = self.notice_end()
         most = min(most, <Py_ssize_t>limit_of(self.queue, self.size)) if is_flagged((<Delivery>batch[0]).cell) else 1
-        while len(batch) < most and (delivery := self.try_take(FURTHER, &outcome)) is not None:
+        while len(batch) < most and (delivery := self.try_take(FURTHER, &found)) is not None:
             batch.append(delivery)
-        return len(batch) >= most or outcome == COMES_ALONE or has_ended
+        return len(batch) >= most or found.index == COMES_ALONE or has_ended
 
     cdef Delivery take(self, double until, Company company):
         cdef Delivery delivery
@@ -82,19 +82,18 @@ cdef class Reader(Channel):
         return self.is_drained()
 
     # Hold the message ourselves, then check that the cell is still ours: a deletion can free it under us.
-    cdef Delivery try_take(self, Company company, int64_t* outcome=NULL):
+    cdef Delivery try_take(self, Company company, Found* found=NULL):
         cdef Delivery delivery = Delivery.__new__(Delivery)
-        cdef uint64_t was
-        cdef int64_t index = take(self.queue, self.size, self.session.taker, company, &was)
-        if outcome:
-            outcome[0] = index
-        if index < 0:
+        cdef Found first = Found(0, NOTHING, 0)
+        found = found if found else &first
+        if not take(self.queue, self.size, self.session.taker, company, found):
             return None
-        delivery.cell, delivery.has_failed = as_taken(was, self.session.taker, company), is_flagged(was)
-        delivery.reader, delivery.index, delivery.owner, delivery.readonly = self, index, incarnation, self._readonly
-        cdef uint32_t block = message_of(was)
+        delivery.cell, delivery.has_failed = as_taken(found.cell, self.session.taker, company), is_flagged(found.cell)
+        delivery.reader, delivery.index, delivery.owner = self, found.index, incarnation
+        delivery.readonly = self._readonly
+        cdef uint32_t block = message_of(found.cell)
         delivery.message = self.session.acquire(block, generation_of(load(&self.session.t.blocks[block].word)))
-        if delivery.message is None or load(&cells_of(self.queue)[index]) != delivery.cell:
+        if delivery.message is None or load(&cells_of(self.queue)[found.index]) != delivery.cell:
             delivery.remove()
             return None
         return delivery

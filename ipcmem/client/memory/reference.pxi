@@ -18,7 +18,7 @@ cdef class Siblings:
 
 @cython.final
 @cython.no_gc
-@cython.freelist(64)
+@cython.freelist(128)
 cdef class Reference:
     """Keeps a block alive, be it a buffer's, a message's or a queue's. A buffer's aliases and views share one."""
 

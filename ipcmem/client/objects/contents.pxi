@@ -38,7 +38,7 @@ class _Unpickler(Unpickler):
 
 @cython.final
 @cython.no_gc
-@cython.freelist(8)
+@cython.freelist(64)
 cdef class Contents:
     cdef readonly list references
     cdef object owner  # of the payload's memory
@@ -152,7 +152,7 @@ cdef Contents new_contents(owner, const char* payload, uint64_t room, list refer
     elif <uint8_t>table[0] == PICKLE_MARK:
         contents.rows = loads(table[:sizes.table_size])
     else:
-        contents.rows = PyMarshal_ReadObjectFromString(table, sizes.table_size)
+        contents.rows = read_table(table, sizes.table_size)
     if len(references) > FEW_REFERENCES:
         siblings = Siblings.__new__(Siblings)
         for reference in references:

@@ -274,7 +274,7 @@ cdef class Parcel:
             for row in rows:
                 plain &= len(<tuple>row) == 2 or type((<tuple>row)[3]) is str
             if plain:
-                self.table = PyMarshal_WriteObjectToString(rows, MARSHAL_VERSION) if rows else b""
+                self.table = written_table(rows) if rows else b""
             else:
                 self.table = dumps(rows, 5)
             self.sizes.table_size = len(self.table)
@@ -319,6 +319,34 @@ cdef class Parcel:
         cdef bytes payload = PyBytes_FromStringAndSize(NULL, self.seal())
         self.write_payload(PyBytes_AS_STRING(payload))
         return payload
+
+
+# A pipeline's items are mostly alike, so the last small table is kept in both forms. Nobody changes a list of rows.
+cdef list last_rows = None
+cdef bytes last_table = b""
+
+
+cdef inline void remember_table(list rows, bytes table) noexcept:
+    global last_rows, last_table
+    if len(table) <= INLINE_LIMIT:
+        last_rows, last_table = rows, table
+
+
+cdef bytes written_table(list rows):
+    cdef bytes table = last_table
+    if rows != last_rows:
+        table = PyMarshal_WriteObjectToString(rows, MARSHAL_VERSION)
+        remember_table(rows, table)
+    return table
+
+
+cdef list read_table(const char* table, size_t size):
+    if size == <size_t>len(last_table) and not memcmp(table, <char*>last_table, size):
+        return last_rows
+    cdef bytes copy = table[:size]
+    cdef list rows = PyMarshal_ReadObjectFromString(copy, size)
+    remember_table(rows, copy)
+    return rows
 
 
 cdef inline list appended(list items, item):
