@@ -183,6 +183,18 @@ def test_a_forked_child_does_not_destroy_its_parents_stream(device, children):
     finish(children.start(fork_after_naming_a_stream, device))
 
 
+def test_a_program_that_ends_while_its_mempool_is_being_unmapped_exits_cleanly():
+    code = """
+import ipcmem
+with ipcmem.Daemon() as daemon:
+    client = ipcmem.connect(daemon.address)
+    for number in range(12):
+        client.register_pool(str(number), kind="pinned", backing="mempool", capacity="16MiB").zeros(1 << 20)
+    ipcmem.synchronize()
+"""
+    assert "terminate" not in python(code).stderr
+
+
 def test_the_default_backings_need_no_context_in_the_daemon():
     code = """
 from ipcmem import driver

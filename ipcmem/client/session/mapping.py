@@ -1,8 +1,10 @@
 """Maps each segment once, at the first use of its bytes, and unmaps it when the daemon retires it."""
 
+import atexit
 import contextlib
 import logging
 import os
+import threading
 import time
 
 from ipcmem import driver, protocol
@@ -14,6 +16,12 @@ from ipcmem.client.link import Link
 from ipcmem.errors import BufferLost, DaemonUnavailable, IncompleteBuffer, IpcMemError, Unreachable
 
 log = logging.getLogger("ipcmem")
+
+# Python ends a background thread that asks for the GIL during the exit, and inside cuda.core's C++ that aborts the
+# process. So the exit waits for an unmapping in progress, and lets no other begin.
+_unmapping = threading.RLock()
+atexit.register(_unmapping.acquire, timeout=5)
+os.register_at_fork(after_in_child=_unmapping._at_fork_reinit)  # type: ignore[attr-defined]
 
 
 class Mapping(native.Mapping):
@@ -41,7 +49,8 @@ class Mapping(native.Mapping):
                 if self.landing:
                     memfd.unpin(self.second.address, self.pinned_on)
                 self.second.unmap()
-            self.region.unmap()
+            with _unmapping if self.needs_cuda else contextlib.nullcontext():
+                self.region.unmap()
         except IpcMemError as error:  # after a kernel's fault, every driver call fails
             log.warning("a segment stays mapped until this process ends: %s", error)
 
