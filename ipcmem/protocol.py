@@ -231,6 +231,7 @@ class QueueStatus(Struct):
     name: str | None
     id: str
     owner: Process | None
+    dead_letter: str | None  # that queue's id
     maxsize: int
     waiting: int
     claimed: int

@@ -252,13 +252,32 @@ class DeadLetter(Case):
         self.queue.put(self.item(1))
 
     def act(self, say):
-        self.client.queue(dead_letter=self.failed, owned=True)
+        self.client.queue(maxsize=1, dead_letter=self.failed)
         with contextlib.suppress(ZeroDivisionError), self.queue.claim(0):
             raise ZeroDivisionError
 
     def check(self, said, killed):
         assert drain(self.queue) + drain(self.failed) == [1] and not self.queue.full()
         self.failed.put("it is still there")
+
+
+class OwnedDeadLetter(DeadLetter):
+    """The queue ends with the victim, whose claim is the last delivery."""
+
+    def set_up(self):
+        self.failed = self.client.queue(maxsize=1)
+
+    def prepare(self):
+        owned = self.client.queue(maxsize=1, max_deliveries=1, dead_letter=self.failed, owned=True)
+        owned.put(self.item(1))
+        self.claim = owned.claim()
+        self.claim.__enter__()
+
+    def act(self, say):
+        self.claim.__exit__(ZeroDivisionError, ZeroDivisionError(), None)
+
+    def check(self, said, killed):
+        assert drain(self.failed) == [1]
 
 
 class DropOldest(Case):
@@ -428,7 +447,20 @@ class Abandon(Case):
 
 
 CASES = [Allocate, Borrow, Pickle, Unpickle, Fork, Put, PutDuringShutdown, Get, Claim, FailedClaim, Shutdown]
-CASES += [Batch, FailedBatch, DeadLetter, DropOldest, Ring, Publish, Subscribe, Store, Unbounded, Unlink, Abandon]
+CASES += [
+    Batch,
+    FailedBatch,
+    DeadLetter,
+    OwnedDeadLetter,
+    DropOldest,
+    Ring,
+    Publish,
+    Subscribe,
+    Store,
+    Unbounded,
+    Unlink,
+    Abandon,
+]
 library = ctypes.CDLL(native.__file__)
 
 

@@ -136,6 +136,24 @@ def test_a_death_fails_a_batch_as_an_exception_does(client, children):
     assert (q.get_batch(8), q.get_batch(8), q.dropped) == ([1], [2], 1)
 
 
+def hold_all(pipe, q):
+    with q.claim_batch(512):
+        pipe.send("claimed")
+        linger()
+
+
+def test_a_dead_consumers_batch_comes_back_in_order(client, children):
+    q = client.queue(maxsize=512)
+    for number in range(512):
+        q.put(number)
+    for number in q.get_batch(256):  # so that the newest lie in the first cells
+        q.put(512 + number)
+    worker, pipe = children.talk(hold_all, q, method="fork")
+    receive(pipe)
+    threading.Timer(0.01, worker.kill).start()
+    assert [q.get(timeout=PATIENCE) for _ in range(512)] == list(range(256, 768))
+
+
 @every_way
 def test_an_item_that_cannot_be_loaded_fails_alone(client, take):
     q = client.queue(max_deliveries=1)

@@ -6,7 +6,21 @@ import queue
 import threading
 
 import pytest
-from support import PATIENCE, KiB, Loads, holds, kill, kill_server, linger, pattern, receive, status_of, wait_until
+from support import (
+    PATIENCE,
+    KiB,
+    Loads,
+    cli,
+    finish,
+    holds,
+    kill,
+    kill_server,
+    linger,
+    pattern,
+    receive,
+    status_of,
+    wait_until,
+)
 
 import ipcmem
 
@@ -63,8 +77,9 @@ def test_a_full_dead_letter_queue_loses_nothing_and_blocks_nothing(mortal):
     assert q.get_nowait() == "live" and failed.stats().items == 20 and failed.stats().nbytes >= 80 * KiB
     del q
     kill_server(mortal)
+    assert failed.qsize() == 20 and [holds(failed.get_nowait(), seed) for seed in range(10)] == [True] * 10
     failed.shutdown()
-    assert [holds(item, seed) for seed, item in enumerate(failed)] == [True] * 20
+    assert [holds(item, seed) for seed, item in enumerate(failed, 10)] == [True] * 10
     wait_until(lambda: pool.stats().used == 0)
 
 
@@ -99,6 +114,17 @@ def test_the_newest_items_stay_and_put_never_waits(client, host):
     q.shutdown()
     with pytest.raises(ipcmem.ShutDown):
         q.put(1)
+
+
+def test_many_batches_leave_room_for_the_newest_item(client):
+    q = client.queue(maxsize=32, overflow="drop_oldest")
+    with contextlib.ExitStack() as claims:
+        for _ in range(4):
+            for number in range(32):
+                q.put(number)
+            claims.enter_context(q.claim_batch(32))
+        q.put("newest")
+        assert "newest" in [q.get_nowait() for _ in range(q.qsize())]
 
 
 def test_racing_writers_and_a_reader_account_for_every_item(client, children):
@@ -146,13 +172,21 @@ def test_an_owned_queue_outlasts_other_users_and_the_owners_forks(client, childr
     assert q.get(timeout=PATIENCE) == 1
 
 
-def test_the_new_settings_must_agree_with_a_queue_that_exists(client):
+def ask_to_own(client):
+    with pytest.raises(ipcmem.SettingsConflict, match="owned by another process"):
+        client.queue("first", owned=True)
+
+
+def test_the_new_settings_must_agree_with_a_queue_that_exists(client, children):
     first = client.queue("first", overflow="drop_oldest", owned=True, dead_letter="failed")
     for agreeing in {}, {"overflow": "drop_oldest", "owned": True, "dead_letter": client.queue("failed")}:
         assert client.queue("first", **agreeing).name == "first"
     for setting, value in ("overflow", "block"), ("owned", False), ("dead_letter", client.queue()):
         with pytest.raises(ipcmem.SettingsConflict, match=setting):
             client.queue("first", **{setting: value})
+    finish(children.start(ask_to_own, client, method="fork"))
+    refusal = cli("rm", "failed", "--address", client.address, check=False)
+    assert refusal.returncode == 1 and 'queue "first" would lose' in refusal.stderr
     first.delete()
     client.queue("failed").delete()
 

@@ -143,15 +143,11 @@ def test_a_backlog_of_puts_keeps_its_order_and_each_tries_only_a_few_times(clien
     monkeypatch.setattr(q, "_offer", lambda message: next(tries) * 0 or native.Queue._offer(q, message))
 
     async def main():
-        for number in range(count):  # so that no task has to ask for a block, and lets a later one pass
-            await warm.aput((number, item))
-        warm.delete()
         puts = asyncio.gather(*(q.aput((number, item)) for number in range(count)))
         got = [(await q.aget())[0] for _ in range(count)]
         await puts
         return got
 
-    warm = client.queue(maxsize=count)
     assert asyncio.run(main()) == list(range(count)) and next(tries) <= 4 * count
 
 
@@ -169,6 +165,23 @@ def test_a_put_in_a_backlog_keeps_its_own_timeout(client):
         return await asyncio.gather(*patient, return_exceptions=True)
 
     assert [type(outcome) for outcome in asyncio.run(main())] == [ipcmem.ShutDown] * 2
+
+
+def test_a_put_that_waits_for_memory_shows_as_waiting_and_lets_others_pass(client):
+    pool = client.register_pool("small", kind="host", capacity=4 * MiB)
+    q, held = client.queue(pool=pool), [pool.empty(3 * MiB)]
+
+    async def main():
+        large = asyncio.create_task(q.aput(pattern(1, 3 * MiB)))
+        while not q.stats().waiting_to_put:
+            await asyncio.sleep(0.001)
+        await q.aput(pattern(2, 20_000))
+        assert q.get_nowait().nbytes == 20_000 and not large.done()
+        held.clear()
+        await large
+
+    asyncio.run(main())
+    assert q.get_nowait().nbytes == 3 * MiB
 
 
 def test_apublish_waits_for_every_subscriber_and_gives_all_or_none_the_item(client, no_ticks):

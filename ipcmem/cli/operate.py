@@ -87,6 +87,10 @@ def remove(address: str | None, name: str, kind: str | None) -> None:
         if len(found) > 1:
             raise ValueError(f'"{name}" is a {" and a ".join(kind for kind, _ in found)}: say which with --type')
         ((kind, named),) = found
+        for other in link.call(protocol.GetStatus()).queues if kind == "queue" else ():
+            if other.dead_letter == f"{named.block}.{named.generation}":
+                source = "a nameless queue" if other.name is None else f'queue "{other.name}"'
+                raise IpcMemError(f'{source} would lose its dead letters without "{name}": delete that one first')
         if kind == "value":
             link.call(protocol.Unbind("store", name))
         else:

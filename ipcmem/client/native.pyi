@@ -273,6 +273,8 @@ class Channel:
     _reference: Reference
     _readonly: bool
     _is_open: bool
+    _is_ours: bool
+    _parked: int
     _has_dead_letter: bool
     _dropped: int
     def _open(

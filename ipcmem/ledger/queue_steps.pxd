@@ -239,16 +239,16 @@ cdef inline bint seal(QueueHeader* queue, uint64_t size) noexcept nogil:
             drained = False
     return drained
 
+# A doomed item belongs to the dead-letter queue already.
 cdef inline void delete_queue(Tables* t, QueueHeader* queue, uint64_t size) noexcept nogil:
     cdef uint64_t i, cell, generation
     store(&queue.state, DELETED)
     for i in range(size):
-        while True:
-            cell = load(&cells_of(queue)[i])
+        while (cell := load(&cells_of(queue)[i])) & TAKER_MASK != DOOMED:
             generation = generation_of(load(&t.blocks[message_of(cell)].word))
             if cas(&cells_of(queue)[i], cell, SEALED):
+                if cell & FILLED:
+                    subtract_one(t, message_of(cell), generation)
                 break
-        if cell & FILLED:
-            subtract_one(t, message_of(cell), generation)
     rouse(t, &queue.items)
     rouse(t, &queue.room)

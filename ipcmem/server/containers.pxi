@@ -20,20 +20,21 @@ cdef class Containers:
 
 
 # Undoes a dead client's part in one queue. Returns how many items that dropped.
-cdef uint64_t reap_queue(Tables* t, QueueHeader* queue, uint64_t size, uint64_t taker) noexcept:
-    cdef uint64_t i, cell, dropped = 0
+cdef int64_t reap_queue(Tables* t, QueueHeader* queue, uint64_t size, uint64_t taker) except -1:
+    cdef uint64_t i, cell, dropped = 0, sequence = load(&queue.sequence)
+    cdef list claims = []
     leave_waiters(&queue.items, taker - 1)
     leave_waiters(&queue.room, taker - 1)
-    if load(&queue.owner) == taker or load(&queue.state) == DELETED:
-        delete_queue(t, queue, size)
     for i in range(size):
         cell = load(&cells_of(queue)[i])
         if cell & TAKER_MASK == DOOMED:
             store(&t.has_doomed, 1)  # it may have died before saying so
-        if cell & TAKER_MASK != taker:
-            continue
-        if cell & FILLED:
-            dropped += fail_delivery(t, queue, size, i, cell, True)
-        elif cas(&cells_of(queue)[i], cell, EMPTY):
+        elif cell & (FILLED | TAKER_MASK) == FILLED | taker:
+            claims.append((-age_of(cell, sequence), i, cell))
+        elif cell & TAKER_MASK == taker and cas(&cells_of(queue)[i], cell, EMPTY):
             announce_empty(t, queue)
+    for _, i, cell in sorted(claims):  # oldest first, since a reader may take each at once
+        dropped += fail_delivery(t, queue, size, i, cell, True)
+    if load(&queue.owner) == taker or load(&queue.state) == DELETED:
+        delete_queue(t, queue, size)
     return dropped

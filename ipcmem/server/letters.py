@@ -38,6 +38,8 @@ class DeadLetters:
     def tend(self) -> None:
         if self._steps.take_notice():
             self._collect()
+        else:
+            self._deliver(_LONGEST_PAUSE_SECONDS)
 
     def _collect(self) -> None:
         for source in self._steps.all():

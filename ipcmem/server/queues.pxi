@@ -77,6 +77,7 @@ cdef class Queues:
         if not queue:
             return None
         cdef uint64_t i, cell, taken, size = self.size(index, queue), now = coarse_milliseconds()
+        cdef uint64_t target = load(&queue.dead_letter)
         messages, claims = list(parked), []
         for i in range(size):
             cell, taken = load(&cells_of(queue)[i]), load(&cells_of(queue)[2 * size + i])
@@ -97,6 +98,7 @@ cdef class Queues:
             redeliveries=load(&queue.redeliveries),
             dropped=load(&queue.dropped),
             owner=load(&queue.owner) - 1 if load(&queue.owner) else None,
+            dead_letter=f"{target & BLOCK_MASK}.{target >> KIND_SHIFT}" if target else None,
             claims=claims,
             waiting_to_get=waiters_of(&queue.items),
             waiting_to_put=waiters_of(&queue.room),

@@ -6,7 +6,7 @@ import time
 from typing import Any
 
 from ipcmem.client import native
-from ipcmem.client.channels.hub import in_thread, limited, retry, turn_for_a_thread
+from ipcmem.client.channels.hub import has_line, in_thread, limited, retry, turn_for_a_thread
 from ipcmem.client.memory.pool import message_pool
 from ipcmem.errors import NeverFits, PoolExhausted
 
@@ -65,23 +65,24 @@ async def get(channel: native.Reader, most: int, until: float, linger: float) ->
 
 
 async def _write(channel: native.Channel, parcel: native.Parcel, until: float) -> native.Reference:
-    """A thread copies, and waits for memory in slices, so that a cancelled call leaves none waiting."""
+    """Writers keep their order, but one that finds no memory steps aside: that may depend on the others."""
     session, limit = channel._reference.session, (until, queue.Full, channel)
-    is_copied = limited(limit, channel._plan, parcel)
+    is_copied, line, seconds = limited(limit, channel._plan, parcel), (channel._reference.name, "write"), 0.0
 
     def write_at_once() -> native.Reference | None:
         return None if is_copied else limited(limit, native.write_message, message_pool(session), parcel, 0, False)
 
-    if message := write_at_once():
+    if not has_line(session, line) and (message := write_at_once()):
         return message
-    async with turn_for_a_thread(session, (channel._reference.name, "memory"), until):
-        while not (message := write_at_once()):  # the task before us may have had many blocks made
-            try:
-                return await in_thread(limit, channel._write, parcel, min(until, time.monotonic() + 0.1))
-            except PoolExhausted as error:
-                if time.monotonic() >= until or isinstance(error, NeverFits):
-                    raise
-    return message
+    while True:
+        try:
+            async with turn_for_a_thread(session, line, until):
+                end = min(until, time.monotonic() + seconds)
+                return write_at_once() or await in_thread(limit, channel._write, parcel, end)
+        except PoolExhausted as error:
+            if time.monotonic() >= until or isinstance(error, NeverFits):
+                raise
+        line, seconds = (channel._reference.name, "memory"), 0.1  # in slices, so that a cancellation frees the thread
 
 
 async def put(channel: native.Channel, obj: object, timeout: float | None) -> None:

@@ -1,12 +1,16 @@
 # What queues, topics and subscriptions have in common.
 
+cdef enum:
+    SPARE_CELLS = 16
+
+
 def format_channel(
     Pool pool, uint64_t size, uint64_t max_deliveries, bint topic, bint drop_oldest=False, bint owned=False,
     Reference dead_letter=None,
 ):
     """A new queue or topic. This process's death deletes one that is `owned`."""
     # Items that are being read keep their cells, a whole batch too, and must not cost the newest its place.
-    cdef uint64_t cells = 2 * size + 16 if drop_oldest else size
+    cdef uint64_t cells = 2 * size + SPARE_CELLS if drop_oldest else size
     cdef Reference reference = pool.allocate(sizeof(QueueHeader) + CELL_BYTES * cells, 0)
     cdef QueueHeader* queue = <QueueHeader*>bytes_of(reference)
     memset(queue, 0, sizeof(QueueHeader) + CELL_BYTES * cells)
@@ -22,7 +26,7 @@ def format_channel(
 
 @cython.no_gc_clear
 cdef class Channel:
-    """The subclass supplies `_label`, `_pool` and `_note_drop`."""
+    """The subclass supplies `_label`, `_pool`, `_note_drop` and `_fetch_parked`."""
 
     cdef readonly Reference _reference
     cdef Session session
@@ -128,6 +132,14 @@ cdef class Channel:
     @property
     def _is_open(self):
         return load(&self.queue.state) == OPEN
+
+    @property
+    def _is_ours(self):
+        return load(&self.queue.owner) == self.session.taker
+
+    @property
+    def _parked(self):
+        return load(&self.queue.parked)
 
     @property
     def _has_dead_letter(self):

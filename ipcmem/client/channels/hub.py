@@ -6,7 +6,7 @@ import os
 import time
 import weakref
 from collections import OrderedDict
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import AsyncIterator, Callable, Hashable, Iterator
 from typing import Any, TypeVar
 
 from ipcmem.client import native
@@ -126,14 +126,18 @@ def hub_of(session: native.Session) -> Hub:
     return _hubs.get(key := _key(loop, session)) or _hubs.setdefault(key, Hub(loop, session))
 
 
+def has_line(session: native.Session, key: Hashable) -> bool:
+    hub = _hubs.get(_key(asyncio.get_running_loop(), session))
+    return hub is not None and key in hub.lines
+
+
 async def retry(
     session: native.Session, key: Hashable, attempt: Callable[[], native.Watch | None], until: float
 ) -> bool:
     """Calls `attempt`, after those with the same key, until it returns nothing to watch. False if the time runs out."""
-    hub = _hubs.get(_key(asyncio.get_running_loop(), session))
-    if (hub is None or key not in hub.lines) and attempt() is None:
+    if not has_line(session, key) and attempt() is None:
         return True
-    with (hub := hub or hub_of(session)).line_up(key) as place:
+    with (hub := hub_of(session)).line_up(key) as place:
         await place.reach_front(until)
         while (watch := attempt()) is not None:
             if not await hub.sleep(watch, until):
@@ -142,7 +146,7 @@ async def retry(
 
 
 @contextlib.asynccontextmanager
-async def turn_for_a_thread(session: native.Session, key: Hashable, until: float) -> Any:
+async def turn_for_a_thread(session: native.Session, key: Hashable, until: float) -> AsyncIterator[None]:
     """So that a backlog takes one thread. A task whose time is up goes ahead, to end as its own attempt does."""
     with hub_of(session).line_up(key) as place:
         await place.reach_front(max(until, time.monotonic() + _PATIENCE_SECONDS))

@@ -49,17 +49,31 @@ cdef class Reader(Channel):
         self.check()
         cdef bint has_ended = self.notice_end()
         most = min(most, <Py_ssize_t>limit_of(self.queue, self.size)) if is_flagged((<Delivery>batch[0]).cell) else 1
+        if self.queue.drop_oldest:  # however many batches there are, the newest items must find cells
+            most = min(most, len(batch) + self.count_untaken() - SPARE_CELLS)
         while len(batch) < most and (delivery := self.try_take(FURTHER, &found)) is not None:
             batch.append(delivery)
         return len(batch) >= most or found.index == COMES_ALONE or has_ended
 
+    cdef Py_ssize_t count_untaken(self) noexcept:
+        cdef uint64_t i
+        cdef Py_ssize_t count = 0
+        for i in range(self.size):
+            count += not load(&cells_of(self.queue)[i]) & TAKER_MASK
+        return count
+
     cdef Delivery take(self, double until, Company company):
         cdef Delivery delivery
+        cdef bint has_asked = False
         while True:
             self.check()
             delivery = self.try_take(company)
             if delivery is not None:
                 return delivery
+            if not has_asked and load(&self.queue.parked):  # the daemon would bring them a moment later
+                has_asked = True
+                self._fetch_parked()
+                continue
             if self.is_drained():
                 raise self.shut_down_error()
             if not self.wait(ITEM, until):

@@ -82,7 +82,7 @@ class Reader(native.Reader):
 
     def qsize(self) -> int:
         """The items that wait. Claimed ones are left out, though they still take up room."""
-        return self._count()[0]
+        return self._count()[0] + self._parked
 
     def empty(self) -> bool:
         return not self.qsize()
@@ -112,6 +112,9 @@ class Reader(native.Reader):
             return await self.aget()
         except ShutDown:
             raise StopAsyncIteration from None
+
+    def _fetch_parked(self) -> None:
+        self._ask(protocol.MoveDeadLetters())
 
     def _note_drop(self) -> None:
         if not self._has_dead_letter:

@@ -41,10 +41,17 @@ class Writer(native.Channel):
         label = f'{cls._space} "{name}"'
         for setting in ("maxsize", "max_deliveries", "overflow", "owned"):
             check_same(label, setting, getattr(named.settings, setting), getattr(asked, setting))
-        for setting in ("pool", "dead_letter"):
-            if getattr(asked, setting) not in (None, getattr(named.settings, setting)):
-                raise SettingsConflict(f"{label} exists with another {setting}: omit {setting}=, or use another name")
-        return cls(reference, name, named.settings)
+        if asked.pool not in (None, named.settings.pool):
+            raise SettingsConflict(f"{label} exists with another pool: omit pool=, or use another name")
+        if asked.dead_letter not in (None, named.settings.dead_letter):
+            raise SettingsConflict(
+                f"{label} exists with another dead_letter, or with one that has been deleted since: "
+                "omit dead_letter=, or delete this queue too"
+            )
+        channel = cls(reference, name, named.settings)
+        if asked.owned and not channel._is_ours:
+            raise SettingsConflict(f"{label} is owned by another process: omit owned=, or use another name")
+        return channel
 
     @property
     def name(self) -> str | None:

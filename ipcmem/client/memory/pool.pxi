@@ -38,7 +38,11 @@ cdef class Pool:
         if size > self.largest:
             self._refuse(size)
         cdef Reference reference = self.take(size)
-        return <Reference?>self._make_room(size, timeout) if reference is None else reference
+        if reference is not None:
+            return reference
+        sending = [<object>bounds.channel] if bounds.channel and isinstance(<object>bounds.channel, Queue) else []
+        with Watch(self._session, sending, True):  # so that a put which waits for memory shows as waiting
+            return <Reference?>self._make_room(size, timeout)
 
     def _allocate(self, int64_t size, timeout):
         return self.allocate(size, timeout)
