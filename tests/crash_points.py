@@ -6,7 +6,9 @@ A program, since it needs a build with crash points: test_crash_points.py makes 
 import asyncio
 import contextlib
 import ctypes
+import gc
 import itertools
+import logging
 import multiprocessing
 import os
 import pickle
@@ -225,7 +227,7 @@ class Batch(Case):
         self.queue.put(self.item(2))
 
     def act(self, say):
-        with contextlib.suppress(queue.Empty), self.queue.claim_batch(4) as items:
+        with contextlib.suppress(queue.Empty), self.queue.claim_batch(4, 0) as items:
             say([seed_of(item) for item in items])
 
     def meanwhile(self):
@@ -238,8 +240,7 @@ class Batch(Case):
 
 class FailedBatch(Batch):
     def act(self, say):
-        with contextlib.suppress(queue.Empty, ZeroDivisionError), self.queue.claim_batch(4) as items:
-            assert items
+        with contextlib.suppress(queue.Empty, ZeroDivisionError), self.queue.claim_batch(4, 0) as items:
             if len(items) > 1:
                 raise ZeroDivisionError
             say([seed_of(items[0])])
@@ -502,17 +503,24 @@ def interrupt_at(client, kind, step, signal_number):
     return stopped or killed
 
 
-def main(name, signal_name):
-    (kind,) = (kind for kind in CASES if kind.__name__ == name)
+def main(signal_name, *names):
+    """Prints each case's number of points."""
+    logging.disable(logging.WARNING)
     with ipcmem.Daemon() as daemon:
         client = ipcmem.connect(daemon.address)
         client.pool("host").zeros(4 * KiB)
-        for step in itertools.count(1):
-            print(step - 1, flush=True)
-            interrupted = interrupt_at(client, kind, step, getattr(signal, signal_name))
-            assert_nothing_leaked(client)
-            if not interrupted:
-                break
+        gc.freeze()
+        for kind in (kind for kind in CASES if kind.__name__ in names):
+            for step in itertools.count(1):
+                try:
+                    interrupted = interrupt_at(client, kind, step, getattr(signal, signal_name))
+                    assert_nothing_leaked(client)
+                except BaseException:
+                    print(f"{kind.__name__} at step {step}:", file=sys.stderr)
+                    raise
+                if not interrupted:
+                    break
+            print(kind.__name__, step - 1, flush=True)
 
 
 if __name__ == "__main__":

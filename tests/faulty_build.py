@@ -28,12 +28,12 @@ BUGS = {
         '    if not planted(b"missing drop"):\n        subtract_one(t, word & BLOCK_MASK, generation)\n',
     ),
     "double drop": (
-        "    subtract_one(t, message_of(cell), generation)\n    announce_empty(queue)\n",
+        "    subtract_one(t, message_of(cell), generation)\n    announce_empty(t, queue)\n",
         """\
     subtract_one(t, message_of(cell), generation)
     if planted(b"double drop"):
         subtract_one(t, message_of(cell), generation)
-    announce_empty(queue)
+    announce_empty(t, queue)
 """,
     ),
 }

@@ -5,6 +5,7 @@ A program, as crash_points.py is. The holder forks each server from a process th
 
 import contextlib
 import ctypes
+import gc
 import itertools
 import logging
 import multiprocessing
@@ -432,6 +433,7 @@ def inventory(daemon, client):
 
 def main(names):
     link._POLL_MILLISECONDS = 4
+    gc.freeze()
     with tempfile.TemporaryDirectory(dir="/tmp") as directory:
         daemon = Daemon(directory)
         client = ipcmem.connect(daemon.address, timeout=60)

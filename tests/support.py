@@ -16,7 +16,7 @@ from pathlib import Path
 
 import numpy as np
 
-from ipcmem import PoolExhausted
+from ipcmem import DaemonUnavailable, PoolExhausted
 from ipcmem.address import Address
 from ipcmem.protocol import MESSAGE_POOL, GetAudit, GetStatus, Hello
 from ipcmem.settings import is_built_in
@@ -27,6 +27,9 @@ __all__ = ["GiB", "KiB", "MiB"]
 ROOT = Path(__file__).parent.parent
 PATIENCE = 60  # seconds; no test depends on anything being faster
 spawn = multiprocessing.get_context("spawn")
+# A process that has inherited nothing from the test. Where CUDA could tell the difference, it is a whole new one.
+FRESH = "spawn" if os.path.exists("/dev/nvidiactl") else "forkserver"
+multiprocessing.get_context("forkserver").set_forkserver_preload(["pytest", "numpy", "ipcmem.client", "ipcmem.launch"])
 
 
 def wait_until(condition, seconds=PATIENCE):
@@ -149,16 +152,35 @@ def cli(*arguments, check=True, **options):
     return run(sys.executable, "-m", "ipcmem", *arguments, check=check, **options)
 
 
+def ask(address, request):
+    """Without becoming a client, and in much less time than a command takes to start."""
+    from ipcmem.client.link import Link
+
+    with contextlib.closing(Link(Address.parse(address), time.monotonic() + PATIENCE, Hello())) as link:
+        return link.call(request)
+
+
+def status_of(address):
+    return ask(address, GetStatus())
+
+
 def pid_at(*arguments, **options):
     return json.loads(cli("status", "--json", *arguments, **options).stdout)["pid"]
 
 
-def status_of(address):
-    """Without becoming a client."""
-    from ipcmem.client.link import Link
+def stop_all_under(directory):
+    """The user's own daemons, for whom that is $XDG_RUNTIME_DIR."""
+    for path in list(Path(directory).glob("ipcmem/*.fd")):
+        with contextlib.suppress(DaemonUnavailable):
+            pid = status_of(str(path).removesuffix(".fd")).pid
+            os.kill(pid, signal.SIGTERM)
+            wait_until(lambda pid=pid: not is_running(pid))
 
-    with contextlib.closing(Link(Address.parse(address), time.monotonic() + PATIENCE, Hello())) as link:
-        return link.call(GetStatus())
+
+def restart(daemon):
+    from ipcmem.client.link import ask_for_restart
+
+    assert not ask_for_restart(Address.parse(daemon.address), False, time.monotonic() + PATIENCE).trouble
 
 
 def server_of(daemon):
@@ -228,13 +250,13 @@ class Children:
     def __init__(self):
         self.started = []
 
-    def start(self, target, *arguments, method="spawn"):
+    def start(self, target, *arguments, method=FRESH):
         process = multiprocessing.get_context(method).Process(target=target, args=arguments)
         process.start()
         self.started.append(process)
         return process
 
-    def talk(self, target, *arguments, method="spawn"):
+    def talk(self, target, *arguments, method=FRESH):
         """The target gets one end of a pipe as its first argument."""
         ours, theirs = multiprocessing.Pipe()
         process = self.start(target, theirs, *arguments, method=method)

@@ -8,44 +8,43 @@ from support import ROOT, run, using_build
 
 pytestmark = pytest.mark.timeout(400)
 
+# In a few groups, since each takes a while to start.
+GROUPS = [" ".join(case.__name__ for case in CASES[start::3]) for start in range(3)]
+SERVERS_GROUPS = [
+    "PoolsLife Cut Holes Store Compaction Fenced Channels Rebind",
+    "Grants Fork HastyChild Death LastDelivery DeadLetters TakeOver Restart Restarted",
+]
 
-def visit(build, *arguments, bug=""):
+
+def visit(build, program, *arguments, bug=""):
     env = using_build(build, IPCMEM_BUG=bug)
-    return run(sys.executable, ROOT / "tests/crash_points.py", *arguments, env=env, check=not bug)
+    return run(sys.executable, ROOT / "tests" / program, *arguments, env=env, check=not bug, timeout=300)
+
+
+def assert_visited(done, cases, least):
+    print(done.stdout)
+    points = dict(line.split() for line in done.stdout.splitlines())
+    assert sorted(points) == sorted(cases.split()) and all(int(count) >= least for count in points.values())
 
 
 @pytest.mark.parametrize("signal", ["SIGKILL", "SIGSTOP"])
-@pytest.mark.parametrize("case", [case.__name__ for case in CASES])
-def test_no_step_is_a_bad_place_to_die_or_stop(build, case, signal):
-    points = int(visit(build, case, signal).stdout.split()[-1])
-    print(points, "crash points")
-    assert points >= 5
+@pytest.mark.parametrize("cases", GROUPS)
+def test_no_step_is_a_bad_place_to_die_or_stop(build, cases, signal):
+    assert_visited(visit(build, "crash_points.py", signal, *cases.split()), cases, 5)
 
 
-# In a few groups, since each takes a while to start.
-@pytest.mark.parametrize(
-    "cases",
-    [
-        "PoolsLife Cut Holes Store Compaction Fenced Channels Rebind",
-        "Grants Fork HastyChild Death LastDelivery DeadLetters TakeOver Restart Restarted",
-    ],
-)
+@pytest.mark.parametrize("cases", SERVERS_GROUPS)
 def test_no_step_is_a_bad_place_for_the_server_to_die(build, cases):
-    program = ROOT / "tests/server_crash_points.py"
-    said = run(sys.executable, program, *cases.split(), env=using_build(build), timeout=300).stdout
-    print(said)
-    points = dict(line.split() for line in said.splitlines())
-    assert sorted(points) == sorted(cases.split()) and all(int(count) >= 3 for count in points.values())
+    assert_visited(visit(build, "server_crash_points.py", *cases.split()), cases, 3)
 
 
 def test_a_request_that_takes_effect_twice_is_caught(build):
-    env = using_build(build, IPCMEM_BUG="forgotten replies")
-    done = run(sys.executable, ROOT / "tests/server_crash_points.py", "Store", env=env, check=False)
+    done = visit(build, "server_crash_points.py", "Store", bug="forgotten replies")
     assert done.returncode and "took effect twice" in done.stderr
 
 
 def test_a_reordered_step_is_caught(build):
-    done = visit(build, "Allocate", "SIGSTOP", bug="record after count")
+    done = visit(build, "crash_points.py", "SIGSTOP", "Allocate", bug="record after count")
     assert done.returncode and "a wrong byte" in done.stderr
 
 

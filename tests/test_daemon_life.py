@@ -23,6 +23,7 @@ from support import (
     python,
     serving,
     status_of,
+    stop_all_under,
     suspend,
     wait_until,
 )
@@ -78,7 +79,7 @@ def test_a_daemon_that_nobody_can_reach_ends_with_its_last_client(short_path, ch
 def test_a_daemon_under_nohup_outlives_a_hang_up(address):
     with serving(address, preexec_fn=lambda: signal.signal(signal.SIGHUP, signal.SIG_IGN)) as daemon:
         daemon.send_signal(signal.SIGHUP)
-        assert pid_at("--address", address) == daemon.pid
+        assert status_of(address).pid == daemon.pid
 
 
 def test_ctrl_c_again_and_again_prints_no_traceback(address):
@@ -113,9 +114,8 @@ def test_stopping_a_busy_daemon_prints_no_traceback(address):
 @pytest.fixture
 def own(short_path):
     """The environment of a user with no daemon yet."""
-    yield (env := {"XDG_RUNTIME_DIR": short_path})
-    for path in Path(short_path).glob("ipcmem/*.fd"):
-        cli("stop", "--address", str(path).removesuffix(".fd"), env=env, check=False)
+    yield {"XDG_RUNTIME_DIR": short_path}
+    stop_all_under(short_path)
 
 
 CROWD = """
@@ -174,7 +174,7 @@ def test_each_batch_job_has_a_daemon_of_its_own(own, short_path):
     addresses = [python(code, env=own | job).stdout.strip() for job in jobs]
     assert addresses[0] == addresses[1] and len(set(addresses)) == 3
     assert {os.path.dirname(address) for address in addresses} == {f"ipc://{short_path}/ipcmem"}
-    assert pid_at(env=own | jobs[0]) == pid_at("--address", addresses[0]) != pid_at(env=own)
+    assert pid_at(env=own | jobs[0]) == status_of(addresses[0]).pid != status_of(addresses[3]).pid
 
 
 def test_nothing_needs_the_names_that_some_pythons_lack(tmp_path):

@@ -5,7 +5,7 @@ import re
 import sys
 
 import pytest
-from support import ROOT, cli, run
+from support import ROOT, run, stop_all_under
 
 gpu = pytest.mark.gpu
 NO_GPU = {"CUDA_VISIBLE_DEVICES": ""}
@@ -89,5 +89,5 @@ def test_a_documented_block_prints_what_its_comments_say(code, short_path, tmp_p
     try:
         output = run(sys.executable, tmp_path / "block.py", env=env).stdout
     finally:
-        cli("stop", env=env, check=False)
+        stop_all_under(short_path)
     assert output and output.splitlines() == re.findall(r"print\(.*\)  # (.*)", code)

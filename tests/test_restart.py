@@ -3,7 +3,6 @@
 import functools
 import importlib.util
 import os
-import re
 import shutil
 import signal
 import socket
@@ -22,6 +21,7 @@ from support import (
     kill_server,
     pattern,
     python,
+    restart,
     scrape,
     serving,
     status_of,
@@ -99,9 +99,8 @@ def test_a_release_or_a_configuration_that_cannot_take_over_is_refused_with_the_
         ]
         for *change, reason in refusals:
             undo = installed.edit(*change)
-            done = cli("restart", "--address", installed.address, check=False)
-            assert (done.returncode, done.stdout) == (1, "") and re.search(reason, done.stderr), done.stderr
-            assert "the old server goes on" in done.stderr and "Traceback" not in done.stderr
+            with pytest.raises(ipcmem.IpcMemError, match=f"the old server goes on: .*{reason}"):
+                restart(installed)
             undo()
     assert status_of(installed.address).restarts == 0 and holds(installed.client.store["kept"], 1)
 
@@ -139,7 +138,9 @@ def test_the_address_cannot_change(tmp_path, address):
         try:
             ipcmem.connect(address, timeout=PATIENCE)
             config.write_text(f'address = "{address}2"')
-            assert "address cannot change" in cli("restart", "--address", address, check=False).stderr
+            done = cli("restart", "--address", address, check=False)
+            assert (done.returncode, done.stdout) == (1, "") and done.stderr.startswith("ipcmem: cannot restart")
+            assert "address cannot change" in done.stderr
         finally:
             holder.kill()
 

@@ -36,6 +36,7 @@ from support import (
     pattern,
     python,
     receive,
+    restart,
     server_of,
     serving,
     start_lending,
@@ -135,7 +136,7 @@ def test_the_steady_state_goes_on_with_no_server(mortal, children):
 def test_sizes_that_vary_still_borrow_under_the_next_server(mortal):
     pool = ipcmem.connect(mortal.address).register_pool("varied", kind="host", capacity=256 * KiB)
     start_lending(pool, 32 * KiB)
-    cli("restart", "--address", mortal.address)
+    restart(mortal)
     assert pool._try_allocate(8 * KiB)
     loan = pool.copy_from(pattern(1, 9 * KiB))
     filling = fill(lambda seed: pool.copy_from(pattern(seed + 10)))  # which takes the loan's tail
