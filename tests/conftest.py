@@ -1,5 +1,6 @@
 import contextlib
 import functools
+import gc
 import pickle
 import shutil
 import signal
@@ -40,6 +41,10 @@ GPU_BACKINGS = [
 def pytest_addoption(parser):
     parser.addoption("--require-gpu", action="store_true", help="fail the GPU tests instead of skipping them")
     parser.addoption("--offline", action="store_true", help="build models from their config, not from the hub")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # the check for leaks collects often, and would read all of torch each time
 
 
 @functools.cache

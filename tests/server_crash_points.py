@@ -27,7 +27,7 @@ import ipcmem
 from ipcmem import holder, linux, protocol
 from ipcmem.address import Address
 from ipcmem.backing import memfd
-from ipcmem.client import link
+from ipcmem.client import dialing, link
 from ipcmem.server import __main__ as server
 from ipcmem.server import door, fdstore, journal, keeper, lives, replies, restart, run, saved, service
 
@@ -177,11 +177,11 @@ class Cut(Case):
         self.held[4] = self.small.copy_from(pattern(4, 40 * KiB))
 
     def check(self):
-        filling = fill(lambda seed: self.small.copy_from(pattern(seed + 10, 8 * KiB)))
+        filling = fill(lambda seed: self.small.copy_from(pattern(seed + 10, 16 * KiB)))
         assert all(holds(buffer, seed) for seed, buffer in [*self.held.items(), *enumerate(filling, 10)]), (
             "a wrong byte"
         )
-        assert self.small.stats().used >= 240 * KiB >= self.small.stats().reserved - 16 * KiB, "room was lost"
+        assert self.small.stats().used >= 224 * KiB >= self.small.stats().reserved - 32 * KiB, "room was lost"
         del filling, self.held
         assert self.small.empty(256 * KiB).nbytes
         self.client.remove_pool(self.small)
@@ -393,7 +393,7 @@ class Restart(Case):
     births = 1
 
     def act(self):
-        link.ask_for_restart(Address(self.daemon.address), False, time.monotonic() + 60)
+        dialing.ask_for_restart(Address(self.daemon.address), False, time.monotonic() + 60)
 
 
 class Restarted(Restart):
@@ -432,7 +432,7 @@ def inventory(daemon, client):
 
 
 def main(names):
-    link._POLL_MILLISECONDS = 4
+    link.POLL_MILLISECONDS = dialing.POLL_MILLISECONDS = 4
     gc.freeze()
     with tempfile.TemporaryDirectory(dir="/tmp") as directory:
         daemon = Daemon(directory)

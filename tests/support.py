@@ -178,7 +178,7 @@ def stop_all_under(directory):
 
 
 def restart(daemon):
-    from ipcmem.client.link import ask_for_restart
+    from ipcmem.client.dialing import ask_for_restart
 
     assert not ask_for_restart(Address.parse(daemon.address), False, time.monotonic() + PATIENCE).trouble
 

@@ -14,7 +14,7 @@ from ipcmem import driver, linux, protocol
 from ipcmem.address import Address
 from ipcmem.backing import headroom
 from ipcmem.cli.operate import observe
-from ipcmem.client.link import NoDaemon
+from ipcmem.client.dialing import NoDaemon
 from ipcmem.settings import BACKINGS
 from ipcmem.sizes import MiB, format_size
 

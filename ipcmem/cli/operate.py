@@ -12,7 +12,8 @@ from rich.live import Live
 from ipcmem import protocol
 from ipcmem.address import Address
 from ipcmem.cli import tables
-from ipcmem.client.link import Link, ask_for_restart
+from ipcmem.client.dialing import ask_for_restart
+from ipcmem.client.link import Link
 from ipcmem.durations import parse_duration
 from ipcmem.errors import DaemonUnavailable, IpcMemError
 from ipcmem.settings import check_name

@@ -9,7 +9,7 @@ from ipcmem.address import Address, AddressLike
 from ipcmem.client import native
 from ipcmem.client.channels.queue import Queue, open_queue
 from ipcmem.client.channels.topic import Topic, open_topic
-from ipcmem.client.link import NoDaemon
+from ipcmem.client.dialing import NoDaemon
 from ipcmem.client.memory.pool import Pool, chosen_pool, find_pool, memory_limit, pool_for
 from ipcmem.client.objects.shared import Shared
 from ipcmem.client.objects.store import Store

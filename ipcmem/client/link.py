@@ -1,7 +1,6 @@
 """The sockets between one client and its daemon."""
 
 import contextlib
-import errno
 import functools
 import itertools
 import math
@@ -18,114 +17,20 @@ import zmq
 from ipcmem import descriptors, linux, protocol
 from ipcmem.address import Address
 from ipcmem.client import native
-from ipcmem.errors import AccessDenied, DaemonUnavailable, Overdue, PoolExhausted, ProtocolError, Unreachable
+from ipcmem.client.dialing import POLL_MILLISECONDS, REACH_SECONDS, NoDaemon, Silence, greet, receive
+from ipcmem.errors import AccessDenied, DaemonUnavailable, Unreachable
 
 T = TypeVar("T")
 
-_REACH_SECONDS = 10.0
-_DIALS = 8
 _IDLE_SOCKETS = 4
-_POLL_MILLISECONDS = 50
 _PING_SECONDS = 0.1
 _PONG = protocol.encode(protocol.Reply(protocol.Pong()))
 _OUTDATED = protocol.encode(protocol.OUTDATED)
 _NOTICE = protocol.Unmap | protocol.Adopted | protocol.Welcome  # a server that takes over may repeat the last two
 
 
-class NoDaemon(DaemonUnavailable):
-    """Nothing listens at the address."""
-
-
-class _HungUp(DaemonUnavailable):
-    pass
-
-
 class _Replaced(Exception):
     """Another server has taken over."""
-
-
-def _milliseconds(until: float) -> int:
-    """A poll's timeout, short enough to fit an int."""
-    return math.ceil(min(max(until - time.monotonic(), 0), 3600) * 1000)
-
-
-class _Silence:
-    """How long the daemon has said nothing. It counts polls, so a time when this process was stopped is left out."""
-
-    def __init__(self, address: Address) -> None:
-        self._address, self.seconds = address, 0.0
-
-    def after_poll(self) -> None:
-        self.seconds += _POLL_MILLISECONDS / 1000
-        if native.is_overdue(self.seconds):
-            raise Overdue(f"the daemon at {self._address} did not answer in time")
-
-
-def _dial(address: Address, until: float) -> socket.socket:
-    connection, silence = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET), _Silence(address)
-    try:
-        connection.setblocking(False)
-        while (result := connection.connect_ex(address.descriptor_path)) == errno.EAGAIN and time.monotonic() <= until:
-            time.sleep(_POLL_MILLISECONDS / 1000)  # its backlog is full
-            silence.after_poll()
-    except BaseException:
-        connection.close()
-        raise
-    if not result:
-        connection.setblocking(True)
-        return connection
-    connection.close()
-    if result in (errno.EACCES, errno.EPERM):
-        raise AccessDenied(f"uid {os.geteuid()} may not use the daemon at {address}: {os.strerror(result)}")
-    if result in (errno.ENOENT, errno.ECONNREFUSED):
-        raise NoDaemon(f"no daemon is listening at {address}: start one with `ipcmem serve`")
-    raise DaemonUnavailable(f"cannot reach a daemon at {address}: {os.strerror(result)}")
-
-
-def _receive(
-    address: Address, connection: socket.socket, expected: Any, until: float, fd_count: int, version: int | None = None
-) -> tuple[Any, list[int]]:
-    poller = select.poll()
-    poller.register(connection, select.POLLIN)
-    silence, longest = _Silence(address), _POLL_MILLISECONDS if native.has_limit() else math.inf
-    while not poller.poll(min(_milliseconds(until), longest)):
-        silence.after_poll()
-        if time.monotonic() >= until:
-            raise DaemonUnavailable(f"the daemon at {address} did not answer in time")
-    fds: list[int] = []
-    try:
-        # socket.recv_fds ignores its flags, and so would leak descriptors into subprocesses.
-        data, extras, _, _ = connection.recvmsg(1 << 18, socket.CMSG_SPACE(4), socket.MSG_CMSG_CLOEXEC)
-        fds = [fd for _, _, packed in extras for fd in memoryview(packed).cast("i")]
-    except OSError:
-        data = b""
-    try:
-        if not data:
-            raise _HungUp(f"the daemon at {address} has stopped")
-        message = protocol.decode(data, expected | protocol.Failure, version)
-        if len(fds) < fd_count:
-            raise OSError(errno.EMFILE, "no room for a descriptor from the daemon: raise `ulimit -n`")
-        kept, fds = fds[:fd_count], fds[fd_count:]
-        return message, kept
-    finally:
-        for fd in fds:
-            os.close(fd)
-
-
-def _greet(
-    address: Address, message: protocol.Message, expected: type, until: float, version: int | None = None
-) -> tuple[socket.socket, Any, list[int]]:
-    """A new connection and the answer to its first message. A server that dies before it answers hangs up."""
-    for dials_left in reversed(range(_DIALS)):
-        with contextlib.ExitStack() as undo:
-            connection = undo.enter_context(_dial(address, until))
-            with contextlib.suppress(OSError):  # the answer says why
-                connection.send(protocol.encode(message, version), socket.MSG_NOSIGNAL)
-            with contextlib.suppress(*[_HungUp] if dials_left else ()):
-                answer, fds = _receive(address, connection, expected, until, int(version is None), version)
-                undo.pop_all()
-                break
-    return connection, answer, fds
 
 
 def process_name() -> str:
@@ -134,24 +39,6 @@ def process_name() -> str:
     role = process().name if process else "MainProcess"
     name = os.path.basename(sys.argv[0] if sys.argv else "") or "python"
     return (name if role == "MainProcess" else f"{name} {role}")[:80].encode(errors="replace").decode()
-
-
-def ask_for_restart(address: Address, force: bool, until: float) -> protocol.Restarted:
-    """It needs no `Link`, since the daemon may be of another release."""
-    with contextlib.suppress(ProtocolError, PoolExhausted):  # any answer will do: the restart itself may take minutes
-        connection, _, (ledger_fd,) = _greet(
-            address, protocol.Hello(), protocol.Welcome, time.monotonic() + _REACH_SECONDS
-        )
-        connection.close()
-        os.close(ledger_fd)
-    try:
-        connection, done, _ = _greet(
-            address, protocol.Restart(force), protocol.Restarted, until, protocol.RESTART_VERSION
-        )
-    except ProtocolError:
-        raise ProtocolError(f"the daemon at {address} is of a release that cannot restart: stop and start it") from None
-    connection.close()
-    return done  # type: ignore[no-any-return]
 
 
 class Link:
@@ -168,7 +55,7 @@ class Link:
         self._idle: list[tuple[zmq.Socket[bytes], int]] = []  # each with that count from before it connected
         self._lanes: list[int] = []  # that are free
         self._new_lanes, self._serials = itertools.count(), itertools.count(1)
-        self.connection, welcome, (self.ledger_fd,) = _greet(address, hello, protocol.Welcome, until)
+        self.connection, welcome, (self.ledger_fd,) = greet(address, hello, protocol.Welcome, until)
         self._inode = os.fstat(self.connection.fileno()).st_ino
         self.welcome: protocol.Welcome = welcome
 
@@ -190,7 +77,7 @@ class Link:
             os.close(pidfd)
 
     def notice(self, until: float = math.inf) -> protocol.Message:
-        return _receive(self.address, self.connection, _NOTICE, until, 0)[0]  # type: ignore[no-any-return]
+        return receive(self.address, self.connection, _NOTICE, until, 0)[0]  # type: ignore[no-any-return]
 
     def tell(self, message: protocol.Message) -> None:
         with contextlib.suppress(OSError):
@@ -199,8 +86,8 @@ class Link:
     def fetch(self, grant: bytes) -> int:
         """The descriptor that a reply granted. The caller closes it."""
         with self._blame_death():
-            greet = functools.partial(_greet, self.address, protocol.Fetch(grant), protocol.Fetched, math.inf)
-            connection, _, (fd,) = self._reach(greet, math.inf)
+            ask = functools.partial(greet, self.address, protocol.Fetch(grant), protocol.Fetched, math.inf)
+            connection, _, (fd,) = self._reach(ask, math.inf)
         connection.close()
         return fd
 
@@ -209,15 +96,15 @@ class Link:
 
     def _reach(self, dial: Callable[[], T], until: float) -> T:
         """A daemon binds its socket again if that is removed."""
-        silence = _Silence(self.address)
+        silence = Silence(self.address)
         while True:
             try:
                 return dial()
             except NoDaemon:
-                if self.has_ended(within=_POLL_MILLISECONDS / 1000):
+                if self.has_ended(within=POLL_MILLISECONDS / 1000):
                     raise self._gone() from None
             silence.after_poll()
-            if silence.seconds > _REACH_SECONDS or time.monotonic() >= until:
+            if silence.seconds > REACH_SECONDS or time.monotonic() >= until:
                 raise self._removed()
 
     def _removed(self) -> Unreachable:
@@ -264,7 +151,7 @@ class Link:
         try:
             call, silence = (
                 protocol.Call(self.welcome.token, request, 0, lane, next(self._serials)),
-                _Silence(self.address),
+                Silence(self.address),
             )
             while (reply := self._ask(call, silence)) is None:
                 pass
@@ -274,7 +161,7 @@ class Link:
             value: T = protocol.decode(reply, protocol.reply_type(type(request))).value
         return value
 
-    def _ask(self, call: protocol.Call[Any], silence: _Silence) -> bytes | None:
+    def _ask(self, call: protocol.Call[Any], silence: Silence) -> bytes | None:
         """The present server's reply, or None if there is another by now."""
         call.restarts = restarts = self._restarts()
         dealer = self._dealer_for(restarts)
@@ -316,7 +203,7 @@ class Link:
         dealer.connect(str(self.address))
         return dealer
 
-    def _send(self, dealer: "zmq.Socket[bytes]", call: protocol.Call[Any], silence: _Silence) -> None:
+    def _send(self, dealer: "zmq.Socket[bytes]", call: protocol.Call[Any], silence: Silence) -> None:
         data = protocol.encode(call)
         if len(data) > protocol.MAX_MESSAGE_BYTES:
             raise ValueError(f"a request can have {protocol.MAX_MESSAGE_BYTES} bytes, not {len(data)}")
@@ -326,9 +213,9 @@ class Link:
                 return
             if self.has_ended():
                 raise self._gone()
-            if not dealer.poll(_POLL_MILLISECONDS, zmq.POLLOUT):
+            if not dealer.poll(POLL_MILLISECONDS, zmq.POLLOUT):
                 silence.after_poll()
-                if silence.seconds > _REACH_SECONDS and not os.path.exists(self.address.path):
+                if silence.seconds > REACH_SECONDS and not os.path.exists(self.address.path):
                     raise self._removed()
                 if silence.seconds > 1:
                     descriptors.require_spare(1)  # ZeroMQ would try to connect for good
@@ -336,14 +223,14 @@ class Link:
                 raise _Replaced
 
     def _round_trip(
-        self, dealer: "zmq.Socket[bytes]", call: protocol.Call[Any], silence: _Silence
+        self, dealer: "zmq.Socket[bytes]", call: protocol.Call[Any], silence: Silence
     ) -> tuple[bytes, bool]:
         """The reply, and whether nothing more will come on that socket."""
         is_pinging = False
         self._send(dealer, call, silence)
         while True:
             # ZeroMQ says nothing when its peer dies; the standing connection and the ledger do.
-            while not dealer.poll(_POLL_MILLISECONDS):
+            while not dealer.poll(POLL_MILLISECONDS):
                 if self.has_ended() and not dealer.poll(20):
                     raise self._gone()
                 if self._restarts() != call.restarts:
