@@ -43,6 +43,11 @@ def pytest_addoption(parser):
     parser.addoption("--offline", action="store_true", help="build models from their config, not from the hub")
 
 
+def pytest_collection_modifyitems(items):
+    """The long ones first, so that no worker is left with them at the end."""
+    items.sort(key=lambda item: item.get_closest_marker("timeout") is None)
+
+
 def pytest_collection_finish():
     gc.freeze()  # the check for leaks collects often, and would read all of torch each time
 

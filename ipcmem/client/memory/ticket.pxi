@@ -40,8 +40,8 @@ cdef write_ticket(Reference reference, dict issued, bint transient):
 # Take our own reference first, then void the ticket's.
 cdef Reference redeem(bytes data):
     global last_session
+    cdef size_t i, size = len(data)  # first, since it refuses None
     cdef Ticket* ticket = <Ticket*>PyBytes_AS_STRING(data)
-    cdef size_t i, size = len(data)
     if size < sizeof(Ticket) or size < sizeof(Ticket) + 8 * <size_t>ticket.fence_count or ticket.record >= RECORDS:
         raise StaleBuffer("this pickle's ticket is damaged")
     cdef Session session = last_session
