@@ -16,6 +16,7 @@ import ipcmem
 from ipcmem.sizes import KiB, MiB
 
 _READERS = 64
+_LINEAR = 3  # quadratic would be 10; the garbage collector's share rises until some 10,000 tasks are alive
 
 
 def batches(client):
@@ -152,5 +153,5 @@ def on_a_loop(client):
     each = interleave(5, long=lambda: asyncio.run(_backlog(q, 10_000)), short=lambda: asyncio.run(_backlog(q, 1000)))
     ratio = each["long"] / each["short"]
     yield Row(
-        "a backlog of 10,000 aput calls, per call", each["long"], "of 1,000", each["short"], "us", ratio, None, 1.5
+        "a backlog of 10,000 aput calls, per call", each["long"], "of 1,000", each["short"], "us", ratio, None, _LINEAR
     )
