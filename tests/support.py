@@ -130,6 +130,12 @@ def claim_one(q):
 TAKERS = {"get": lambda q: q.get_nowait(), "aget": lambda q: asyncio.run(q.aget(0)), "claim": claim_one}
 
 
+def settled_stats(reader):
+    """Once a process has used the GPU, its claims end only with a fence."""
+    wait_until(lambda: not reader._reference.session.collect() and not reader._reference.session.draining)
+    return reader.stats()
+
+
 def open_files(pid="self"):
     paths = []
     for link in Path(f"/proc/{pid}/fd").iterdir():

@@ -7,7 +7,7 @@ import threading
 
 import numpy as np
 import pytest
-from support import PATIENCE, KiB, Loads, finish, holds, kill, linger, pattern, receive, wait_until
+from support import PATIENCE, KiB, Loads, finish, holds, kill, linger, pattern, receive, settled_stats, wait_until
 
 import ipcmem
 
@@ -56,7 +56,7 @@ def test_a_batch_has_what_waits_in_order_up_to_its_size(ends, take):
     for number in range(7):
         put(number)
     assert [take(reader, 4), take(reader, 1), take(reader, 4)] == [[0, 1, 2, 3], [4], [5, 6]]
-    assert (reader.stats().gets, reader.stats().claims) == (7, [])
+    assert settled_stats(reader).gets == 7
 
 
 @every_way
@@ -103,7 +103,7 @@ def test_one_poison_item_costs_the_others_of_its_batch_nothing(ends, take):
         with contextlib.suppress(ZeroDivisionError):
             take(reader, 8, inside=work)
     assert seen == [([1, 2, 0, 3], 1), ([1], 1), ([2], 1), ([0], 1), ([0], 2), ([0], 3), ([3], 1), ([4, 5], 1)]
-    stats = reader.stats()
+    stats = settled_stats(reader)
     assert (stats.puts, stats.gets, stats.redeliveries, stats.dropped) == (6, 5, 6, 1)
 
 

@@ -18,6 +18,7 @@ from support import (
     linger,
     pattern,
     receive,
+    settled_stats,
     status_of,
     wait_until,
 )
@@ -109,7 +110,7 @@ def test_the_newest_items_stay_and_put_never_waits(client, host):
             q.put(number)
         assert [holds(item, seed) for seed, item in enumerate(items, 7)] == [True] * 3
     assert q.get_batch(8) == [2, 3, 4]
-    stats = q.stats()
+    stats = settled_stats(q)
     assert (stats.puts, stats.gets, stats.dropped, stats.redeliveries) == (35, 6, 29, 0)
     q.shutdown()
     with pytest.raises(ipcmem.ShutDown):
