@@ -1,6 +1,7 @@
 """This process's table of descriptors."""
 
 import os
+import select
 
 
 def fill_standard() -> None:
@@ -21,3 +22,15 @@ def require_spare(count: int) -> None:
     finally:
         for fd in opened:
             os.close(fd)
+
+
+def received(extras: list[tuple[int, int, bytes]]) -> list[int]:
+    """The descriptors in the ancillary data of a `recvmsg`."""
+    return [fd for _, _, packed in extras for fd in memoryview(packed).cast("i")]
+
+
+def is_hung_up(fd: int, within: float = 0) -> bool:
+    """Whether the other end of a socket or a pipe is closed, or closes within so many seconds."""
+    poller = select.poll()
+    poller.register(fd, select.POLLRDHUP)
+    return bool(poller.poll(within * 1000))

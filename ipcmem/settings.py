@@ -27,6 +27,11 @@ def check_name(name: object, what: str) -> str:
     return name
 
 
+def as_printable(text: str) -> str:
+    """For another process's text on its way into a log or a terminal."""
+    return "".join(c if c.isprintable() else "?" for c in text)
+
+
 def check_same(what: str, setting: str, existing: object, asked: object) -> None:
     """An omitted setting agrees with anything."""
     if asked is not None and asked != existing:

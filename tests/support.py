@@ -16,6 +16,7 @@ from pathlib import Path
 
 import numpy as np
 
+import ipcmem
 from ipcmem import DaemonUnavailable, PoolExhausted
 from ipcmem.address import Address
 from ipcmem.protocol import MESSAGE_POOL, GetAudit, GetStatus, Hello
@@ -78,6 +79,16 @@ def receive(connection):
 
 def linger():
     time.sleep(2 * PATIENCE)
+
+
+def hold(pipe, pool):
+    pipe.send((kept := pool.empty(MiB)).nbytes)
+    linger()
+    return kept
+
+
+def read_stored(address):
+    assert holds(ipcmem.connect(address, timeout=PATIENCE).store["kept"], 1)
 
 
 def is_running(pid):

@@ -119,7 +119,7 @@ def test_a_batch_stops_short_of_an_item_that_has_failed(client):
 
 
 def hold_a_batch(pipe, q):
-    with q.claim_batch(8) as items:
+    with q.claim_batch(q.maxsize) as items:
         pipe.send(len(items))
         linger()
 
@@ -136,19 +136,13 @@ def test_a_death_fails_a_batch_as_an_exception_does(client, children):
     assert (q.get_batch(8), q.get_batch(8), q.dropped) == ([1], [2], 1)
 
 
-def hold_all(pipe, q):
-    with q.claim_batch(512):
-        pipe.send("claimed")
-        linger()
-
-
 def test_a_dead_consumers_batch_comes_back_in_order(client, children):
     q = client.queue(maxsize=512)
     for number in range(512):
         q.put(number)
     for number in q.get_batch(256):  # so that the newest lie in the first cells
         q.put(512 + number)
-    worker, pipe = children.talk(hold_all, q, method="fork")
+    worker, pipe = children.talk(hold_a_batch, q, method="fork")
     receive(pipe)
     threading.Timer(0.01, worker.kill).start()
     assert [q.get(timeout=PATIENCE) for _ in range(512)] == list(range(256, 768))

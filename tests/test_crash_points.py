@@ -3,7 +3,7 @@
 import sys
 
 import pytest
-from crash_points import CASES
+from crash_cases import CASES
 from support import ROOT, run, using_build
 
 pytestmark = pytest.mark.timeout(400)

@@ -16,11 +16,11 @@ from support import (
     MiB,
     cli,
     finish,
-    holds,
     is_running,
     pattern,
     pid_at,
     python,
+    read_stored,
     serving,
     status_of,
     stop_all_under,
@@ -29,10 +29,6 @@ from support import (
 )
 
 import ipcmem
-
-
-def read_stored(address):
-    assert holds(ipcmem.connect(address, timeout=PATIENCE).store["kept"], 1)
 
 
 @pytest.mark.parametrize("removed", ["ctl", "ctl.fd", ""])

@@ -10,7 +10,7 @@ import subprocess
 import sys
 
 import pytest
-from support import ROOT, MiB, cli, free_port, kill, linger, receive, scrape, serving, wait_until
+from support import ROOT, MiB, cli, free_port, hold, kill, receive, scrape, serving, wait_until
 
 import ipcmem
 from ipcmem.server.config import options
@@ -124,12 +124,6 @@ def test_top_follows_changes_and_ends_on_ctrl_c(own_daemon):
             top.kill()
             os.close(screen)
             os.close(terminal)
-
-
-def hold(pipe, pool):
-    pipe.send((kept := pool.empty(MiB)).nbytes)
-    linger()
-    return kept
 
 
 def test_metrics_and_the_log_say_what_a_death_gave_back(address, children):

@@ -20,11 +20,12 @@ from support import (
     cli,
     fill,
     finish,
+    hold,
     holds,
     kill,
     kill_server,
-    linger,
     pattern,
+    read_stored,
     receive,
     run,
     serving,
@@ -109,16 +110,6 @@ def service(short_path, cgroup):
                 systemctl("stop")
             systemd.kill()
     assert "Traceback" not in (log := Path(short_path, "log").read_text()), log
-
-
-def read_stored(address):
-    assert holds(ipcmem.connect(address).store["kept"], 1)
-
-
-def hold(pipe, pool):
-    pipe.send((kept := pool.empty(MiB)).nbytes)
-    linger()
-    return kept
 
 
 def test_systemd_keeps_everything_through_crashes_and_restarts(service, children):

@@ -9,7 +9,7 @@ import socket
 import time
 from typing import Any
 
-from ipcmem import protocol
+from ipcmem import descriptors, protocol
 from ipcmem.address import Address
 from ipcmem.client import native
 from ipcmem.errors import AccessDenied, DaemonUnavailable, Overdue, PoolExhausted, ProtocolError
@@ -79,7 +79,7 @@ def receive(
     try:
         # socket.recv_fds ignores its flags, and so would leak descriptors into subprocesses.
         data, extras, _, _ = connection.recvmsg(1 << 18, socket.CMSG_SPACE(4), socket.MSG_CMSG_CLOEXEC)
-        fds = [fd for _, _, packed in extras for fd in memoryview(packed).cast("i")]
+        fds = descriptors.received(extras)
     except OSError:
         data = b""
     try:

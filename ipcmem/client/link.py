@@ -5,7 +5,6 @@ import functools
 import itertools
 import math
 import os
-import select
 import socket
 import sys
 import time
@@ -118,12 +117,8 @@ class Link:
             return False
 
     def has_ended(self, within: float = 0) -> bool:
-        poller = select.poll()
-        try:
-            poller.register(self.connection, select.POLLRDHUP)
-        except ValueError:
-            return True
-        return bool(poller.poll(within * 1000))
+        fd = self.connection.fileno()
+        return fd < 0 or descriptors.is_hung_up(fd, within)
 
     @contextlib.contextmanager
     def _blame_death(self) -> Iterator[None]:

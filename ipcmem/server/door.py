@@ -11,7 +11,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any
 
-from ipcmem import protocol
+from ipcmem import descriptors, protocol
 from ipcmem.errors import AccessDenied, IpcMemError, ProtocolError
 from ipcmem.server.fdstore import DescriptorStore
 from ipcmem.server.lives import Lives
@@ -45,16 +45,6 @@ def _stored_name(member: Member) -> str:
     return f"c{member.number:x}"
 
 
-async def _await_caller(listener: socket.socket) -> None:
-    """The loop's own `sock_accept` logs a traceback if it is cancelled just as a caller comes."""
-    loop, has_come = asyncio.get_running_loop(), asyncio.Event()
-    loop.add_reader(listener, has_come.set)
-    try:
-        await has_come.wait()
-    finally:
-        loop.remove_reader(listener)
-
-
 class Door:
     """`restart` gets the connection of whoever asks for one, and whether to force it."""
 
@@ -77,9 +67,7 @@ class Door:
     async def serve(self, listener: socket.socket) -> None:
         while True:
             try:
-                connection, _ = listener.accept()
-            except BlockingIOError:
-                await _await_caller(listener)
+                connection, _ = await asyncio.get_running_loop().sock_accept(listener)
             except OSError as error:
                 log.warning("cannot accept a connection: %s", error.strerror)
                 await asyncio.sleep(0.1)
@@ -121,7 +109,7 @@ class _Connection:
             return
         except OSError:
             data, extras, flags = b"", [], 0
-        fds, goes_on = [fd for _, _, packed in extras for fd in memoryview(packed).cast("i")], False
+        fds, goes_on = descriptors.received(extras), False
         if flags & socket.MSG_CTRUNC and not fds and self._member is not None:  # we have no descriptor to spare
             self._loop.remove_reader(self._socket)
             self._patience = self._loop.call_later(0.1, self._loop.add_reader, self._socket, self._read)

@@ -1,10 +1,9 @@
 """The descriptors that outlive the server, in the holder or in systemd: see sd_notify(3) and sd_listen_fds(3)."""
 
 import os
-import select
 import socket
 
-from ipcmem import holder, linux
+from ipcmem import descriptors, holder, linux
 from ipcmem.errors import IpcMemError, PoolExhausted
 
 _MOST_NAME_BYTES = 128 * 1024 - 64  # the names come back in one environment variable
@@ -26,7 +25,7 @@ class DescriptorStore:
             self._socket, self._room = socket.socket(fileno=int(env.pop(holder.SOCKET_VARIABLE))), _MOST_NAME_BYTES
             self._socket.set_inheritable(False)
             linux.die_with_parent()
-            if _await_hang_up(self._socket.fileno(), 0):  # too late for that
+            if descriptors.is_hung_up(self._socket.fileno()):  # too late for that
                 os._exit(1)
         else:
             self._socket, self._room = holder.connect_to_systemd(env.pop("NOTIFY_SOCKET")), int(env["FDSTORE"])
@@ -82,15 +81,9 @@ class DescriptorStore:
                 socket.send_fds(self._socket, [b"BARRIER=1"], [barrier])
             finally:
                 os.close(barrier)
-            _await_hang_up(done, _BARRIER_SECONDS)
+            descriptors.is_hung_up(done, within=_BARRIER_SECONDS)
         finally:
             os.close(done)
 
     def report_ready(self) -> None:
         self._socket.send(b"READY=1")
-
-
-def _await_hang_up(fd: int, seconds: float) -> bool:
-    poller = select.poll()
-    poller.register(fd, select.POLLHUP)
-    return bool(poller.poll(seconds * 1000))

@@ -4,14 +4,13 @@ import asyncio
 import contextlib
 import logging
 import os
-import select
 import socket
 import subprocess
 import sys
 from collections.abc import Callable, Sequence
 from typing import NoReturn, TypeAlias
 
-from ipcmem import __version__, holder, protocol
+from ipcmem import __version__, descriptors, holder, protocol
 from ipcmem.backing import BACKINGS
 from ipcmem.errors import IpcMemError, PoolExhausted, PoolInUse
 from ipcmem.server import metrics, registration
@@ -21,6 +20,7 @@ from ipcmem.server.options import Options
 from ipcmem.server.registry import Registry
 from ipcmem.server.saved import Saved
 from ipcmem.server.service import Service
+from ipcmem.settings import as_printable
 from ipcmem.sizes import format_size
 
 log = logging.getLogger("ipcmem")
@@ -70,14 +70,8 @@ def _ask_successor(snapshot: bytes) -> None:
         raise CannotTakeOver(f"the new server did not start within {_CHECK_SECONDS} s") from None
     if done.returncode or not done.stdout.endswith(b"ready"):
         said = (done.stdout or done.stderr).decode(errors="replace").strip().rpartition("\n")[2]
-        said = "".join(c if c.isprintable() else "?" for c in said[:2000])
+        said = as_printable(said[:2000])
         raise CannotTakeOver(said or f"the new server {holder.describe_end(done.returncode)}")
-
-
-def _has_hung_up(asker: socket.socket) -> bool:
-    poller = select.poll()
-    poller.register(asker, select.POLLRDHUP)
-    return bool(poller.poll(0))
 
 
 def _tell(asker: socket.socket, message: protocol.Message) -> None:
@@ -96,7 +90,7 @@ class Restarts:
             try:
                 self._spare_buffers(force, for_good=False)
                 await asyncio.to_thread(_ask_successor, self._saved.journal.snapshot())
-                if _has_hung_up(asker):
+                if descriptors.is_hung_up(asker.fileno()):
                     raise IpcMemError("the command was given up")
                 self._spare_buffers(force, for_good=True)
                 log.info("restarting")
@@ -115,8 +109,7 @@ class Restarts:
     def leave(self, code: int, asker: socket.socket | None = None) -> NoReturn:
         """Ends this server on purpose. The next one reads the configuration again."""
         self._service.pools.save_demands()
-        daemon = self._saved.daemon
-        daemon.wants_reload, self._saved.daemon = True, daemon
+        self._saved.amend(wants_reload=True)
         if asker is not None:
             self._store.keep(_ASKER, asker.fileno(), is_own=True)
         os._exit(code)

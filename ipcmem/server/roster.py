@@ -7,6 +7,7 @@ from ipcmem.protocol import PAGE_RECORDS, Holding, PoolInfo
 from ipcmem.server import keeper as ledger
 from ipcmem.server.saved import Member, Saved
 from ipcmem.server.space import Numbers
+from ipcmem.settings import as_printable
 
 MAX_CLIENTS = 4000
 _MAX_COUNTERS_EACH = 1024
@@ -43,7 +44,7 @@ class Roster:
         return member
 
     def rename(self, member: Member, name: str) -> None:
-        member.name = "".join(c if c.isprintable() else "?" for c in name[:80])
+        member.name = as_printable(name[:80])
         self.save(member)
 
     def member(self, token: bytes, uid: int) -> Member:

@@ -130,7 +130,8 @@ class Server:
         async with self._restarts.turn:
             daemon, trouble = self._saved.daemon, "the server that read it has died"
             if wants_reload := daemon.wants_reload:
-                daemon.wants_reload, self._saved.daemon, trouble = False, daemon, ""
+                self._saved.amend(wants_reload=False)
+                trouble = ""
             try:
                 await self._metrics.serve(daemon.options.metrics)
             except IpcMemError as error:
@@ -147,8 +148,7 @@ class Server:
         options = await asyncio.to_thread(self._read_options, former)
         restart.check_address(former, options)
         self._service.pools.reconfigure(options.pools)
-        daemon = self._saved.daemon
-        daemon.options, self._saved.daemon = options, daemon
+        self._saved.amend(options=options)
         self._listeners.share(bool(options.guests))
         await self._configure(options)
 

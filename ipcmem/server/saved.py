@@ -7,6 +7,7 @@ import secrets
 from collections.abc import Callable, Sequence
 
 from msgspec import Raw, Struct, field
+from msgspec.structs import replace
 
 from ipcmem.protocol import Named, PoolInfo, Space
 from ipcmem.server.demand import Demand
@@ -112,3 +113,6 @@ class Saved:
     @daemon.setter
     def daemon(self, daemon: Daemon) -> None:
         self._daemon[0] = daemon
+
+    def amend(self, **changes: object) -> None:
+        self.daemon = replace(self.daemon, **changes)

@@ -176,8 +176,7 @@ class Service:
                 return self._collect(older_than)
             case p.Stop():
                 log.info("stopping, as %s asked", member)
-                daemon = self._saved.daemon
-                daemon.is_stopping, self._saved.daemon = True, daemon
+                self._saved.amend(is_stopping=True)
                 return self.stopping.set()
 
     def granted_descriptor(self, grant: bytes, uid: int) -> int:
