@@ -11,10 +11,9 @@ import multiprocessing
 import os
 import signal
 import sys
-import traceback
 
 from crash_cases import CASES
-from support import KiB, assert_nothing_leaked, holds, pattern, wait_until
+from support import KiB, assert_nothing_leaked, holds, in_a_child, pattern, wait_until
 
 import ipcmem
 from ipcmem import protocol
@@ -25,21 +24,16 @@ library = ctypes.CDLL(native.__file__)
 
 def be_the_victim(case, say, step, signal_number):
     crash = (ctypes.c_int * 3).in_dll(library, "ipcmem_crash")
-    try:
-        case.prepare()
-        crash[:] = os.getpid(), signal_number, step
-        case.act(say)
-        os._exit(0)
-    except BaseException:
-        traceback.print_exc()
-        os._exit(1)
+    case.prepare()
+    crash[:] = os.getpid(), signal_number, step
+    case.act(say)
+    os._exit(0)  # before anything that it holds is dropped
 
 
 def interrupt_at(client, kind, step, signal_number):
     """Returns False if the operation has fewer steps."""
     case, (heard, spoken) = kind(client), multiprocessing.Pipe(duplex=False)
-    if not (victim := os.fork()):
-        be_the_victim(case, spoken.send, step, signal_number)
+    victim = in_a_child(be_the_victim, case, spoken.send, step, signal_number)
     status = os.waitpid(victim, os.WUNTRACED)[1]
     stopped, killed = os.WIFSTOPPED(status), os.WIFSIGNALED(status)
     assert stopped or (os.WTERMSIG(status) == signal.SIGKILL if killed else status == 0)

@@ -18,10 +18,22 @@ import subprocess
 import sys
 import tempfile
 import time
-import traceback
 
 import zmq.asyncio
-from support import KiB, MiB, churn, descriptors, fill, holds, journal_files, pattern, start_lending, wait_until
+from support import (
+    KiB,
+    MiB,
+    churn,
+    descriptors,
+    fill,
+    holds,
+    in_a_child,
+    journal_files,
+    pattern,
+    start_lending,
+    succeeds,
+    wait_until,
+)
 
 import ipcmem
 from ipcmem import holder, linux, protocol
@@ -109,22 +121,6 @@ class Daemon:
 
     def saved(self):
         return saved.Saved([file.read_bytes() for file in journal_files(self)])
-
-
-def in_a_child(function):
-    """Returns its pid."""
-    if not (child := os.fork()):
-        try:
-            function()
-        except BaseException:
-            traceback.print_exc()
-            os._exit(1)
-        os._exit(0)
-    return child
-
-
-def succeeds(child):
-    return os.waitpid(child, 0)[1] == 0
 
 
 class Case:

@@ -12,6 +12,7 @@ import socket
 import subprocess
 import sys
 import time
+import traceback
 from pathlib import Path
 
 import numpy as np
@@ -235,14 +236,16 @@ def scrape(port):
     return {(s.name, frozenset(s.labels.items())): s.value for family in parse(text.decode()) for s in family.samples}
 
 
-def kill_server(daemon, number=signal.SIGKILL):
+def kill_server(daemon, number=signal.SIGKILL, *, await_next=True):
+    """A call that needs the server gives up on a slow start if it may not block, so by default there is one again."""
     os.kill(pid := server_of(daemon), number)
     wait_until(lambda: not is_running(pid))
+    assert not await_next or server_of(daemon) != pid
 
 
 @contextlib.contextmanager
 def gap(daemon):
-    """The server is dead, and the holder starts no other until the block ends."""
+    """The server is dead, and the holder starts no other until the block ends. What follows must be able to wait."""
     pid = server_of(daemon)
     suspend(daemon.pid)
     try:
@@ -286,6 +289,23 @@ class Children:
             process.join()
             process.close()
         self.started.clear()
+
+
+def in_a_child(function, *arguments):
+    """Forks, and returns the pid. The child never gets back to its caller, where it would run the remaining tests."""
+    if child := os.fork():
+        return child
+    try:
+        function(*arguments)
+        os._exit(0)
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        os._exit(1)
+
+
+def succeeds(child):
+    return os.waitpid(child, 0)[1] == 0
 
 
 def finish(process):

@@ -12,9 +12,9 @@ from support import (
     Loads,
     cli,
     finish,
+    gap,
     holds,
     kill,
-    kill_server,
     linger,
     pattern,
     receive,
@@ -77,8 +77,12 @@ def test_a_full_dead_letter_queue_loses_nothing_and_blocks_nothing(mortal):
     q.put_nowait("live")
     assert q.get_nowait() == "live" and failed.stats().items == 20 and failed.stats().nbytes >= 80 * KiB
     del q
-    kill_server(mortal)
-    assert failed.qsize() == 20 and [holds(failed.get_nowait(), seed) for seed in range(10)] == [True] * 10
+    with gap(mortal):  # only a server can bring those that found no room
+        assert failed.qsize() == 20 and [holds(failed.get_nowait(), seed) for seed in range(2)] == [True] * 2
+        with pytest.raises(queue.Empty, match="did not answer"):
+            failed.get_nowait()
+    assert holds(failed.get(timeout=PATIENCE), 2)
+    assert [holds(failed.get_nowait(), seed) for seed in range(3, 10)] == [True] * 7
     failed.shutdown()
     assert [holds(item, seed) for seed, item in enumerate(failed, 10)] == [True] * 10
     wait_until(lambda: pool.stats().used == 0)

@@ -18,13 +18,16 @@ from support import (
     cli,
     free_port,
     holds,
+    in_a_child,
     kill_server,
     pattern,
     python,
+    read_stored,
     restart,
     scrape,
     serving,
     status_of,
+    succeeds,
     wait_until,
 )
 
@@ -73,9 +76,7 @@ def test_an_upgrade_with_new_messages_goes_on_serving_the_clients_that_are_conne
     assert "ipcmem 99.0" in installed.cli("restart").stdout
 
     client.store["new"] = client.pool("host").copy_from(pattern(2, MiB))
-    if not (child := os.fork()):
-        os._exit(not holds(client.store["kept"], 1))
-    assert os.waitpid(child, 0)[1] == 0
+    assert succeeds(in_a_child(read_stored, installed.address))
     code = "import ipcmem, sys; print(ipcmem.connect(sys.argv[1]).store['new'].nbytes)"
     assert python(code, installed.address, cwd=installed.directory).stdout == f"{MiB}\n"
     with pytest.raises(ipcmem.ProtocolError, match=f"protocol {version} and the other {version + 1}"):
@@ -158,7 +159,7 @@ def test_a_configuration_from_a_pipe_stays_in_force(address):
 def test_a_server_that_keeps_dying_ends_the_daemon(installed, short_path):
     held, waiting = installed.client.pool("frames").copy_from(pattern(1)), installed.client.queue()
     installed.edit("ipcmem/server/__main__.py", "import argparse", "import nothing")
-    kill_server(installed)
+    kill_server(installed, await_next=False)
     with pytest.raises(ipcmem.DaemonUnavailable):
         waiting.get(timeout=PATIENCE)
     assert installed.daemon.wait(PATIENCE) == 1 and not os.listdir(short_path) and holds(held, 1)
@@ -167,7 +168,7 @@ def test_a_server_that_keeps_dying_ends_the_daemon(installed, short_path):
 
 def test_an_installation_that_is_mended_in_time_loses_nothing(installed):
     undo = installed.edit("ipcmem/server/__main__.py", "import argparse", "import nothing")
-    kill_server(installed)
+    kill_server(installed, await_next=False)
     while "exited with code 1" not in (line := installed.daemon.stderr.readline()):
         assert line
     os.kill(installed.daemon.pid, signal.SIGSTOP)

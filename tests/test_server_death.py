@@ -27,6 +27,7 @@ from support import (
     finish,
     gap,
     holds,
+    in_a_child,
     is_running,
     journal_bytes,
     kill,
@@ -41,11 +42,13 @@ from support import (
     serving,
     start_lending,
     status_of,
+    succeeds,
     wait_until,
 )
 
 import ipcmem
 from ipcmem import launch, protocol
+from ipcmem.cli import operate
 
 LASTING = ["host", *(pytest.param(kind, marks=pytest.mark.gpu) for kind in ("pinned", "device"))]
 
@@ -192,9 +195,7 @@ def test_a_worker_that_dies_in_the_gap_is_reaped(mortal, children):
 def test_a_worker_that_has_become_another_program_in_the_gap_is_reaped(mortal):
     pool, (wait, go) = ipcmem.connect(mortal.address).pool("host"), os.pipe()
     held = pool.zeros(MiB)
-    if not (child := os.fork()):
-        os.read(wait, 1)
-        os.execvp("sleep", ["sleep", str(PATIENCE)])
+    child = in_a_child(lambda: os.read(wait, 1) and os.execvp("sleep", ["sleep", str(PATIENCE)]))
     try:
         del held
         wait_until(lambda: status_of(mortal.address).clients == 2)
@@ -215,7 +216,12 @@ def connect_when_told(pipe, address):
     pipe.send(holds(connect(address, timeout=PATIENCE).store["value"], 1))
 
 
-def test_a_worker_that_connects_or_forks_in_the_gap_is_served(mortal, children):
+def read_inherited(held, client):
+    assert holds(held, 2) and holds(client.store["value"], 1)
+
+
+def test_a_worker_that_connects_or_forks_in_the_gap_is_served(mortal, children, monkeypatch):
+    monkeypatch.setattr("ipcmem.client.session.fork._ANSWER_SECONDS", PATIENCE)
     client = ipcmem.connect(mortal.address)
     client.store["value"], held = client.pool("host").copy_from(pattern(1)), client.pool("host").copy_from(pattern(2))
     _, pipe = children.talk(connect_when_told, mortal.address)
@@ -224,11 +230,10 @@ def test_a_worker_that_connects_or_forks_in_the_gap_is_served(mortal, children):
         pipe.send("go")
         receive(pipe)
         threading.Timer(0.1, os.kill, (mortal.pid, signal.SIGCONT)).start()
-        if not (child := os.fork()):
-            os._exit(not (holds(held, 2) and holds(client.store["value"], 1)))
+        child = in_a_child(read_inherited, held, client)
     del held
     churn(client.pool("host"))
-    assert receive(pipe) and os.waitpid(child, 0)[1] == 0
+    assert receive(pipe) and succeeds(child)
 
 
 def test_a_value_whose_fence_is_pending_still_falls_back_under_the_next_server(mortal, children):
@@ -299,13 +304,14 @@ def test_killing_the_holder_ends_the_daemon_as_a_whole(mortal):
     assert holds(held, 1)
 
 
-def test_stop_ends_both_even_in_the_gap(mortal):
+def test_stop_ends_both_even_in_the_gap(mortal, monkeypatch):
+    monkeypatch.setattr(operate, "_ANSWER_SECONDS", PATIENCE)
     waiting = ipcmem.connect(mortal.address).queue()
     with gap(mortal):
         with pytest.raises(queue.Empty):
             waiting.get(timeout=0.01)
-        threading.Timer(0.5, os.kill, (mortal.pid, signal.SIGCONT)).start()
-        cli("stop", "--address", mortal.address)
+        threading.Timer(0.1, os.kill, (mortal.pid, signal.SIGCONT)).start()
+        operate.stop(mortal.address)
     wait_until(lambda: not is_running(mortal.pid))
     assert not os.path.exists(os.path.dirname(mortal.address.removeprefix("ipc://")))
 
