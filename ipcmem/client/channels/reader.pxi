@@ -62,15 +62,17 @@ cdef class Reader(Channel):
             count += not load(&cells_of(self.queue)[i]) & TAKER_MASK
         return count
 
+    # The daemon puts a dead letter into a cell before it stops counting it as parked. So read that count first.
     cdef Delivery take(self, double until, Company company):
         cdef Delivery delivery
-        cdef bint has_asked = False
+        cdef bint has_asked = False, has_parked
         while True:
             self.check()
+            has_parked = load(&self.queue.parked) != 0
             delivery = self.try_take(company)
             if delivery is not None:
                 return delivery
-            if not has_asked and load(&self.queue.parked):  # the daemon would bring them a moment later
+            if has_parked and not has_asked:  # the daemon would bring them a moment later
                 has_asked = True
                 self._fetch_parked()
                 continue

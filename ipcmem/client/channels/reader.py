@@ -82,7 +82,7 @@ class Reader(native.Reader):
 
     def qsize(self) -> int:
         """The items that wait. Claimed ones are left out, though they still take up room."""
-        return self._count()[0] + self._parked
+        return self._parked + self._count()[0]  # in this order, or an item that moves could be in neither
 
     def empty(self) -> bool:
         return not self.qsize()
