@@ -4,6 +4,7 @@ import gc
 import pickle
 import shutil
 import signal
+import sys
 import tempfile
 import uuid
 from multiprocessing.reduction import ForkingPickler
@@ -26,6 +27,7 @@ settings.load_profile("seeded")
 if signal.getsignal(signal.SIGINT) == signal.SIG_IGN:
     signal.signal(signal.SIGINT, signal.default_int_handler)
 
+modules_set_aside = 0
 gpu = pytest.mark.gpu
 GPU_BACKINGS = [
     pytest.param((kind, backing), id=f"{kind}-{backing}", marks=gpu)
@@ -48,8 +50,15 @@ def pytest_collection_modifyitems(items):
     items.sort(key=lambda item: item.get_closest_marker("timeout") is None)
 
 
-def pytest_collection_finish():
-    gc.freeze()  # the check for leaks collects often, and would read all of torch each time
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol():
+    """The check for leaks collects often, and would read all of torch each time. So big imports are set aside."""
+    global modules_set_aside
+    if len(sys.modules) > modules_set_aside + 100:
+        modules_set_aside = len(sys.modules)
+        gc.collect()
+        gc.freeze()
+    return (yield)
 
 
 @functools.cache
