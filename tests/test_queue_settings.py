@@ -88,6 +88,25 @@ def test_a_full_dead_letter_queue_loses_nothing_and_blocks_nothing(mortal):
     wait_until(lambda: pool.stats().used == 0)
 
 
+def test_a_loop_goes_on_while_its_tasks_wait_for_dead_letters_that_the_server_keeps(mortal):
+    client = ipcmem.connect(mortal.address)
+    q = client.queue(max_deliveries=1, dead_letter=(failed := client.queue(maxsize=1)))
+    for number in range(30):
+        q.put(number)
+        fail(q)
+
+    async def main():
+        with gap(mortal):
+            assert await failed.aget() == 0
+            before, tasks = threading.active_count(), [asyncio.create_task(failed.aget()) for _ in range(20)]
+            await asyncio.sleep(0.05)
+            assert not any(task.done() for task in tasks) and threading.active_count() <= before + 1
+        assert sorted(await asyncio.gather(*tasks)) == list(range(1, 21))
+        assert [await failed.aget(0) for _ in range(9)] == list(range(21, 30))
+
+    asyncio.run(main())
+
+
 def test_a_dead_letter_queue_lasts_as_long_as_its_queue_and_its_end_frees_what_waits(client, host):
     q = client.queue(max_deliveries=1, dead_letter=client.queue(maxsize=1))
     for _ in range(3):

@@ -1,4 +1,4 @@
-"""Queue operations for asyncio. Items are awaited, taken and put on the loop; helper threads only map and copy."""
+"""Queue operations for asyncio. Items are awaited, taken and put on the loop; helper threads do what blocks."""
 
 import asyncio
 import queue
@@ -11,11 +11,17 @@ from ipcmem.client.memory.pool import message_pool
 from ipcmem.errors import NeverFits, PoolExhausted
 
 
+async def _fetch_parked(channel: native.Reader, until: float) -> None:
+    async with turn_for_a_thread(channel._reference.session, (channel._reference.name, "parked"), until):
+        if channel._parked and not channel._count()[0]:
+            await in_thread((until, queue.Empty), channel._fetch_parked)
+
+
 async def _gather(channel: native.Reader, batch: list[native.Delivery], most: int, until: float, linger: float) -> None:
     session, key = channel._reference.session, (channel._reference.name, "item")
 
     def begin() -> native.Watch | None:
-        found = limited((until, queue.Empty), channel._gather, batch, most, 0, 0)
+        found = limited((until, queue.Empty), channel._gather, batch, most, 0, 0, False)
         return None if found else native.Watch(session, [channel])
 
     def extend() -> native.Watch | None:
@@ -23,6 +29,8 @@ async def _gather(channel: native.Reader, batch: list[native.Delivery], most: in
         return None if is_complete else native.Watch(session, [channel])
 
     await asyncio.sleep(0)  # a queue that is never empty must not starve the other tasks
+    if channel._parked:
+        await _fetch_parked(channel, until)
     if not await retry(session, key, begin, until):
         raise queue.Empty
     if linger:  # in no line: a task that waits for its first item could keep it there

@@ -31,9 +31,9 @@ cdef class Reader(Channel):
     def _take(self, double until):
         return self.take(until, ALONE)
 
-    cpdef bint _gather(self, list batch, Py_ssize_t most, double until, double linger) except -1:
+    cpdef bint _gather(self, list batch, Py_ssize_t most, double until, double linger, bint may_ask=True) except -1:
         """Adds deliveries to an empty batch, and returns whether it has any. The caller settles them in any case."""
-        cdef Delivery first = self.take(until, FIRST if most > 1 else ALONE)
+        cdef Delivery first = self.take(until, FIRST if most > 1 else ALONE, may_ask)
         if first is None:
             return False
         batch.append(first)
@@ -63,17 +63,17 @@ cdef class Reader(Channel):
         return count
 
     # The daemon puts a dead letter into a cell before it stops counting it as parked. So read that count first.
-    cdef Delivery take(self, double until, Company company):
+    cdef Delivery take(self, double until, Company company, bint may_ask=True):
         cdef Delivery delivery
-        cdef bint has_asked = False, has_parked
+        cdef bint has_parked
         while True:
             self.check()
             has_parked = load(&self.queue.parked) != 0
             delivery = self.try_take(company)
             if delivery is not None:
                 return delivery
-            if has_parked and not has_asked:  # the daemon would bring them a moment later
-                has_asked = True
+            if has_parked and may_ask:  # the daemon would bring them a moment later
+                may_ask = False
                 self._fetch_parked()
                 continue
             if self.is_drained():
