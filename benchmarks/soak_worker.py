@@ -97,7 +97,8 @@ class Worker:
             self.get_batch: 1,
             self.use_live_queue: 1,
             self.ask_for_replies: 0.5,
-            self.use_a_loop: 0.5,
+            self.use_a_loop: 1,
+            self.read_stats: 0.2,
             self.read_topic: 6,
             self.read_store: 2,
             self.load_pickle: 4,
@@ -180,14 +181,17 @@ class Worker:
                 raise Rejected
 
     def claim_numbered(self):
-        """Some fail, and some of those go to the dead-letter queue."""
         source = self.random.choice(ipcmem.wait(self.numbered, BRIEFLY) or self.numbered)
         with source.claim_batch(4, 0, writable=False) as items:
-            if self.random.random() < 0.2:
-                raise Rejected
-            for number, *contents in items:
-                self.check(*contents)
-                self.tally.arrived[number] = True
+            self.tick_off(items)
+
+    def tick_off(self, items):
+        """Some fail, and some of those go to the dead-letter queue."""
+        if self.random.random() < 0.2:
+            raise Rejected
+        for number, *contents in items:
+            self.check(*contents)
+            self.tally.arrived[number] = True
 
     def get_batch(self):
         for item in self.queue.get_batch(3, BRIEFLY, linger=BRIEFLY / 4):
@@ -215,8 +219,27 @@ class Worker:
                     self.receive("claim", item)
             await self.topic.apublish(self.outgoing(), BRIEFLY)
 
+        async def take():
+            self.receive("get", await self.queue.aget(BRIEFLY))
+            for item in await self.queue.aget_batch(2, BRIEFLY, linger=BRIEFLY / 4):
+                self.receive("get", item)
+
+        async def claim_numbered():
+            async with self.random.choice(self.numbered).aclaim(BRIEFLY) as item:
+                self.tick_off([item])
+
+        async def read_store():
+            with contextlib.suppress(TimeoutError):
+                self.receive("store", await self.store.await_value(self.random.choice("abcd"), BRIEFLY))
+                async for _, item in self.store.awatch(self.random.choice("abcd"), timeout=BRIEFLY):
+                    return self.receive("store", item)
+
         self.interruptible = False  # asyncio itself does not survive a KeyboardInterrupt at every instruction
-        asyncio.run(relay())
+        asyncio.run(self.random.choice([relay, take, claim_numbered, read_store])())
+
+    def read_stats(self):
+        if (stats := self.queue.stats()).items > self.queue.maxsize:
+            raise Failure(f"more items than the queue has room for: {stats}")
 
     def publish(self):
         self.topic.publish(self.outgoing(), timeout=BRIEFLY)
