@@ -1,6 +1,5 @@
 """Starting, finding and stopping daemons."""
 
-import functools
 import json
 import os
 import pickle
@@ -13,7 +12,7 @@ from pathlib import Path
 
 import pytest
 import zmq
-from support import MiB, cli, holds, is_running, pattern, pid_at, python, server_of, serving, wait_until
+from support import MiB, cli, holds, is_running, pattern, pid_at, python, server_of, serving, status_of, wait_until
 
 import ipcmem
 from ipcmem import protocol
@@ -242,8 +241,7 @@ def test_ctrl_c_ends_the_demo_quietly(short_path):
     with subprocess.Popen([*command, "--memory", "host"], **options) as demo:
         try:
             (path,) = wait_until(lambda: list(Path(short_path).glob("*/ctl.fd")))
-            status = functools.partial(cli, "status", "--json", "--address", path.with_suffix(""))
-            wait_until(lambda: json.loads(status().stdout)["clients"] == 4)
+            wait_until(lambda: status_of(str(path.with_suffix(""))).clients == 4)
             os.killpg(demo.pid, signal.SIGINT)
             assert "Traceback" not in demo.communicate(timeout=60)[1] and demo.returncode == 130
         finally:
