@@ -31,7 +31,7 @@ from ipcmem.protocol import MESSAGE_POOL
 from ipcmem.sizes import MiB, format_size
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent / "tests"))
-from support import descriptors, is_running, journal_bytes, server_of, status_of
+from support import is_running, journal_bytes, open_files, server_of, status_of
 
 ALLOWED_GROWTH = 4 * MiB  # of the daemon, whose heap and ledger follow their high-water marks
 TARGET_MILLISECONDS = 100
@@ -188,6 +188,11 @@ class Supervisor:
         self.wait(self.unexplained, "buffers leaked in living workers")
         self.dismiss()
         self.wait(lambda: {pool.name: used for pool in self.pools if (used := pool.stats().used)}, "bytes leaked")
+        self.trim()
+        self.pool.empty(MiB)  # a server starts CUDA for its first segment, and is measured with what that takes
+        self.trim()
+
+    def trim(self):
         self.wait(lambda: [pool.name for pool in self.pools if pool.trim() or pool.stats().reserved], "still reserved")
 
     def drain(self, work_queue):
@@ -252,9 +257,10 @@ def resident(pid):
 
 
 def footprint(daemon):
-    """The bytes and the descriptors of the holder and the server together."""
-    pids = daemon.pid, server_of(daemon)
-    return sum(map(resident, pids)) + journal_bytes(daemon), sum(map(descriptors, pids))
+    """The bytes, and the descriptors by kind, of the holder and the server together."""
+    pids = daemon.pid, *children_of(daemon.pid)  # asking the daemon would open sockets in it
+    kinds = Counter(re.sub(r"\d", "", path) for pid in pids for path in open_files(pid))
+    return sum(map(resident, pids)) + journal_bytes(daemon), kinds
 
 
 def supervise(supervisor, kills, server_kills):
@@ -263,7 +269,7 @@ def supervise(supervisor, kills, server_kills):
     supervisor.soak(warm_up, server_kills * warm_up // kills)
     memory, fds = footprint(daemon)
     supervisor.soak(kills - warm_up, server_kills - server_kills * warm_up // kills)
-    supervisor.wait(lambda: max(footprint(daemon)[1] - fds, 0), "the daemon has gained descriptors")
+    supervisor.wait(lambda: dict(footprint(daemon)[1] - fds), "the daemon has gained descriptors")
     final_memory, final_fds = footprint(daemon)
     if status_of(daemon.address).restarts > supervisor.faults["server"] + supervisor.faults["successor"]:
         raise Failure("a server died by itself")
@@ -281,7 +287,7 @@ def supervise(supervisor, kills, server_kills):
         f"memory back after the pidfd: median {statistics.median(delays):.1f} ms, maximum {max(delays):.1f} ms; "
         f"{late} of {len(supervisor.delays)} over {TARGET_MILLISECONDS} ms",
         f"daemon, from kill {warm_up} to the end: {format_size(memory)} to {format_size(final_memory)}, "
-        f"{fds} to {final_fds} descriptors",
+        f"{fds.total()} to {final_fds.total()} descriptors",
         sep="\n",
     )
     if final_memory > memory + ALLOWED_GROWTH:
