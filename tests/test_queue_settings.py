@@ -18,6 +18,7 @@ from support import (
     linger,
     pattern,
     receive,
+    serving,
     settled_stats,
     status_of,
     wait_until,
@@ -65,6 +66,17 @@ def test_an_item_that_uses_up_its_deliveries_is_in_the_dead_letter_queue(client,
         q.get()
     assert (q.dropped, q.qsize(), failed.qsize(), failed.stats().puts) == (4, 0, 1, 4)
     failed.delete()
+
+
+@pytest.mark.parametrize(("dead_letter", "fate"), [(None, "dropped"), ("failed", "sends its dead-letter queue")])
+def test_the_log_says_what_became_of_an_item_whose_last_consumer_died(address, children, dead_letter, fate):
+    with serving(address) as daemon:
+        (q := ipcmem.connect(address).queue("jobs", max_deliveries=1, dead_letter=dead_letter)).put("poison")
+        worker, pipe = children.talk(hold, q, method="fork")
+        receive(pipe)
+        kill(worker)
+        said = next(line for line in daemon.stderr if "last delivery" in line)
+        assert f"queue 'jobs' {fate} 1 item(s)" in said and f"pid {worker.pid}" in said
 
 
 def test_a_full_dead_letter_queue_loses_nothing_and_blocks_nothing(mortal):

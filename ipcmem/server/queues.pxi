@@ -35,7 +35,10 @@ cdef class Queues:
         ]
 
     def reap_taker(self, uint32_t number):
-        """Undoes a dead client's part in all queues. By block, how many items that dropped; and those that it owned."""
+        """Undoes a dead client's part in all queues.
+
+        Returns, by block, how many items that dropped and whether as dead letters; and the queues that it owned.
+        """
         cdef uint32_t index
         cdef uint64_t generation
         cdef QueueHeader* queue
@@ -46,7 +49,7 @@ cdef class Queues:
                 if load(&queue.owner) == number + 1:
                     owned.append(index)
                 if count := reap_queue(self.t, queue, self.size(index, queue), number + 1):
-                    dropped[index] = count
+                    dropped[index] = count, load(&queue.dead_letter) != 0
                 subtract_one(self.t, index, generation)
         return dropped, owned
 

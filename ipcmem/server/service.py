@@ -227,8 +227,9 @@ class Service:
     def _reap_queues(self, dead: Member) -> None:
         dropped, owned = self._queues.reap_taker(dead.number)
         names = {named.block: name for name, named in self.names["queue"].items()} if dropped or owned else {}
-        for block, count in dropped.items():
-            log.warning("queue %r dropped %d item(s) whose last delivery ended with %s", names.get(block), count, dead)
+        for block, (count, are_letters) in dropped.items():
+            fate = "sends its dead-letter queue" if are_letters else "dropped"
+            log.warning("queue %r %s %d item(s) whose last delivery ended with %s", names.get(block), fate, count, dead)
         for block in names.keys() & owned:
             self.names.unbind("queue", names[block])
         self._letters.tend()
