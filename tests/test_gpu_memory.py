@@ -1,5 +1,6 @@
 """What is particular to device and pinned memory."""
 
+import gc
 import os
 import pickle
 import sys
@@ -26,7 +27,7 @@ from support import (
 
 import ipcmem
 from ipcmem import driver
-from ipcmem.backing import virtual
+from ipcmem.backing import memfd, virtual
 
 pytestmark = pytest.mark.gpu
 
@@ -181,6 +182,32 @@ def fork_after_naming_a_stream(pool):
 
 def test_a_forked_child_does_not_destroy_its_parents_stream(device, children):
     finish(children.start(fork_after_naming_a_stream, device))
+
+
+@pytest.mark.parametrize("is_done", [False, True], ids=["before", "after"])
+@pytest.mark.parametrize(("kind", "is_used"), [("pinned", True), ("pinned", False), ("host", False)])
+def test_ctrl_c_while_pinning_leaves_the_driver_in_step(client, device, cupy, monkeypatch, kind, is_used, is_done):
+    pin, addresses, pool = memfd.pin, [], client.register_pool("p", kind=kind)
+    source = device.copy_from(pattern(1, MiB))  # which has pinned the fences' page
+
+    def interrupted(address, *arguments):
+        addresses.append(address)
+        if is_done:
+            pin(address, *arguments)
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(memfd, "pin", interrupted)
+        client.share(cupy.zeros(MiB, "uint8"), pool=pool)
+    gc.collect()
+    if is_used:
+        kernels.copy_late(target := pool.zeros(MiB), source, seconds=0.01)
+        ipcmem.synchronize()
+        assert holds(target, 1)
+        del target
+    wait_until(lambda: pool.trim() >= 0 and not pool.stats().reserved)
+    with driver.context(0), pytest.raises(driver.CudaError, match="NOT_REGISTERED"):
+        driver.call("cuMemHostUnregister", addresses[0])
 
 
 def test_a_program_that_ends_while_its_mempool_is_being_unmapped_exits_cleanly():

@@ -18,6 +18,7 @@ _MADV_POPULATE_WRITE = 23
 _MAP_FIXED = 0x10
 _STRETCH = 32 * MiB
 _PUNCH_HOLE_AND_KEEP_SIZE = 3
+_NOT_REGISTERED = 713
 
 # Python's own mmap keeps a descriptor per mapping, and holds the GIL in madvise.
 _libc = ctypes.CDLL(None, use_errno=True)
@@ -74,8 +75,13 @@ def pin(address: int, size: int, gpu: int, readonly: bool = False) -> int:
 
 
 def unpin(address: int, gpu: int) -> None:
-    with driver.context(gpu):
-        driver.call("cuMemHostUnregister", address)
+    """It need not be pinned."""
+    try:
+        with driver.context(gpu):
+            driver.call("cuMemHostUnregister", address)
+    except driver.CudaError as error:
+        if error.code != _NOT_REGISTERED:
+            raise
 
 
 def _punch(fd: int, start: int, size: int) -> bool:

@@ -81,6 +81,7 @@ class Mapping:
     readonly: bool
     device_address: int
     landing: int
+    registered: int
     pinnable: bool
     def __init__(self, address: int, size: int, device: int, needs_cuda: bool, readonly: bool) -> None: ...
 

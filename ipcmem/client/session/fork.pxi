@@ -168,7 +168,7 @@ cdef start_afresh(Session session):
     never_destroyed.extend(session.fencers)  # each may be the last to hold a user's stream
     session.fencer, session.fencers, session.claims, session.copiers, session.waits = None, [], [], {}, {}
     for key, mapping in list(session.mappings.items()):
-        mapping.landing = 0
+        mapping.landing = mapping.registered = 0
         mapping.device_address, mapping.pinnable = 0, mapping.pinnable and not cuda_lost
         if mapping.needs_cuda:
             never_destroyed.append(session.mappings.pop(key))

@@ -11,6 +11,7 @@ cdef class Mapping:
     cdef readonly bint readonly
     cdef public uintptr_t device_address  # where kernels find the bytes; 0 until CUDA knows them
     cdef public uintptr_t landing  # where the GPU's copies reach a host pool's bytes; see `Segments.land`
+    cdef public uintptr_t registered  # the address that CUDA was asked to register, or 0
     cdef public bint pinnable  # to be registered as soon as this process uses CUDA
     cdef bint barred  # in a forked child: any access faults
 

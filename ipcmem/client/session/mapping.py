@@ -34,20 +34,26 @@ class Mapping(native.Mapping):
         self.second: Region | None = None  # see `Segments.land`
         self.pinnable = self.kind == "pinned" and region.gpu is None
 
-    @property
-    def is_registered(self) -> bool:
-        return bool(self.landing or (self.device_address and not self.needs_cuda))
+    def register(self, address: int, gpu: int) -> int:
+        """Returns where kernels find it. The address is noted first, since Ctrl-C can hide that the driver took it.
+
+        If a registration outlived its mapping, a GPU would take the old pages for whatever is mapped there next.
+        """
+        self._unregister()
+        self.pinned_on, self.registered = gpu, address
+        return memfd.pin(address, self.size, gpu, self.readonly)
+
+    def _unregister(self) -> None:
+        if self.registered:
+            memfd.unpin(self.registered, self.pinned_on)
 
     def close(self) -> None:
         # The driver waits for the GPU, which would ruin a capture.
-        while (self.device_address or self.landing) and native.capture_in_progress():
+        while (self.device_address or self.registered) and native.capture_in_progress():
             time.sleep(0.01)
         try:
-            if self.device_address and not self.needs_cuda:
-                memfd.unpin(self.address, self.pinned_on)
+            self._unregister()
             if self.second is not None:
-                if self.landing:
-                    memfd.unpin(self.second.address, self.pinned_on)
                 self.second.unmap()
             with _unmapping if self.needs_cuda else contextlib.nullcontext():
                 self.region.unmap()
@@ -108,12 +114,9 @@ class Segments:
     def pin(self, mapping: Mapping) -> None:
         with self._turn(mapping.segment):
             if mapping.pinnable:
-                mapping.pinned_on = driver.current_device()
-                self._fences.wide(mapping.pinned_on)
+                self._fences.wide(gpu := driver.current_device())
                 try:
-                    mapping.device_address = memfd.pin(
-                        mapping.address, mapping.size, mapping.pinned_on, mapping.readonly
-                    )
+                    mapping.device_address = mapping.device_address or mapping.register(mapping.address, gpu)
                 except IpcMemError as error:
                     log.warning("cannot pin a segment, so copies from it will be slow: %s", error)
                 mapping.pinnable = False
@@ -133,11 +136,11 @@ class Segments:
                 if grant.has_holes:
                     mapping.has_holes = True
                     return
-                mapping.second, mapping.pinned_on = memfd.map_file(fd, grant.size), gpu
+                mapping.second = memfd.map_file(fd, grant.size)
             finally:
                 os.close(fd)
             try:
-                mapping.landing = memfd.pin(mapping.second.address, grant.size, gpu)
+                mapping.landing = mapping.register(mapping.second.address, gpu)
             except IpcMemError as error:
                 log.warning("cannot pin a segment, so copies from a GPU into it will wait: %s", error)
 
@@ -148,7 +151,7 @@ class Segments:
         kernel that runs for long beside them, so it first lets that end.
         """
         mappings = [self._mappings.get(key) for key in (2 * segment, 2 * segment + 1)]
-        wide, is_registered = self._session.fencer, any(mapping and mapping.is_registered for mapping in mappings)
+        wide, is_registered = self._session.fencer, any(mapping and mapping.registered for mapping in mappings)
         self._retired[segment] = wide.fence() if wide and is_registered and len(self._session.fencers) > 1 else None
 
     def tend(self) -> bool:
