@@ -74,6 +74,7 @@ def test_the_log_says_what_became_of_an_item_whose_last_consumer_died(address, c
         (q := ipcmem.connect(address).queue("jobs", max_deliveries=1, dead_letter=dead_letter)).put("poison")
         worker, pipe = children.talk(hold, q, method="fork")
         receive(pipe)
+        wait_until(lambda: [claim.pid for claim in q.stats().claims] == [worker.pid])
         kill(worker)
         said = next(line for line in daemon.stderr if "last delivery" in line)
         assert f"queue 'jobs' {fate} 1 item(s)" in said and f"pid {worker.pid}" in said
