@@ -28,6 +28,7 @@ from support import (
 import ipcmem
 from ipcmem import driver
 from ipcmem.backing import memfd, virtual
+from ipcmem.client.memory import copying
 
 pytestmark = pytest.mark.gpu
 
@@ -186,7 +187,7 @@ def test_a_forked_child_does_not_destroy_its_parents_stream(device, children):
 
 @pytest.mark.parametrize("is_done", [False, True], ids=["before", "after"])
 @pytest.mark.parametrize(("kind", "is_used"), [("pinned", True), ("pinned", False), ("host", False)])
-def test_ctrl_c_while_pinning_leaves_the_driver_in_step(client, device, cupy, monkeypatch, kind, is_used, is_done):
+def test_ctrl_c_while_pinning_leaves_the_driver_in_step(client, device, torch, monkeypatch, kind, is_used, is_done):
     pin, addresses, pool = memfd.pin, [], client.register_pool("p", kind=kind)
     source = device.copy_from(pattern(1, MiB))  # which has pinned the fences' page
 
@@ -198,7 +199,7 @@ def test_ctrl_c_while_pinning_leaves_the_driver_in_step(client, device, cupy, mo
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(memfd, "pin", interrupted)
-        client.share(cupy.zeros(MiB, "uint8"), pool=pool)
+        client.share(torch.zeros(MiB, device="cuda"), pool=pool)
     gc.collect()
     if is_used:
         kernels.copy_late(target := pool.zeros(MiB), source, seconds=0.01)
@@ -208,6 +209,25 @@ def test_ctrl_c_while_pinning_leaves_the_driver_in_step(client, device, cupy, mo
     wait_until(lambda: pool.trim() >= 0 and not pool.stats().reserved)
     with driver.context(0), pytest.raises(driver.CudaError, match="NOT_REGISTERED"):
         driver.call("cuMemHostUnregister", addresses[0])
+
+
+@pytest.mark.parametrize("step", ["cuMemsetD8Async", "cuMemcpyAsync"])
+def test_ctrl_c_leaves_no_write_to_a_new_buffer_under_way(device, monkeypatch, step):
+    from cuda.core import Stream
+
+    call, other = driver.call, device.zeros(KiB)
+    slow = kernels.fill_late(other, 1, seconds=0.5, stream=Stream.from_handle(copying.own_stream(0)))
+
+    def interrupted(function, *arguments):
+        result = call(function, *arguments)
+        if function == step:
+            raise KeyboardInterrupt
+        return result
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(driver, "call", interrupted)
+        device.zeros(KiB) if step == "cuMemsetD8Async" else device.copy_from(pattern(1, KiB))
+    assert not kernels.is_busy(slow)
 
 
 def test_a_program_that_ends_while_its_mempool_is_being_unmapped_exits_cleanly():

@@ -62,15 +62,12 @@ def pin(address: int, size: int, gpu: int, readonly: bool = False) -> int:
     """Registers a mapping with every GPU of this process, and returns its address for kernels."""
     cu = driver.api()
     flags = cu.CU_MEMHOSTREGISTER_PORTABLE | cu.CU_MEMHOSTREGISTER_DEVICEMAP
+    flags |= readonly and cu.CU_MEMHOSTREGISTER_READ_ONLY
     with driver.context(gpu):
-        driver.call(
-            "cuMemHostRegister",
-            address,
-            whole_pages(size),
-            flags | (readonly and cu.CU_MEMHOSTREGISTER_READ_ONLY),
-        )
-        # The driver hides the range from forked children, which is needed only for private memory.
-        _libc.madvise(address, whole_pages(size), mmap.MADV_DOFORK)
+        try:
+            driver.call("cuMemHostRegister", address, whole_pages(size), flags)
+        finally:  # the driver hides the range from forked children, which is needed only for private memory
+            _libc.madvise(address, whole_pages(size), mmap.MADV_DOFORK)
         return int(driver.call("cuMemHostGetDevicePointer", address, 0))
 
 

@@ -111,13 +111,15 @@ def pack(target: int, target_gpu: int, array: Strided) -> None:
     with driver.context(gpu):
         if stream > driver.PER_THREAD_STREAM and driver.call("cuStreamIsCapturing", stream):
             raise RuntimeError("cannot copy a GPU array from a stream that is capturing a graph: end the capture first")
-        if target_gpu < 0:
-            _download(target, array, gpu, stream)
-        elif array.contiguous:
-            driver.call("cuMemcpyAsync", target, array.address, array.nbytes, stream)
-        else:
-            native.gather(kernel(gpu), stream, target, array)
-        driver.call("cuStreamSynchronize", stream)
+        try:
+            if target_gpu < 0:
+                _download(target, array, gpu, stream)
+            elif array.contiguous:
+                driver.call("cuMemcpyAsync", target, array.address, array.nbytes, stream)
+            else:
+                native.gather(kernel(gpu), stream, target, array)
+        finally:  # after Ctrl-C the target is dropped, and its fence may not cover this stream
+            driver.call("cuStreamSynchronize", stream)
 
 
 def to_host(array: Strided) -> npt.NDArray[Any]:
@@ -175,5 +177,7 @@ def clear(buffer: Buffer) -> None:
         buffer._reinterpreted("uint8", buffer.nbytes).numpy().fill(0)
         return
     with driver.context(gpu):
-        driver.call("cuMemsetD8Async", buffer.ptr, 0, buffer.nbytes, own_stream(gpu))
-        driver.call("cuStreamSynchronize", own_stream(gpu))
+        try:
+            driver.call("cuMemsetD8Async", buffer.ptr, 0, buffer.nbytes, own_stream(gpu))
+        finally:
+            driver.call("cuStreamSynchronize", own_stream(gpu))
