@@ -26,7 +26,9 @@ _OLDEST_DRIVER = 12050
 class CudaError(CudaUnavailable):
     """A driver call failed."""
 
-    code = 0
+    def __init__(self, message: str, code: int = 0) -> None:
+        super().__init__(message)
+        self.code = code
 
 
 def api() -> Any:
@@ -92,10 +94,8 @@ def call(function: str, *args: object) -> Any:
         raise CudaUnavailable(f"{missing}: {mismatch(*versions()) or 'run `ipcmem doctor`'}") from None
     if result == _OUT_OF_MEMORY:
         raise PoolExhausted(f"the GPU driver is out of memory ({function})")
-    if result:
-        error = CudaError(f"{function} failed with {result.name}")
-        error.code = int(result)
-        raise error
+    if result:  # a variable that held the error would make a cycle, and keep the callers' buffers until a collection
+        raise CudaError(f"{function} failed with {result.name}", int(result))
     return values[0] if values else None
 
 

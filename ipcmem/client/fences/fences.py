@@ -1,6 +1,7 @@
 """Sets up a process's fences and looks after them. The native core issues them."""
 
 import contextlib
+import copy
 import logging
 import math
 import mmap
@@ -129,7 +130,7 @@ def _await_contexts() -> list[IpcMemError]:
             with driver.context(gpu):
                 driver.call("cuCtxSynchronize")
         except IpcMemError as error:
-            errors.append(error)
+            errors.append(copy.copy(error))  # without its traceback, which has this list
     return errors
 
 
@@ -148,7 +149,7 @@ def synchronize() -> None:
         raise RuntimeError("cannot synchronize during a CUDA graph capture")
     _flush()
     for error in _await_contexts():
-        raise error
+        raise copy.copy(error)
     for session in list(native.sessions.values()):
         session.collect()
 

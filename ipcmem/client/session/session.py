@@ -1,6 +1,7 @@
 """One process's standing with one daemon, and how a process finds the right one."""
 
 import contextlib
+import copy
 import logging
 import os
 import select
@@ -169,10 +170,10 @@ def find(identity: bytes, path: bytes, missing: type[IpcMemError] = StaleBuffer)
             if session.identity == identity:
                 return session
         except (AccessDenied, ProtocolError) as error:
-            refusal = refusal or error
+            refusal = refusal or copy.copy(error)  # a traceback would tie this frame and its callers' in a cycle
         except (DaemonUnavailable, ValueError):
             continue
-    raise refusal or missing(
+    raise copy.copy(refusal) or missing(
         f"the daemon that made this pickle is not at ipc://{os.fsdecode(path)}: it has stopped, "
         "or this process sees it under another path and must connect() there first. A pickle has a ticket and not "
         "the bytes, so one that was saved to a file does not outlast its daemon: save buffer.copy_to_host() instead"
