@@ -14,6 +14,7 @@ from pathlib import Path
 
 import chart
 import memory
+import on_ray
 import pickling
 import pipelines
 import queues
@@ -53,12 +54,18 @@ BENCHMARKS = {
     "requests": (restarting.requests, ["IPCMEM_BASELINE"]),
     "weights": (training.weights, ["gpu", "torch", "safetensors"]),
     "loader": (training.loader, ["gpu", "torch"]),
+    "ray-host": (on_ray.isolated("host"), ["torch", "ray", "namespace"]),
+    "ray-device": (on_ray.isolated("device"), ["gpu", "torch", "ray", "namespace"]),
+    "ray-nodes": (on_ray.isolated("nodes"), ["torch", "ray", "namespace"]),
+    "ray-broadcast": (on_ray.isolated("broadcast"), ["torch", "ray", "namespace"]),
 }
 
 
 def has(need):
     if need.isupper():
         return need in os.environ
+    if need == "namespace":
+        return not on_ray.two_nodes.why_no_namespace()
     if need != "gpu":
         return importlib.util.find_spec(need) is not None
     try:
@@ -100,7 +107,8 @@ def main():
     for name in track(names, "measuring", auto_refresh=False, console=console, disable=not console.is_terminal):
         benchmark, needs = BENCHMARKS[name]
         if missing := [need for need in needs if not has(need)]:
-            console.print(f"skipped {name}: needs {', '.join(missing)}")
+            why = on_ray.two_nodes.why_no_namespace() if "namespace" in missing else f"needs {', '.join(missing)}"
+            console.print(f"skipped {name}: {why}", markup=False)
             continue
         try:
             with ipcmem.Daemon() as daemon:

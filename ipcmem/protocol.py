@@ -13,7 +13,7 @@ from msgspec import Meta, Struct
 
 from ipcmem import errors
 
-VERSION = 5  # of the messages
+VERSION = 6  # of the messages
 OLDEST_SERVED = 5  # clients that are connected when this release takes over may speak any version from this one on
 FORMAT = 1  # of the ledger, the payloads and the journal, which two releases must share for one to take over
 RESTART_VERSION = 0  # that of `Restart` and its answers in every release, since a new one asks an old one
@@ -354,6 +354,13 @@ class Bind(Request[Named]):
     settings: ChannelSettings = ChannelSettings()
     fences: list[Fence] = []  # a stored value is complete once they have passed
     replace: bool = True  # a stored value that exists
+    least_version: Count = 0  # so that several daemons can give a value the same one
+
+
+class NextVersion(Request[int]):
+    """That which a value would get if it were stored now."""
+
+    name: str
 
 
 class LookUp(Request[Named | None]):

@@ -78,11 +78,18 @@ def test_the_torch_module_is_the_documented_one():
     check_signatures(ipcmem.torch, "ipcmem.torch")
 
 
+def test_the_ray_module_is_the_documented_one():
+    module = pytest.importorskip("ipcmem.ray")
+    assert sorted(documented("ipcmem.ray")) == module.__all__ == ["broadcast", "register"]
+    check_signatures(module, "ipcmem.ray")
+
+
 LAYERS = {
+    "ray": 6,
     "cli": 5,
     "torch": 5,
-    "__main__": 6,
-    "__init__": 6,
+    "__main__": 7,
+    "__init__": 7,
     "client": 4,
     "server": 4,
     "interop": 3,

@@ -35,6 +35,10 @@ class Names:
     def _let_go(self, named: Named) -> None:
         self._journal.after(functools.partial(self._keeper.remove_name, named.block, named.generation))
 
+    def next_version(self, space: Space, name: str) -> int:
+        old = self._spaces[space].get(name)
+        return (self._counts.get(_DELETED, 0) if old is None else old.version) + 1
+
     def bind(self, request: Bind) -> Named:
         """A stored value replaces the old one. A queue or topic that exists stays."""
         names, name = self._spaces[request.space], check_name(request.name, request.space)
@@ -45,7 +49,7 @@ class Names:
             raise IpcMemError(f"the daemon has reached its limit of {MAX_NAMES:,} names")
         if not self._keeper.add_name(request.block, request.generation):
             raise StaleBuffer(f'what was to be called "{name}" is gone')
-        version = (self._counts.get(_DELETED, 0) if old is None else old.version) + 1
+        version = max(self.next_version(request.space, name), request.least_version)
         named = Named(request.block, request.generation, version, request.settings)
         if request.space != "store":
             names[name] = named

@@ -39,6 +39,7 @@ AnyRequest: TypeAlias = (
     | p.GrantPages
     | p.GrantCounter
     | p.Bind
+    | p.NextVersion
     | p.LookUp
     | p.Unbind
     | p.ListNames
@@ -153,6 +154,8 @@ class Service:
                 return self.pools.stats()[self.pools.registry.get(pool).id]
             case p.Trim(pool):
                 return await self.pools.trim(pool)
+            case p.NextVersion(name):
+                return self.names.next_version("store", name)
             case p.LookUp(space, name):
                 self.names.settle()
                 return self.names[space].get(name)

@@ -57,15 +57,8 @@ def _keep_shared(module: Any) -> Any:
     return module
 
 
-def share_module(
-    client: Client, name: str, module: Any, *, pool: Pool | str | None = None, timeout: float | None = 0
-) -> int:
-    """Copies a module's parameters and buffers into `client.store[name]`, and returns the value's version.
-
-    They stay on their device unless `pool` says otherwise. The module itself is left as it is.
-    """
-    if not isinstance(module, torch.nn.Module):
-        raise TypeError(f"share_module takes a torch.nn.Module, not a {type(module).__name__}")
+def stored_form(module: Any) -> dict[str, Any]:
+    """What `load_module` expects to find in the store."""
     tensors = _tensors(module)
     if meta := [key for key, tensor in tensors.items() if tensor.is_meta]:
         raise ValueError(f"{meta[0]} is on the meta device, so it has no values to share")
@@ -75,7 +68,19 @@ def share_module(
         skeleton = file.getvalue()
     except (pickle.PicklingError, AttributeError, TypeError, RuntimeError) as error:
         skeleton = str(error)  # its weights can still be loaded into a module that the reader builds
-    return client.store._put(name, {"tensors": tensors, "skeleton": skeleton}, pool, timeout, snapshot=True)[0]
+    return {"tensors": tensors, "skeleton": skeleton}
+
+
+def share_module(
+    client: Client, name: str, module: Any, *, pool: Pool | str | None = None, timeout: float | None = 0
+) -> int:
+    """Copies a module's parameters and buffers into `client.store[name]`, and returns the value's version.
+
+    They stay on their device unless `pool` says otherwise. The module itself is left as it is.
+    """
+    if not isinstance(module, torch.nn.Module):
+        raise TypeError(f"share_module takes a torch.nn.Module, not a {type(module).__name__}")
+    return client.store._put(name, stored_form(module), pool, timeout, snapshot=True)[0]
 
 
 def load_module(

@@ -105,6 +105,12 @@ cdef class Reference:
         """The block and its generation."""
         return self.ref.block, self.ref.generation
 
+    @property
+    def is_tagged(self):
+        """Whether the block is a queue, a topic or a message, whose bytes mean nothing to another daemon."""
+        self.check()
+        return load(&self.block().tag) >> 2 == self.ref.generation
+
     # GPU work can touch the block only through an address that CUDA knows and that this process has had.
     cpdef Fencer fencer(self):
         if (

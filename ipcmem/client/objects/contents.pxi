@@ -117,6 +117,17 @@ cdef class Contents:
             cnp.PyArray_CLEARFLAGS(array, cnp.NPY_ARRAY_WRITEABLE)
         return array
 
+    @property
+    def message(self):
+        """The name of the message that `read_message` has read."""
+        return self.owner.name
+
+    def form(self):
+        """All but the blocks, as `parcel_of` takes it."""
+        cdef Payload* sizes = &self.sizes
+        cdef bytes data = self.data[:sizes.inline_size + sizes.body_size] if sizes.spilled < 0 else b""
+        return self.rows, data, sizes.inline_size, sizes.body_size, sizes.spilled
+
     def is_quick(self, bint readonly):
         """Whether `load` needs no mapping, no import and little time, once the fences have passed."""
         cdef int kind

@@ -321,6 +321,16 @@ cdef class Parcel:
         return payload
 
 
+def parcel_of(Session session, list references, list rows, bytes data, inline_size, body_size, spilled):
+    """The parcel of an object that another daemon's client has taken apart, over copies of its blocks."""
+    cdef Parcel parcel = Parcel(session, {})
+    if len(data) != (inline_size + body_size if spilled < 0 else 0):
+        raise ValueError("a parcel's bytes do not have the size that it gives")
+    parcel.references, parcel.parts, parcel.body = references, rows, [data]
+    parcel.sizes = Payload(0, inline_size, body_size, spilled)
+    return parcel
+
+
 # A pipeline's items are mostly alike, so the last small table is kept in both forms. Nobody changes a list of rows.
 cdef list last_rows = None
 cdef bytes last_table = b""

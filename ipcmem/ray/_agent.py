@@ -1,0 +1,265 @@
+"""One small actor on each node, which moves messages between daemons through Ray's object store.
+
+It is an ordinary client of its daemon, so whatever it holds when it is killed returns to the pools.
+"""
+
+import asyncio
+import collections
+import contextlib
+import functools
+import gc
+import math
+import os
+import time
+from collections.abc import Awaitable, Callable, Coroutine, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, ParamSpec, TypeAlias, TypeVar
+
+import ray
+
+from ipcmem import protocol
+from ipcmem.client import connect, native
+from ipcmem.client.memory.pool import Pool, named_pool
+from ipcmem.client.objects import crossing
+from ipcmem.client.objects.crossing import Manifest, Name, Piece
+from ipcmem.client.session.session import Session
+from ipcmem.errors import IpcMemError, StaleBuffer
+from ipcmem.ray import _actors
+from ipcmem.ray._places import MEMORY_SECONDS, Location, Site, pool_at_home
+from ipcmem.ray._spread import Edition, Holding
+
+IDLE_SECONDS = 60.0
+_PIECES_IN_FLIGHT = 3  # from one node; together they fit Ray's smallest object store
+_COLLECTING_SECONDS = 5.0
+_THREADS = 64  # most of them only wait, for a fence or for memory
+_MOST_CALLS = 10_000
+_SHORTEST_PAUSE, _LONGEST_PAUSE = 0.01, 0.25  # between asking whether results are still wanted
+
+P = ParamSpec("P")
+T = TypeVar("T")
+Target: TypeAlias = tuple[Site, tuple[str, ...]]  # a daemon, and a pool for each block
+
+
+def agent_of(node: str) -> _actors.Finder:
+    """It has no GPU of Ray's, and must see them all."""
+    keep_gpus = {"env_vars": {"RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1"}}
+    return lambda: _actors.find(Agent, f"agent {node}", node=node, max_concurrency=_MOST_CALLS, runtime_env=keep_gpus)
+
+
+class _Activity:
+    def __init__(self) -> None:
+        self.calls, self.last, self.last_failure = 0, time.monotonic(), -math.inf
+
+    @property
+    def idle_seconds(self) -> float:
+        return 0 if self.calls else time.monotonic() - self.last
+
+
+_activity = _Activity()
+
+
+def _work(method: Callable[P, Awaitable[T]]) -> Callable[P, Coroutine[Any, Any, T]]:
+    @functools.wraps(method)
+    async def counted(*arguments: P.args, **keywords: P.kwargs) -> T:
+        _activity.calls += 1
+        try:
+            return await method(*arguments, **keywords)
+        except BaseException:
+            _activity.last_failure = time.monotonic()
+            raise
+        finally:
+            _activity.calls, _activity.last = _activity.calls - 1, time.monotonic()
+
+    return counted
+
+
+def _open(location: Location) -> native.Contents:
+    return crossing.open_message(location.site.session(), location.message)
+
+
+class Agent:
+    def __init__(self) -> None:
+        if "CUDA_VISIBLE_DEVICES" in _actors.inherited_variables():  # the choice of whichever actor came first
+            del os.environ["CUDA_VISIBLE_DEVICES"]
+        asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(_THREADS))
+        self._node = _actors.this_node()
+        self._own: Session | None = None
+        self._windows = collections.defaultdict[str, asyncio.Semaphore](lambda: asyncio.Semaphore(_PIECES_IN_FLIGHT))
+        self._copies: dict[
+            Site, dict[Name, dict[Target, asyncio.Task[native.Contents]]]
+        ] = {}  # of other nodes' results
+        self._last_copy = 0.0
+        self._holdings: dict[tuple[bytes, str], Holding] = {}  # the last that it stored, by daemon and name
+        self._fetching = collections.defaultdict[str, asyncio.Lock](asyncio.Lock)
+        self._binding, self._retiring = asyncio.Lock(), False
+        self._chores = {asyncio.create_task(self._keep_house())}
+
+    async def _keep_house(self) -> None:
+        """Ray's autoscaler keeps a node that has an actor, so this one leaves a node on which nothing happens."""
+        while True:
+            await asyncio.sleep(1)
+            if time.monotonic() - _activity.last_failure < _COLLECTING_SECONDS:
+                gc.collect()  # the errors of futures and tasks keep their frames, and so blocks, in cycles
+            was_retiring = self._retiring  # which its coordinator has heard by now
+            if _activity.idle_seconds > IDLE_SECONDS and await asyncio.to_thread(self._has_company):
+                _activity.last = time.monotonic()
+            self._retiring = _activity.idle_seconds > IDLE_SECONDS and not self._copies
+            if was_retiring and self._retiring:
+                ray.kill(ray.get_runtime_context().current_actor)
+
+    def _has_company(self) -> bool:
+        with contextlib.suppress(IpcMemError):
+            return self._own is not None and self._own.link.call(protocol.GetStatus()).clients > 1
+        return False
+
+    # The sending side
+
+    @_work
+    async def describe(self, location: Location) -> Manifest:
+        return await asyncio.to_thread(lambda: crossing.describe(_open(location)))
+
+    @_work
+    async def read(self, site: Site, piece: Piece) -> list[crossing.Bytes]:
+        return await asyncio.to_thread(lambda: crossing.read(site.session(), piece))
+
+    @_work
+    async def gone(self, site: Site, messages: list[Name]) -> list[Name]:
+        session = await asyncio.to_thread(site.session)
+        return [message for message in messages if not session.is_live(*message)]
+
+    # The receiving side
+
+    async def _ask(self, site: Site, method: str, *arguments: Any) -> Any:
+        if site.node == self._node:
+            return await getattr(self, method)(*arguments)
+        return await _actors.ask(agent_of(site.node), method, *arguments)
+
+    async def _fetch(self, location: Location, session: Session, pools: Callable[[], list[Pool]]) -> native.Contents:
+        """While one piece crosses the network, another is copied into the object store, and a third out of it."""
+        manifest: Manifest = await self._ask(location.site, "describe", location)
+        until = time.monotonic() + MEMORY_SECONDS
+        arrival = await asyncio.to_thread(lambda: crossing.Arrival(session, manifest, pools(), until))
+
+        async def carry(pieces: Iterator[Piece]) -> None:
+            for piece in pieces:
+                async with self._windows[location.site.node]:
+                    await asyncio.to_thread(
+                        arrival.write, piece, await self._ask(location.site, "read", location.site, piece)
+                    )
+
+        pieces = manifest.pieces()
+        lanes = [asyncio.create_task(carry(pieces)) for _ in range(_PIECES_IN_FLIGHT)]
+        try:
+            await asyncio.gather(*lanes)
+            return await asyncio.to_thread(arrival.finish)
+        finally:
+            for lane in lanes:
+                lane.cancel()
+            arrival.close()
+
+    # Results
+
+    @_work
+    async def receive(self, result: Location, site: Site, pools: tuple[str, ...]) -> Name:
+        """A copy of the result in those pools. It is made once, and lasts as long as the result."""
+        if result.site not in self._copies:
+            self._copies[result.site] = {}
+            self._chores.add(chore := asyncio.create_task(self._drop_copies(result.site)))
+            chore.add_done_callback(self._chores.discard)
+        copies, target = self._copies[result.site].setdefault(result.message, {}), (site, pools)
+        if target not in copies:
+            copies[target] = asyncio.create_task(self._copy(result, target, next(iter(copies.items()), None)))
+            self._last_copy = time.monotonic()
+        copy = copies[target]
+        try:
+            return (await copy).message
+        except Exception:
+            if copies.get(target) is copy:
+                del copies[target]
+            raise
+
+    async def _copy(
+        self, result: Location, target: Target, first: tuple[Target, asyncio.Task[native.Contents]] | None
+    ) -> native.Contents:
+        """A receiver on a second GPU is served from the first one's copy, and not over the network again."""
+        if first is not None and result.site.node != self._node:
+            with contextlib.suppress(Exception):
+                result = Location(first[0][0], (await first[1]).message)
+        session = await asyncio.to_thread(target[0].session)
+        return await self._fetch(result, session, lambda: [named_pool(session, name) for name in target[1]])
+
+    async def _drop_copies(self, origin: Site) -> None:
+        """Asking covers every way in which a result can end, the death of its sender or its node too."""
+        copies = self._copies[origin]
+        while copies:
+            await asyncio.sleep(min(max((time.monotonic() - self._last_copy) / 4, _SHORTEST_PAUSE), _LONGEST_PAUSE))
+            messages = list(copies)
+            with contextlib.suppress(Exception):  # if nobody can say, they go, and can be fetched again
+                messages = await self._ask(origin, "gone", origin, messages)
+            for message in messages:
+                del copies[message]
+        del self._copies[origin]
+
+    # Broadcasts
+
+    @_work
+    async def survey(self, name: str | None, site: Site | None = None) -> tuple[Site, int]:
+        """The node's daemon, which this starts if need be, and the least version that it can give the name."""
+        if site is None:
+            session = self._own = (await asyncio.to_thread(connect))._session
+        else:
+            session = await asyncio.to_thread(site.session)
+        least = await asyncio.to_thread(session.link.call, protocol.NextVersion(name)) if name else 0
+        return Site.of(self._node, session), least
+
+    async def outlast(self, site: Site) -> bool:
+        """Returns True when that daemon has stopped, or False when this actor retires."""
+        session = await asyncio.to_thread(site.session)
+        while not session.dead and not (self._retiring and _activity.idle_seconds > IDLE_SECONDS):
+            await asyncio.sleep(_LONGEST_PAUSE)
+        return session.dead
+
+    @_work
+    async def adopt(self, name: str, edition: Edition, location: Location) -> Holding:
+        """Stores a message that is in its daemon already."""
+        return await self._store(name, edition, location.site, await asyncio.to_thread(_open, location))
+
+    @_work
+    async def send(self, name: str, held: Holding, target: Site) -> Holding | None:
+        """None if the value is no longer here. It stays meanwhile, so that newer versions cannot starve a slow node."""
+        try:
+            contents = await asyncio.to_thread(_open, held.location)
+        except StaleBuffer:
+            return None
+        try:
+            arrived: Holding = await self._ask(target, "fetch", name, held, target)
+            return arrived
+        finally:
+            del contents
+
+    @_work
+    async def fetch(self, name: str, held: Holding, site: Site) -> Holding:
+        async with self._fetching[name]:
+            if found := self._as_new(name, held.edition, site):
+                return found
+            session, homes = await asyncio.to_thread(site.session), held.edition.homes
+            contents = await self._fetch(
+                held.location, session, lambda: [pool_at_home(session, each) for each in homes]
+            )
+            return await self._store(name, held.edition, site, contents)
+
+    def _as_new(self, name: str, edition: Edition, site: Site) -> Holding | None:
+        """A call can come twice, or late, once its caller has been killed."""
+        held = self._holdings.get((site.identity, name))
+        return held if held and held.edition.version >= edition.version else None
+
+    async def _store(self, name: str, edition: Edition, site: Site, contents: native.Contents) -> Holding:
+        async with self._binding:
+            if found := self._as_new(name, edition, site):
+                return found
+            request = protocol.Bind("store", name, *contents.message, least_version=edition.version)
+            named = await asyncio.to_thread(lambda: site.session().link.call(request))
+            held = self._holdings[site.identity, name] = Holding(
+                edition, Location(site, contents.message), named.version
+            )
+            return held

@@ -1,0 +1,201 @@
+"""Ray's tensor transport. A result is a message in its sender's daemon, which any number of receivers read.
+
+Only the sender's own reference keeps the message, so it ends when Ray lets go of the result or the sender dies.
+"""
+
+import collections
+import copy
+import functools
+import os
+import time
+from dataclasses import dataclass, field
+from typing import Any
+
+from ray.experimental.rdt.tensor_transport_manager import (
+    CommunicatorMetadata,
+    FetchRequest,
+    TensorTransportManager,
+    TensorTransportMetadata,
+)
+
+from ipcmem import driver
+from ipcmem.client import connect, native
+from ipcmem.client.memory.pool import memory_limit, message_pool
+from ipcmem.client.objects import crossing
+from ipcmem.client.session.session import Session
+from ipcmem.errors import DaemonUnavailable, IncompleteBuffer, IpcMemError, StaleBuffer
+from ipcmem.ray._actors import Call, TransferFailed, this_node
+from ipcmem.ray._agent import agent_of
+from ipcmem.ray._places import MEMORY_SECONDS, Location, Site, pool_of, visible_gpus
+
+_ABORT_SECONDS = 0.1  # between looks at whether Ray has called the transfer off
+_LOSSES = StaleBuffer, IncompleteBuffer, DaemonUnavailable
+
+
+@dataclass
+class Result(TensorTransportMetadata):  # type: ignore[misc]
+    location: Location | None = None  # None if it has no tensors
+    gpus: list[str | None] = field(default_factory=list)  # of each block
+    error: Exception | None = None
+
+
+@dataclass
+class Transfer(CommunicatorMetadata):  # type: ignore[misc]
+    token: bytes = b""  # a result can go to one actor twice, and an abort means one of those
+
+
+@dataclass
+class Fetch(FetchRequest):  # type: ignore[misc]
+    receiving: "_Receiving | None" = None
+
+
+def _wrap(session: Session, tensors: list[Any]) -> tuple[native.Reference, list[str | None]]:
+    with memory_limit(MEMORY_SECONDS):
+        parcel = native.Parcel(session, tensors)
+        parcel.plan(None)
+        parcel.place(native.deadline(MEMORY_SECONDS))
+        message = native.write_message(message_pool(session), parcel, MEMORY_SECONDS)
+        return message, [pool_of(reference).device for reference in parcel.references]
+
+
+class _Receiving:
+    """By reference where that can be. Otherwise this node's agent makes a copy, which its other receivers share."""
+
+    def __init__(self, result: Result, targets: list[Any] | None) -> None:
+        if result.error is not None:
+            raise copy.copy(result.error)
+        self._location, self._targets, self._call = result.location, targets, None
+        if result.location is None:
+            return
+        self._session = session = connect()._session
+        gpus = visible_gpus() if any(result.gpus) else []
+        if result.location.site.identity == session.identity and set(result.gpus) <= {None, *gpus}:
+            return
+        if not (node := this_node()) or not result.location.site.node:
+            raise TransferFailed("the tensors are in another daemon or on a GPU that this process does not see")
+        on_gpu = f"cuda:{gpus[driver.current_device()]}" if gpus else "host"
+        pools = tuple(on_gpu if gpu else "host" for gpu in result.gpus)
+        self._request = functools.partial(
+            Call, agent_of(node), "receive", result.location, Site.of(node, session), pools
+        )
+        self._call = self._request()
+
+    def _contents(self, location: Location, until: float) -> native.Contents:
+        if self._call is None:
+            return native.read_message(crossing.hold(self._session, location.message))
+        name = self._call.result(until)
+        if message := self._session.acquire(*name):
+            return native.read_message(message)
+        self._call = self._request()  # the agent has died with its copy, or it will say that the result has
+        return native.read_message(crossing.hold(self._session, self._call.result(until)))
+
+    def _load(self, location: Location, until: float) -> list[Any]:
+        contents = self._contents(location, until)
+        if not all(reference.wait(until) for reference in contents.references):
+            raise TimeoutError("the sender's GPU work has not finished")
+        tensors: list[Any] = contents.load(False)
+        if self._targets is None:
+            return tensors
+        for target, tensor in zip(self._targets, tensors, strict=True):
+            target.detach().copy_(tensor.detach())
+        return self._targets
+
+    def tensors(self, until: float) -> list[Any]:
+        """After TimeoutError it can be asked again. No error keeps a block, although Ray may keep the error."""
+        try:
+            return [] if self._location is None else self._load(self._location, until)
+        except _LOSSES as loss:
+            error: Exception = TransferFailed(f"the tensors cannot be received: {loss}")
+        except (IpcMemError, TimeoutError) as other:
+            error = copy.copy(other)
+        try:
+            raise error
+        finally:
+            del error
+
+
+class Transport(TensorTransportManager):  # type: ignore[misc]
+    def __init__(self) -> None:
+        self._sent: dict[str, tuple[native.Reference, Result]] = {}
+        self._aborted = collections.deque[bytes](maxlen=1024)
+
+    def tensor_transport_backend(self) -> str:
+        return "IPCMEM"
+
+    @staticmethod
+    def is_one_sided() -> bool:
+        return True
+
+    @staticmethod
+    def can_abort_transport() -> bool:
+        """Otherwise Ray would kill the sender when a receiver dies."""
+        return True
+
+    def actor_has_tensor_transport(self, actor: Any) -> bool:
+        return True
+
+    def extract_tensor_transport_metadata(self, obj_id: str, rdt_object: list[Any]) -> Result:
+        """An error goes to the receivers. Ray would never let go of the tensors of a result that has no metadata."""
+        if obj_id in self._sent:  # the task ran again, and Ray has kept its first result
+            return self._sent[obj_id][1]
+        result = Result(tensor_meta=[], tensor_device=None)
+        if not rdt_object:
+            return result
+        try:
+            session = connect()._session
+            meta = [(tuple(tensor.shape), tensor.dtype) for tensor in rdt_object]
+            message, result.gpus = _wrap(session, rdt_object)
+        except Exception as error:
+            kind = type(error) if isinstance(error, IpcMemError) else TransferFailed
+            result.error = kind(f"the sender could not share its tensors: {error}")
+            return result
+        result.tensor_meta, result.tensor_device = meta, "cuda" if any(result.gpus) else "cpu"
+        result.location = Location(Site.of(this_node(), session), message.name)
+        self._sent[obj_id] = message, result
+        return result
+
+    def garbage_collect(self, obj_id: str, tensor_transport_meta: Result, tensors: list[Any]) -> None:
+        self._sent.pop(obj_id, None)
+
+    def get_communicator_metadata(self, src_actor: Any, dst_actor: Any, backend: str | None = None) -> Transfer:
+        return Transfer(os.urandom(8))
+
+    def send_multiple_tensors(
+        self, tensors: list[Any], tensor_transport_metadata: Result, communicator_metadata: Transfer
+    ) -> None:
+        """The sender has no part in a transfer."""
+
+    def recv_multiple_tensors(
+        self,
+        obj_id: str,
+        tensor_transport_metadata: Result,
+        communicator_metadata: Transfer,
+        target_buffers: list[Any] | None = None,
+    ) -> list[Any]:
+        receiving = _Receiving(tensor_transport_metadata, target_buffers)
+        while communicator_metadata.token not in self._aborted:
+            try:
+                return receiving.tensors(time.monotonic() + _ABORT_SECONDS)
+            except TimeoutError:
+                continue
+        raise TransferFailed(
+            "Ray called the transfer off: if it is only slow, raise RAY_rdt_fetch_fail_timeout_milliseconds"
+        )
+
+    def abort_transport(self, obj_id: str, communicator_metadata: Transfer) -> None:
+        self._aborted.append(communicator_metadata.token)
+
+    # `ray.get` takes these two steps, so that it can start several transfers and keep to its timeout.
+
+    def fetch_multiple_tensors(
+        self,
+        obj_id: str,
+        tensor_transport_metadata: Result,
+        communicator_metadata: Transfer,
+        target_buffers: list[Any] | None = None,
+    ) -> Fetch:
+        return Fetch(obj_id, [], _Receiving(tensor_transport_metadata, target_buffers))
+
+    def wait_fetch_complete(self, fetch_request: Fetch, timeout: float = -1) -> list[Any]:
+        assert fetch_request.receiving is not None
+        return fetch_request.receiving.tensors(native.deadline(None if timeout < 0 else timeout))
