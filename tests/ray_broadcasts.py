@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import ray
 import torch
-from ray_support import Wire, client_of, get, in_agent, kill_process, node_id, run, used
+from ray_support import Wire, client_of, get, inside, kill_process, node_id, run, used
 from support import PATIENCE, MiB, holds, is_running, pattern, status_of, wait_until
 
 import ipcmem
@@ -162,12 +162,8 @@ def test_it_arrives_although_its_sender_dies(nodes, actor_on, name):
 @pytest.mark.parametrize("victim", ["a", "b", "coordinator"])
 def test_it_arrives_once_although_one_of_our_actors_dies(nodes, name, victim):
     version = broadcast(name, filled(1))
-    is_agent = victim != "coordinator"
-    pid = (
-        in_agent(nodes, victim, os.getpid)
-        if is_agent
-        else get(coordinator().__ray_call__.remote(lambda _: os.getpid()))
-    )
+    actor = coordinator if victim == "coordinator" else _agent.agent_of(node_id(nodes, victim))
+    pid = inside(actor, lambda _: os.getpid())
     with ThreadPoolExecutor(1) as thread:
         with Wire(nodes, "b", held=True) as wire:
             sent = thread.submit(broadcast, name, filled(2, LARGE), timeout=PATIENCE)
@@ -189,7 +185,7 @@ def test_a_node_joins_dies_half_way_and_returns(nodes, name):
     """It also shows that a node may delete its copy, and that a newcomer is then served by another."""
     version = broadcast(name, filled(1))
     del client_of(nodes, "a").store[name]
-    ray.kill(coordinator(), no_restart=False)
+    ray.kill(coordinator.handle(), no_restart=False)
     nodes.add("c")
     assert latest(nodes, "c", name) == (version, 1) and name not in client_of(nodes, "a").store
     with ThreadPoolExecutor(1) as thread, Wire(nodes, "c", held=True) as wire:
@@ -215,9 +211,9 @@ def test_a_driver_with_a_daemon_of_its_own_takes_part(nodes, workers, name, own_
 
 def test_a_retired_agent_stays_away_until_the_next_broadcast(nodes, name):
     broadcast(name, filled(1))
-    get(_agent.agent_of(node_id(nodes, "b"))().__ray_call__.remote(_retire_soon))
+    inside(_agent.agent_of(node_id(nodes, "b")), _retire_soon)
     wait_until(lambda: not [each for each in ray.util.list_named_actors(True) if node_id(nodes, "b") in each["name"]])
-    assert get(coordinator().__ray_call__.remote(lambda self: all(self._nodes.values()) and not self._jobs))
+    assert inside(coordinator, lambda self: all(self._nodes.values()) and not self._jobs)
     assert (broadcast(name, filled(2)), 2) == latest(nodes, "b", name)
 
 

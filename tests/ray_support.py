@@ -14,6 +14,7 @@ from support import PATIENCE, assert_nothing_leaked, is_running, wait_until
 import ipcmem
 import ipcmem.ray
 from ipcmem.client.objects import crossing
+from ipcmem.ray._actors import Call
 from ipcmem.ray._agent import agent_of
 
 
@@ -37,8 +38,13 @@ def used(nodes, name, pool="host"):
     return client_of(nodes, name).pool(pool).stats().used
 
 
+def inside(actor, function):
+    """Calls the function with the instance of one of ipcmem's own actors."""
+    return Call(actor, "__ray_call__", function).result(time.monotonic() + PATIENCE)
+
+
 def in_agent(nodes, name, function, *arguments):
-    return get(agent_of(node_id(nodes, name))().__ray_call__.remote(lambda _agent: function(*arguments)))
+    return inside(agent_of(node_id(nodes, name)), lambda _agent: function(*arguments))
 
 
 def kill_process(pid):

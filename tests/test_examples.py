@@ -5,6 +5,7 @@ import re
 import sys
 
 import pytest
+import two_nodes
 from support import ROOT, run, stop_all_under
 
 gpu = pytest.mark.gpu
@@ -71,6 +72,17 @@ def test_shared_model(device, request):
 def test_split_network(device):
     options = "--device", device, "--batches", 2, "--steps", 3, "--rounds", 1, "--size", 64
     assert "24 of 24 outputs equal those of one process" in example("split_network.py", *options, needs=["torch"])
+
+
+@pytest.mark.timeout(420)
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=gpu)])
+def test_ray_weights(device):
+    if why := two_nodes.why_no_namespace():
+        pytest.skip(why)
+    command = sys.executable, ROOT / "client" / "ray_weights.py", "--device", device, "--workers", 1
+    lines = example("two_nodes.py", *command, needs=["ray", "torch"]).splitlines()
+    assert "40 of 40 answers equal the trainer's, from 2 workers on 2 nodes" in lines
+    assert lines.count("1 copy of the weights in a node's pool") == 2
 
 
 def blocks():

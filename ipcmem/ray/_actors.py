@@ -5,12 +5,10 @@ import copy
 import functools
 import time
 import traceback
-from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import Any
 
 import ray
 from ray.exceptions import RayActorError, RayError, RayTaskError
-from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from ipcmem.address import ENVIRONMENT_VARIABLE
 from ipcmem.errors import IpcMemError
@@ -19,8 +17,6 @@ NAMESPACE = "ipcmem"
 _ATTEMPTS = 3  # an actor that was killed, or has retired, is started again
 _PAUSE_SECONDS = 0.2
 _LONGEST_WAIT = 3600.0
-
-Finder: TypeAlias = Callable[[], Any]
 
 
 class TransferFailed(IpcMemError, RayError):  # type: ignore[misc]
@@ -42,35 +38,49 @@ def scope() -> str:
     return inherited_variables().get(ENVIRONMENT_VARIABLE, "")
 
 
-_remote = functools.cache(lambda cls: ray.remote(cls))
-
-
-def find(cls: type, name: str, *, node: str | None = None, **options: Any) -> Any:
-    """The actors belong to no job, as the values in a daemon belong to no client."""
-    strategy = "DEFAULT" if node is None else NodeAffinitySchedulingStrategy(node, soft=False)
-    options |= {"name": f"{name} {scope()}".strip(), "namespace": NAMESPACE, "get_if_exists": True}
-    options |= {"lifetime": "detached", "num_cpus": 0, "scheduling_strategy": strategy, "enable_task_events": False}
-    return _remote(cls).options(**options).remote()
-
-
 def _plain(error: Any) -> Exception:
     """Ray's wrapper is also of its cause's type, so another actor's death would pass for that of the one we called."""
     cause = error.cause
     return copy.copy(cause) if isinstance(cause, IpcMemError) else TransferFailed(str(error))
 
 
-async def ask(finder: Finder, method: str, *arguments: Any) -> Any:
-    """Every method that is called like this does no harm if it runs twice."""
-    for attempts_left in reversed(range(_ATTEMPTS)):
-        actor = await asyncio.to_thread(finder)
-        try:
-            return await getattr(actor, method).remote(*arguments)
-        except RayTaskError as error:
-            raise _plain(error) from None
-        except RayActorError:
-            if not attempts_left:
-                raise
-        await asyncio.sleep(_PAUSE_SECONDS)
+_remote = functools.cache(lambda cls: ray.remote(cls))
+
+
+class Actor:
+    """It belongs to no job, as the values in a daemon belong to no client. Its methods do no harm if they run twice."""
+
+    def __init__(self, cls: type, name: str, **options: Any) -> None:
+        self._cls, self._name, self._options = cls, name, options
+        self._found: tuple[str, Any] | None = None  # a handle does not outlast ray.shutdown(), which changes our id
+
+    def _known(self) -> Any:
+        found = self._found
+        return found[1] if found and found[0] == ray.get_runtime_context().get_worker_id() else None
+
+    def handle(self) -> Any:
+        if (handle := self._known()) is None:
+            named = {"name": f"{self._name} {scope()}".strip(), "namespace": NAMESPACE, "get_if_exists": True}
+            light = {"lifetime": "detached", "num_cpus": 0, "enable_task_events": False}
+            handle = _remote(self._cls).options(**named, **light, **self._options).remote()
+            self._found = ray.get_runtime_context().get_worker_id(), handle
+        return handle
+
+    def forget(self) -> None:
+        self._found = None
+
+    async def ask(self, method: str, *arguments: Any, attempts: int = _ATTEMPTS) -> Any:
+        for attempts_left in reversed(range(attempts)):
+            handle = self._known() or await asyncio.to_thread(self.handle)
+            try:
+                return await getattr(handle, method).remote(*arguments)
+            except RayTaskError as error:
+                raise _plain(error) from None
+            except RayActorError:
+                self.forget()
+                if not attempts_left:
+                    raise
+            await asyncio.sleep(_PAUSE_SECONDS)
 
 
 def _get(reply: Any, timeout: float | None) -> Any:
@@ -82,11 +92,14 @@ def _get(reply: Any, timeout: float | None) -> Any:
 
 
 class Call:
-    """As `ask`, for a caller with no event loop. It is under way at once."""
+    """As `Actor.ask`, for a caller with no event loop. It is under way at once."""
 
-    def __init__(self, finder: Finder, method: str, *arguments: Any) -> None:
-        self._send: Callable[[], Any] = lambda: getattr(finder(), method).remote(*arguments)
+    def __init__(self, actor: Actor, method: str, *arguments: Any) -> None:
+        self._actor, self._method, self._arguments = actor, method, arguments
         self._reply, self._attempts_left = self._send(), _ATTEMPTS - 1
+
+    def _send(self) -> Any:
+        return getattr(self._actor.handle(), self._method).remote(*self._arguments)
 
     def result(self, until: float) -> Any:
         """After TimeoutError it can be asked again."""
@@ -97,6 +110,7 @@ class Call:
             except RayTaskError as error:
                 raise _plain(error) from None
             except RayActorError:
+                self._actor.forget()
                 if not self._attempts_left:
                     raise
             time.sleep(_PAUSE_SECONDS)

@@ -16,6 +16,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any, ParamSpec, TypeAlias, TypeVar
 
 import ray
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from ipcmem import protocol
 from ipcmem.client import connect, native
@@ -27,9 +28,12 @@ from ipcmem.errors import IpcMemError, StaleBuffer
 from ipcmem.ray import _actors
 from ipcmem.ray._places import MEMORY_SECONDS, Location, Site, pool_at_home
 from ipcmem.ray._spread import Edition, Holding
+from ipcmem.sizes import MiB
 
 IDLE_SECONDS = 60.0
-_PIECES_IN_FLIGHT = 3  # from one node; together they fit Ray's smallest object store
+_PIECES_IN_FLIGHT = 3  # from one node
+_LARGEST_PIECE = 32 * MiB  # a smaller one costs more in calls, and a larger one in memory
+_PIECES_PER_STORE = 8
 _COLLECTING_SECONDS = 5.0
 _THREADS = 64  # most of them only wait, for a fence or for memory
 _MOST_CALLS = 10_000
@@ -40,10 +44,16 @@ T = TypeVar("T")
 Target: TypeAlias = tuple[Site, tuple[str, ...]]  # a daemon, and a pool for each block
 
 
-def agent_of(node: str) -> _actors.Finder:
+@functools.lru_cache(4096)
+def agent_of(node: str) -> _actors.Actor:
     """It has no GPU of Ray's, and must see them all."""
-    keep_gpus = {"env_vars": {"RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1"}}
-    return lambda: _actors.find(Agent, f"agent {node}", node=node, max_concurrency=_MOST_CALLS, runtime_env=keep_gpus)
+    return _actors.Actor(
+        Agent,
+        f"agent {node}",
+        scheduling_strategy=NodeAffinitySchedulingStrategy(node, soft=False),
+        max_concurrency=_MOST_CALLS,
+        runtime_env={"env_vars": {"RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1"}},
+    )
 
 
 class _Activity:
@@ -83,6 +93,8 @@ class Agent:
             del os.environ["CUDA_VISIBLE_DEVICES"]
         asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(_THREADS))
         self._node = _actors.this_node()
+        store = next(node for node in ray.nodes() if node["NodeID"] == self._node)["Resources"]["object_store_memory"]
+        self._piece_bytes = min(int(store) // _PIECES_PER_STORE, _LARGEST_PIECE)
         self._own: Session | None = None
         self._windows = collections.defaultdict[str, asyncio.Semaphore](lambda: asyncio.Semaphore(_PIECES_IN_FLIGHT))
         self._copies: dict[
@@ -115,8 +127,8 @@ class Agent:
     # The sending side
 
     @_work
-    async def describe(self, location: Location) -> Manifest:
-        return await asyncio.to_thread(lambda: crossing.describe(_open(location)))
+    async def describe(self, location: Location) -> tuple[Manifest, int]:
+        return await asyncio.to_thread(lambda: crossing.describe(_open(location))), self._piece_bytes
 
     @_work
     async def read(self, site: Site, piece: Piece) -> list[crossing.Bytes]:
@@ -132,11 +144,11 @@ class Agent:
     async def _ask(self, site: Site, method: str, *arguments: Any) -> Any:
         if site.node == self._node:
             return await getattr(self, method)(*arguments)
-        return await _actors.ask(agent_of(site.node), method, *arguments)
+        return await agent_of(site.node).ask(method, *arguments)
 
     async def _fetch(self, location: Location, session: Session, pools: Callable[[], list[Pool]]) -> native.Contents:
         """While one piece crosses the network, another is copied into the object store, and a third out of it."""
-        manifest: Manifest = await self._ask(location.site, "describe", location)
+        manifest, piece_bytes = await self._ask(location.site, "describe", location)
         until = time.monotonic() + MEMORY_SECONDS
         arrival = await asyncio.to_thread(lambda: crossing.Arrival(session, manifest, pools(), until))
 
@@ -147,7 +159,7 @@ class Agent:
                         arrival.write, piece, await self._ask(location.site, "read", location.site, piece)
                     )
 
-        pieces = manifest.pieces()
+        pieces = manifest.pieces(min(piece_bytes, self._piece_bytes))
         lanes = [asyncio.create_task(carry(pieces)) for _ in range(_PIECES_IN_FLIGHT)]
         try:
             await asyncio.gather(*lanes)

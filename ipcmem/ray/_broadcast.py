@@ -13,9 +13,11 @@ from ipcmem.ray._actors import Call, this_node
 from ipcmem.ray._coordinator import coordinator
 from ipcmem.ray._places import MEMORY_SECONDS, Location, Site, home_of
 from ipcmem.settings import check_name
+from ipcmem.sizes import MiB
 
 _WAIT_SECONDS = 5.0  # at a time, so that the coordinator does not go on waiting for a caller that has died
 _REPLY_SECONDS = 1.0
+_PIECE_BYTES = 32 * MiB
 
 
 def _snapshot(session: Session, obj: object, pool: Pool | None, seconds: float) -> native.Contents:
@@ -35,7 +37,7 @@ def _snapshot(session: Session, obj: object, pool: Pool | None, seconds: float) 
         manifest = crossing.describe(crossing.open_message(session, contents.message))
         pools = [pool_by_id(session, reference.place[0]) for reference in contents.references]
         arrival = crossing.Arrival(session, manifest, pools, until)
-        for piece in manifest.pieces():
+        for piece in manifest.pieces(_PIECE_BYTES):
             arrival.write(piece, crossing.read(session, piece))
         return arrival.finish()
 

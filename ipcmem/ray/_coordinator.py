@@ -16,7 +16,7 @@ from ray.experimental import internal_kv
 from ipcmem.errors import DaemonUnavailable, IpcMemError, StaleBuffer
 from ipcmem.protocol import PoolSettings
 from ipcmem.ray import _actors
-from ipcmem.ray._actors import TransferFailed, ask
+from ipcmem.ray._actors import TransferFailed
 from ipcmem.ray._agent import agent_of
 from ipcmem.ray._places import Location, Site
 from ipcmem.ray._spread import Edition, Holding, Spread
@@ -29,11 +29,6 @@ _TROUBLE_SECONDS = 30.0  # by when Ray has noticed a dead node
 _TURN_SECONDS, _SLOWEST_RATE = 10.0, 50e6  # a transfer that takes longer than both allow has lost its sender's turn
 
 Job: TypeAlias = tuple[str | None, str]  # to bring a name to a node, or with None to find its daemon
-
-
-def coordinator() -> Any:
-    head = {"node:__internal_head__": 0.001}
-    return _actors.find(Coordinator, "coordinator", resources=head, max_restarts=-1)
 
 
 @dataclass
@@ -94,7 +89,7 @@ class Coordinator:
         self._troubles = {job: trouble for job, trouble in self._troubles.items() if job[1] in self._nodes}
 
     async def _survey(self, node: str, name: str | None = None) -> int:
-        site, least = await ask(agent_of(node), "survey", name)
+        site, least = await agent_of(node).ask("survey", name)
         if node in self._nodes:
             self._nodes[node] = site
             if site not in self._followers:
@@ -105,7 +100,7 @@ class Coordinator:
         """A daemon that takes another's place starts empty."""
         is_lost = True
         with contextlib.suppress(Exception):
-            is_lost = await (await asyncio.to_thread(agent_of(site.node))).outlast.remote(site)
+            is_lost = await agent_of(site.node).ask("outlast", site, attempts=1)
         del self._followers[site]
         if is_lost:
             self._doubt(site)
@@ -152,7 +147,7 @@ class Coordinator:
 
     async def _transfer(self, name: str, held: Holding, target: Site) -> None:
         try:
-            arrived = await ask(agent_of(held.location.site.node), "send", name, held, target)
+            arrived = await agent_of(held.location.site.node).ask("send", name, held, target)
         except Exception:
             self._doubt(target)
             raise
@@ -166,14 +161,16 @@ class Coordinator:
 
     # What `broadcast` calls
 
-    async def _least_version(self, name: str, location: Location) -> int:
+    async def _least_version(self, name: str, site: Site) -> int:
         """The same number must be new to every daemon."""
         self._list_nodes()
         surveys = [asyncio.create_task(self._survey(node, name)) for node in self._nodes]
         try:
-            _, least = await ask(agent_of(location.site.node), "survey", name, location.site)
             await asyncio.wait(surveys, timeout=_SURVEY_SECONDS)
-            return int(max([least, *(each.result() for each in surveys if each.done() and not each.exception())]))
+            versions = [survey.result() for survey in surveys if survey.done() and not survey.exception()]
+            if not versions or site not in self._nodes.values():  # a driver can have another daemon than its node
+                versions.append((await agent_of(site.node).ask("survey", name, site))[1])
+            return max(versions)
         finally:
             for survey in surveys:
                 survey.cancel()
@@ -181,11 +178,10 @@ class Coordinator:
     async def publish(self, name: str, location: Location, homes: list[PoolSettings], nbytes: int) -> int:
         """Returns the version, once the sender's own daemon has it. From there it spreads without the sender."""
         async with self._turns[name]:
-            least = await self._least_version(name, location)
+            least = await self._least_version(name, location.site)
             spread = self._spreads.setdefault(name, Spread())
             spread.last = version = max(spread.last + 1, least)
-            self._save(name)
-            held = await ask(agent_of(location.site.node), "adopt", name, Edition(version, homes, nbytes), location)
+            held = await agent_of(location.site.node).ask("adopt", name, Edition(version, homes, nbytes), location)
             spread.record(held, self._nodes)
             self._save(name)
         self._troubles = {job: trouble for job, trouble in self._troubles.items() if job[0] not in (name, None)}
@@ -211,3 +207,12 @@ class Coordinator:
             except TimeoutError:
                 break
         return nodes
+
+
+coordinator = _actors.Actor(
+    Coordinator,
+    "coordinator",
+    scheduling_strategy="DEFAULT",
+    resources={"node:__internal_head__": 0.001},
+    max_restarts=-1,
+)

@@ -53,13 +53,10 @@ def visible_gpus() -> list[str]:
         return []
 
 
-def pool_of(reference: native.Reference) -> protocol.PoolInfo:
-    return pool_by_id(reference.session, reference.place[0])._info
-
-
 def home_of(reference: native.Reference) -> protocol.PoolSettings:
     """The block's pool, as another node should have it. Its device is this process's number for the GPU."""
-    pool, seen = pool_of(reference), visible_gpus() if pool_of(reference).device else []
+    pool = pool_by_id(reference.session, reference.place[0])._info
+    seen = visible_gpus() if pool.device else []
     number = pool.device and str(seen.index(pool.device) if pool.device in seen else 0)
     return protocol.PoolSettings(
         pool.name, pool.kind, pool.capacity, number, None, pool.backing, pool.ticket_ttl, pool.keep

@@ -18,7 +18,7 @@ def _checked_transport() -> type:
 
     from ipcmem.ray._transport import Transport
 
-    if missing := sorted(Transport.__abstractmethods__):
+    if missing := sorted(TensorTransportManager.__abstractmethods__ - vars(Transport).keys()):
         raise TypeError(f"a transport must also have {', '.join(missing)}")
     for name in (name for name in vars(Transport) if not name.startswith("_")):
         theirs, ours = _parameters(getattr(TensorTransportManager, name)), _parameters(getattr(Transport, name))

@@ -20,13 +20,13 @@ from ray.experimental.rdt.tensor_transport_manager import (
 
 from ipcmem import driver
 from ipcmem.client import connect, native
-from ipcmem.client.memory.pool import memory_limit, message_pool
+from ipcmem.client.memory.pool import memory_limit, message_pool, pool_by_id
 from ipcmem.client.objects import crossing
 from ipcmem.client.session.session import Session
 from ipcmem.errors import DaemonUnavailable, IncompleteBuffer, IpcMemError, StaleBuffer
 from ipcmem.ray._actors import Call, TransferFailed, this_node
 from ipcmem.ray._agent import agent_of
-from ipcmem.ray._places import MEMORY_SECONDS, Location, Site, pool_of, visible_gpus
+from ipcmem.ray._places import MEMORY_SECONDS, Location, Site, visible_gpus
 
 _ABORT_SECONDS = 0.1  # between looks at whether Ray has called the transfer off
 _LOSSES = StaleBuffer, IncompleteBuffer, DaemonUnavailable
@@ -49,13 +49,21 @@ class Fetch(FetchRequest):  # type: ignore[misc]
     receiving: "_Receiving | None" = None
 
 
+def _shapes_and_dtypes(tensors: list[Any]) -> list[tuple[Any, Any]]:
+    """Equal ones are one object, since Ray pickles this list three times."""
+    known: dict[tuple[Any, Any], tuple[Any, Any]] = {}
+    return [known.setdefault(pair := (tensor.shape, tensor.dtype), pair) for tensor in tensors]
+
+
 def _wrap(session: Session, tensors: list[Any]) -> tuple[native.Reference, list[str | None]]:
     with memory_limit(MEMORY_SECONDS):
         parcel = native.Parcel(session, tensors)
         parcel.plan(None)
         parcel.place(native.deadline(MEMORY_SECONDS))
         message = native.write_message(message_pool(session), parcel, MEMORY_SECONDS)
-        return message, [pool_of(reference).device for reference in parcel.references]
+    pools = [reference.place[0] for reference in parcel.references]
+    gpus = {pool: pool_by_id(session, pool)._info.device for pool in set(pools)}
+    return message, [gpus[pool] for pool in pools]
 
 
 class _Receiving:
@@ -143,7 +151,7 @@ class Transport(TensorTransportManager):  # type: ignore[misc]
             return result
         try:
             session = connect()._session
-            meta = [(tuple(tensor.shape), tensor.dtype) for tensor in rdt_object]
+            meta = _shapes_and_dtypes(rdt_object)
             message, result.gpus = _wrap(session, rdt_object)
         except Exception as error:
             kind = type(error) if isinstance(error, IpcMemError) else TransferFailed

@@ -20,12 +20,10 @@ from ipcmem.client.session.session import Session
 from ipcmem.errors import StaleBuffer
 from ipcmem.interop import numpy
 from ipcmem.interop.strided import Strided
-from ipcmem.sizes import MiB
 
 Name: TypeAlias = tuple[int, int]  # a block and its generation
 Bytes: TypeAlias = npt.NDArray[np.uint8]
 
-PIECE_BYTES = 16 * MiB
 _ALIGNMENT = 512  # of a block, which every array in it keeps
 
 
@@ -50,8 +48,8 @@ class Manifest:
     stretches: list[Stretch]
     form: tuple[list[tuple[Any, ...]], bytes, int, int, int]  # with the offsets that the copies will have
 
-    def pieces(self) -> Iterator[Piece]:
-        piece, room = [], PIECE_BYTES
+    def pieces(self, largest: int) -> Iterator[Piece]:
+        piece, room = [], largest
         for block, source, size, place, target in self.stretches:
             while size:
                 taken = min(size, room)
@@ -59,7 +57,7 @@ class Manifest:
                 source, size, target, room = source + taken, size - taken, target + taken, room - taken
                 if not room:
                     yield piece
-                    piece, room = [], PIECE_BYTES
+                    piece, room = [], largest
         if piece:
             yield piece
 
