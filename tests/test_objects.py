@@ -62,6 +62,12 @@ def test_the_pools_capacity_is_the_only_limit_on_a_pickle(client, carry):
     assert carry(bytes(2 * MiB), pool=small) == bytes(2 * MiB)  # what a message can hold takes none of it
 
 
+@pytest.mark.parametrize("sizes", [[32 * MiB + 3], [5000, 17 * MiB + 1, 4097, 9 * MiB - 1, 8 * MiB, 70_001]])
+def test_a_copy_that_threads_share_misses_no_byte(carry, sizes):
+    sent = [pattern(seed, size) for seed, size in enumerate(sizes)]
+    assert all(map(np.array_equal, carry(sent), sent))
+
+
 def test_thousands_of_small_arrays_travel(carry):
     rows = [np.full(768, number, "float32") for number in range(25_000)]
     rows.append(np.arange(100)[::-3])

@@ -1,10 +1,5 @@
 # Waiting for several queues at once, and waiting on an event loop.
 
-cdef extern from "<pthread.h>" nogil:
-    int pthread_create(pthread_t*, void*, void* (*)(void*) noexcept nogil, void*)
-    int pthread_join(pthread_t, void**)
-    int pthread_sigmask(int, const sigset_t*, sigset_t*)
-
 cdef Patience patience_for_several
 
 
@@ -115,14 +110,10 @@ cdef class Relay:
     cdef readonly object fd
 
     def __cinit__(self, Session session):
-        cdef sigset_t everything, before
         self.errand.eventfd = -1
         self.session, self.owner, self.fd = session, incarnation, os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
         self.errand = Errand(session.bell(), arm(session.bell()), False, self.fd)
-        sigfillset(&everything)
-        pthread_sigmask(SIG_SETMASK, &everything, &before)
-        cdef int failure = pthread_create(&self.thread, NULL, relay, &self.errand)
-        pthread_sigmask(SIG_SETMASK, &before, NULL)
+        cdef int failure = start_thread(&self.thread, relay, &self.errand)
         if failure:
             raise OSError(failure, f"cannot start a thread for the event loop: {os.strerror(failure)}")
         self.is_running = True

@@ -7,7 +7,6 @@ cdef enum:
     UNITS_PER_BLOCK = 1024
     MOST_BLOCKS = 0x7FFFFFFF
     MOST_WITHOUT_KERNEL = 768  # copies in all; somewhat more could fill the stream, and would wait as well
-    COPY_WITHOUT_GIL = 65536
 
 # These two are as copy.ptx reads them. The starts fill the table from the front, and the jobs from the back.
 cdef struct Start:
@@ -51,14 +50,6 @@ cdef class Copy:
 
     def __init__(self, owner, uintptr_t source, int64_t nbytes, int device, Reference reference):
         self.owner, self.source, self.nbytes, self.device, self.reference = owner, source, nbytes, device, reference
-
-
-cdef inline void copy_bytes(void* target, const void* source, size_t size) noexcept:
-    if size < COPY_WITHOUT_GIL:
-        memcpy(target, source, size)
-    else:
-        with nogil:
-            memcpy(target, source, size)
 
 
 cdef void begin_launch(Launch* launch, uintptr_t kernel, uintptr_t stream) noexcept:
@@ -247,7 +238,7 @@ cpdef bint copy_into_pool(Session session, list copies) except -1:
     cdef Block* block
     cdef uintptr_t address
     cdef dict by_gpu = {}
-    cdef list slow = []
+    cdef list slow = [], on_host = []
     # Ordering a copy against the whole context would ruin a graph capture.
     cdef bint ordered = any([copy.device >= 0 for copy in copies]) and not capture_in_progress()
     for copy in copies:
@@ -257,12 +248,13 @@ cpdef bint copy_into_pool(Session session, list copies) except -1:
         mapping = session.mapping(block.segment, False)
         copy.target, copy.target_device = mapping.address + block.offset + copy.start, mapping.device
         if copy.device < 0 and mapping.device < 0 and copy.shape is None:
-            copy_bytes(<void*>copy.target, <void*>copy.source, copy.nbytes)
+            on_host.append(copy)
         elif copy.device >= 0 and ordered and (address := address_for_gpu(session, mapping, block, copy.device)):
             copy.target = address + block.offset + copy.start
             by_gpu.setdefault(copy.device, []).append(copy)
         else:
             slow.append(copy)
+    copy_on_host(on_host)
     if slow:
         copying.copy_and_wait(session, slow)
     for device, batch in by_gpu.items():

@@ -2,7 +2,6 @@
 # fork() itself, after the last Python code has run, so that no thread can slip in a reference that has none.
 
 cdef extern from "<pthread.h>" nogil:
-    ctypedef unsigned long pthread_t
     pthread_t pthread_self()
     int pthread_atfork(void (*)() noexcept nogil, void (*)() noexcept nogil, void (*)() noexcept nogil)
 
