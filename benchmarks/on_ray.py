@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import json
+import shutil
 import sys
 import tempfile
 import time
@@ -134,10 +135,13 @@ def nodes():
 
 
 def resident():
-    """All the machine's private and shared memory: pools, object stores and every process."""
-    time.sleep(2)
+    """All the private and shared memory of the machine, and the pages of its object stores that hold no object."""
+    import ray
+
+    time.sleep(3)
     figures = dict(line.split()[:2] for line in Path("/proc/meminfo").read_text().splitlines())
-    return (int(figures["AnonPages:"]) + int(figures["Shmem:"])) * KiB
+    in_objects = 2 * OBJECT_STORE - ray.available_resources()["object_store_memory"]
+    return (int(figures["AnonPages:"]) + int(figures["Shmem:"])) * KiB, shutil.disk_usage("/dev/shm").used - in_objects
 
 
 def broadcast():
@@ -153,14 +157,16 @@ def broadcast():
         ray.get([worker.load.remote(references, number) for worker in workers])
 
     steps, copies = {send: functools.partial(update, *team(), send) for send in ("publish", "put")}, {}
+    _, vacant_at_first = resident()
     for send, step in steps.items():
-        before = resident()
+        total, vacant = resident()
         step(1)
-        copies[send] = (resident() - before) / 2 / GiB
-    path = "1 GiB model to 4 workers on each of 2 nodes"
-    yield Row(
-        f"{path}: per node", copies["publish"], "ray.put", copies["put"], "copies", copies["publish"], at_most=1.25
-    )
+        total_after, vacant_after = resident()
+        in_use = total_after - vacant_after - (total - vacant)
+        copies[send] = in_use / 2 / GiB, (in_use + vacant_after - vacant_at_first) / 2 / GiB
+    path, (ours, theirs) = "1 GiB model to 4 workers on each of 2 nodes", copies.values()
+    yield Row(f"{path}: in use on a node", ours[0], "ray.put", theirs[0], "copies", ours[0], at_most=1.25)
+    yield Row(f"{path}: with the object store's vacant pages", ours[1], "ray.put", theirs[1], "copies", ours[1])
     found = interleave(5, **{send: functools.partial(timed, step, 1, 0.5) for send, step in steps.items()})
     yield faster(f"{path}: an update", found["publish"], "ray.put and ray.get", found["put"])
 

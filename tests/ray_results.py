@@ -228,3 +228,20 @@ def test_a_node_that_dies_fails_the_transfers_from_it_and_to_it(nodes, workers, 
             get(check)
     assert run(workers["b1"], is_right, incoming, 16, LARGE)
     wait_until(lambda: not used(nodes, "c"))
+
+
+def test_a_task_that_fails_for_one_argument_does_not_keep_the_others(nodes, workers):
+    def hollow():
+        (tensor := numbers(0)).untyped_storage().resize_(0)
+        return tensor
+
+    sender = workers["a1"]
+    with pytest.raises(RayError, match="storage has no memory"):
+        run(
+            workers["b1"],
+            print,
+            sender.make.remote(numbers, 1),
+            sender.make.remote(hollow),
+            sender.make.remote(numbers, 2),
+        )
+    wait_until(lambda: not used(nodes, "b"))

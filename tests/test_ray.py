@@ -130,7 +130,7 @@ def test_a_result_serves_many_receivers_until_it_is_collected_or_its_sender_dies
         end()
         wait_until(lambda left=left: host.stats().used == left)
         with pytest.raises(RayError, match="gone"):
-            recv(result)
+            recv(result)[0]
 
 
 def test_an_abort_ends_the_wait_of_that_transfer_alone(transport, client, host, torch):
@@ -145,7 +145,7 @@ def test_an_abort_ends_the_wait_of_that_transfer_alone(transport, client, host, 
     aborted, other = (transport.get_communicator_metadata(None, None) for _ in range(2))
     threading.Timer(0.2, transport.abort_transport, ("id", aborted)).start()
     with pytest.raises(RayError, match="called the transfer off"):
-        transport.recv_multiple_tensors("id", result, aborted)
+        transport.recv_multiple_tensors("id", result, aborted)[0]
     session.write_counter(counter, 1, 1)
     assert ipcmem.buffer_of(transport.recv_multiple_tensors("id", result, other)[0]).ptr == buffer.ptr
     transport.garbage_collect("id", result, [tensor])

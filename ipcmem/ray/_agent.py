@@ -31,9 +31,9 @@ from ipcmem.ray._spread import Edition, Holding
 from ipcmem.sizes import MiB
 
 IDLE_SECONDS = 60.0
-_PIECES_IN_FLIGHT = 3  # from one node
-_LARGEST_PIECE = 32 * MiB  # a smaller one costs more in calls, and a larger one in memory
-_PIECES_PER_STORE = 8
+_PIECES_IN_FLIGHT = 4  # from one node
+_SMALLEST_PIECE, _LARGEST_PIECE = 8 * MiB, 64 * MiB  # each costs Ray some milliseconds, whatever its size
+_FEWEST_PIECES = 8  # in an object, and in an object store
 _COLLECTING_SECONDS = 5.0
 _THREADS = 64  # most of them only wait, for a fence or for memory
 _MOST_CALLS = 10_000
@@ -94,7 +94,7 @@ class Agent:
         asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(_THREADS))
         self._node = _actors.this_node()
         store = next(node for node in ray.nodes() if node["NodeID"] == self._node)["Resources"]["object_store_memory"]
-        self._piece_bytes = min(int(store) // _PIECES_PER_STORE, _LARGEST_PIECE)
+        self._piece_bytes = min(int(store) // _FEWEST_PIECES, _LARGEST_PIECE)
         self._own: Session | None = None
         self._windows = collections.defaultdict[str, asyncio.Semaphore](lambda: asyncio.Semaphore(_PIECES_IN_FLIGHT))
         self._copies: dict[
@@ -159,7 +159,8 @@ class Agent:
                         arrival.write, piece, await self._ask(location.site, "read", location.site, piece)
                     )
 
-        pieces = manifest.pieces(min(piece_bytes, self._piece_bytes))
+        wanted = max(math.ceil(sum(manifest.sizes) / _FEWEST_PIECES), _SMALLEST_PIECE)
+        pieces = manifest.pieces(min(wanted, piece_bytes, self._piece_bytes))
         lanes = [asyncio.create_task(carry(pieces)) for _ in range(_PIECES_IN_FLIGHT)]
         try:
             await asyncio.gather(*lanes)

@@ -4,12 +4,15 @@ Only the sender's own reference keeps the message, so it ends when Ray lets go o
 """
 
 import collections
+import contextlib
 import copy
 import functools
+import gc
 import os
+import threading
 import time
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NoReturn
 
 from ray.experimental.rdt.tensor_transport_manager import (
     CommunicatorMetadata,
@@ -29,6 +32,7 @@ from ipcmem.ray._agent import agent_of
 from ipcmem.ray._places import MEMORY_SECONDS, Location, Site, visible_gpus
 
 _ABORT_SECONDS = 0.1  # between looks at whether Ray has called the transfer off
+_COLLECT_SECONDS = 1.0
 _LOSSES = StaleBuffer, IncompleteBuffer, DaemonUnavailable
 
 
@@ -122,6 +126,22 @@ class _Receiving:
             del error
 
 
+class _Missing(list[Any]):
+    """The tensors of a transfer that has failed. Taking one raises.
+
+    If the transfer itself raised, Ray would keep the tensors of the task's other arguments until the actor ends.
+    """
+
+    def __init__(self, count: int, why: str) -> None:
+        super().__init__(TransferFailed(why) for _ in range(count))
+
+    def __getitem__(self, index: Any) -> NoReturn:
+        collection = threading.Timer(_COLLECT_SECONDS, gc.collect)  # Ray ties this error and those tensors in a cycle
+        collection.daemon = True
+        collection.start()
+        raise super().__getitem__(index)
+
+
 class Transport(TensorTransportManager):  # type: ignore[misc]
     def __init__(self) -> None:
         self._sent: dict[str, tuple[native.Reference, Result]] = {}
@@ -146,7 +166,7 @@ class Transport(TensorTransportManager):  # type: ignore[misc]
         """An error goes to the receivers. Ray would never let go of the tensors of a result that has no metadata."""
         if obj_id in self._sent:  # the task ran again, and Ray has kept its first result
             return self._sent[obj_id][1]
-        result = Result(tensor_meta=[], tensor_device=None)
+        result = Result(tensor_meta=[((), None)] * len(rdt_object), tensor_device="cpu")
         if not rdt_object:
             return result
         try:
@@ -180,15 +200,15 @@ class Transport(TensorTransportManager):  # type: ignore[misc]
         communicator_metadata: Transfer,
         target_buffers: list[Any] | None = None,
     ) -> list[Any]:
-        receiving = _Receiving(tensor_transport_metadata, target_buffers)
-        while communicator_metadata.token not in self._aborted:
-            try:
-                return receiving.tensors(time.monotonic() + _ABORT_SECONDS)
-            except TimeoutError:
-                continue
-        raise TransferFailed(
-            "Ray called the transfer off: if it is only slow, raise RAY_rdt_fetch_fail_timeout_milliseconds"
-        )
+        try:
+            receiving = _Receiving(tensor_transport_metadata, target_buffers)
+            while communicator_metadata.token not in self._aborted:
+                with contextlib.suppress(TimeoutError):
+                    return receiving.tensors(time.monotonic() + _ABORT_SECONDS)
+            why = "Ray called the transfer off: if it is only slow, raise RAY_rdt_fetch_fail_timeout_milliseconds"
+        except Exception as error:
+            why = str(error)
+        return _Missing(len(tensor_transport_metadata.tensor_meta), why)
 
     def abort_transport(self, obj_id: str, communicator_metadata: Transfer) -> None:
         self._aborted.append(communicator_metadata.token)
