@@ -1,6 +1,7 @@
 """Broadcasts on real Ray. test_ray.py runs these in a network namespace."""
 
 import os
+import re
 import threading
 import uuid
 from concurrent.futures import ThreadPoolExecutor
@@ -10,7 +11,7 @@ import pytest
 import ray
 import torch
 from ray_support import Wire, client_of, get, inside, kill_process, node_id, run, used
-from support import PATIENCE, MiB, holds, is_running, pattern, status_of, wait_until
+from support import PATIENCE, ROOT, MiB, holds, is_running, pattern, python, status_of, wait_until
 
 import ipcmem
 import ipcmem.torch
@@ -215,6 +216,15 @@ def test_a_retired_agent_stays_away_until_the_next_broadcast(nodes, name):
     wait_until(lambda: not [each for each in ray.util.list_named_actors(True) if node_id(nodes, "b") in each["name"]])
     assert inside(coordinator, lambda self: all(self._nodes.values()) and not self._jobs)
     assert (broadcast(name, filled(2)), 2) == latest(nodes, "b", name)
+
+
+def test_the_manuals_blocks_print_what_their_comments_say(nodes, tmp_path):
+    """Each is a job of its own, which finds the actors that this one has started."""
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/ray.md").read_text(), re.DOTALL)
+    assert len(blocks) == 2
+    for code in blocks:
+        lines = [line for line in python(code).stdout.splitlines() if "(raylet)" not in line]
+        assert lines == re.findall(r"print\(.*\)  # (.*)", code)
 
 
 def _retire_soon(agent):
