@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import json
+import os
 import shutil
 import sys
 import tempfile
@@ -33,6 +34,7 @@ class Stage:
 
     def make(self, number):
         self.arrays[len(self.arrays) - 1][-1] = number
+        os.environ["NUMBER"] = str(number)  # for the floor
         return self.arrays
 
     def put(self, number):
@@ -114,12 +116,36 @@ def host():
     yield faster(f"{path}, from a pool", found["pooled"], "object store, as a numpy array", found["numpy"])
 
 
+def register_floor():
+    """What Ray itself takes: the receiver gets tensors that it has had all along, with the number written in."""
+    import torch
+    from ray.experimental import TensorTransportMetadata, register_tensor_transport
+    from ray.experimental.rdt.cuda_ipc_transport import CudaIpcTransport
+
+    class Floor(CudaIpcTransport):
+        tensors = None
+
+        def extract_tensor_transport_metadata(self, obj_id, rdt_object):
+            return TensorTransportMetadata([int(os.environ["NUMBER"])] * len(rdt_object), "cuda")
+
+        def recv_multiple_tensors(self, obj_id, metadata, communicator):
+            self.tensors = self.tensors or [torch.ones(1, device="cuda") for _ in metadata.tensor_meta]
+            self.tensors[-1].fill_(metadata.tensor_meta[0])
+            return self.tensors
+
+    register_tensor_transport("floor", ["cuda"], Floor, torch.Tensor)
+
+
 def device():
     build, gpu = [64 * KiB, 200, "cuda"], {"num_gpus": 0.1}
-    found = interleave(ours=way(build, "ipcmem", **gpu), ipc=way(build, "cuda_ipc", **gpu), store=way(build, **gpu))
+    register_floor()
+    found = interleave(
+        **{name: way(build, name, **gpu) for name in ("ipcmem", "cuda_ipc", "floor")}, store=way(build, **gpu)
+    )
     path = "dict of 200 CUDA tensors of 64 KiB on one GPU"
-    yield faster(path, found["ours"], "cuda_ipc", found["ipc"], 3)
-    yield faster(path, found["ours"], "object store", found["store"])
+    yield faster(path, found["ipcmem"], "cuda_ipc", found["cuda_ipc"], 3)
+    yield faster(path, found["ipcmem"], "object store", found["store"])
+    yield faster(f"{path}: a transport that moves nothing", found["floor"], "cuda_ipc", found["cuda_ipc"])
 
 
 def nodes():
@@ -157,6 +183,7 @@ def broadcast():
         ray.get([worker.load.remote(references, number) for worker in workers])
 
     steps, copies = {send: functools.partial(update, *team(), send) for send in ("publish", "put")}, {}
+    ipcmem.ray.broadcast("model", None)  # which starts ipcmem's processes, as Ray's own have started
     _, vacant_at_first = resident()
     for send, step in steps.items():
         total, vacant = resident()

@@ -188,11 +188,22 @@ class ChannelSettings(Struct, frozen=True):
     dead_letter: tuple[Index, Count] | None = None  # a block and its generation
 
 
+class Stamp(Struct, frozen=True):
+    """Of a value that goes to several daemons. Each gives it that version if it can, and never goes back."""
+
+    series: UUID
+    version: Count
+
+    def is_covered_by(self, other: "Stamp | None") -> bool:
+        return other is not None and other.series == self.series and other.version >= self.version
+
+
 class Named(Struct):
     block: int
     generation: int
     version: int
     settings: ChannelSettings
+    stamp: Stamp | None = None
 
 
 class ValueStatus(Struct):
@@ -354,7 +365,7 @@ class Bind(Request[Named]):
     settings: ChannelSettings = ChannelSettings()
     fences: list[Fence] = []  # a stored value is complete once they have passed
     replace: bool = True  # a stored value that exists
-    least_version: Count = 0  # so that several daemons can give a value the same one
+    stamp: Stamp | None = None
 
 
 class NextVersion(Request[int]):

@@ -1,5 +1,6 @@
 """Broadcasts on real Ray. test_ray.py runs these in a network namespace."""
 
+import contextlib
 import os
 import re
 import threading
@@ -10,11 +11,12 @@ import numpy as np
 import pytest
 import ray
 import torch
-from ray_support import Wire, client_of, get, inside, kill_process, node_id, run, used
-from support import PATIENCE, ROOT, MiB, holds, is_running, pattern, python, status_of, wait_until
+from ray_support import Wire, client_of, get, in_agent, inside, kill_process, node_id, run, used
+from support import PATIENCE, ROOT, MiB, holds, pattern, python, status_of, wait_until
 
 import ipcmem
 import ipcmem.torch
+from ipcmem.client.objects import crossing
 from ipcmem.ray import _agent, broadcast
 from ipcmem.ray._coordinator import coordinator
 
@@ -68,7 +70,7 @@ def test_an_object_that_is_larger_than_the_object_store_passes(nodes, name):
 
 
 def test_every_node_gives_it_the_same_version_whatever_it_has_stored_before(nodes, name):
-    store = client_of(nodes, "b").store
+    store = ipcmem.connect(in_agent(nodes, "b", lambda: ipcmem.connect().address)).store
     before = [store.put("other", number) for number in range(5)][-1]
     del store["other"]
     first = broadcast(name, filled(1))
@@ -132,8 +134,10 @@ def test_bad_input_changes_nothing(nodes, name):
         (ValueError, "timeout", (name, 1), {"timeout": -1}),
         (ipcmem.PoolNotFound, "no pool", (name, 1), {"pool": "missing"}),
         (TypeError, "cannot pickle", (name, threading.Lock()), {}),
-        (TypeError, "a queue or a topic", (name, [client.queue()]), {}),
-        (TypeError, "a queue or a topic", (name, client.topic()), {}),
+        *(
+            (TypeError, "belongs to one daemon", (name, [local]), {})
+            for local in (client.queue(), client.topic(), client.pool("host"), client.store, client)
+        ),
     ]:
         with pytest.raises(error, match=words):
             broadcast(*arguments, **options)
@@ -174,12 +178,49 @@ def test_it_arrives_once_although_one_of_our_actors_dies(nodes, name, victim):
     assert latest(nodes, "a", name) == latest(nodes, "b", name) == (version + 1, 2)
 
 
-def test_a_daemon_that_takes_anothers_place_gets_the_latest(nodes, name):
-    version = broadcast(name, filled(1))
-    daemon = status_of(nodes.address("b"))
-    kill_process(daemon.pid)
-    wait_until(lambda: not is_running(daemon.server_pid))
+def test_a_transfer_that_is_repeated_late_does_not_put_an_old_version_back(nodes, workers, name):
+    with ThreadPoolExecutor(1) as thread:
+        with Wire(nodes, "b", held=True) as wire:
+            sent = thread.submit(broadcast, name, filled(1, LARGE), timeout=PATIENCE)
+            wire.await_middle()
+            version = run(workers["b1"], lambda: broadcast(name, filled(2)))
+            kill_process(in_agent(nodes, "b", os.getpid))
+        assert sent.result() == version - 1
+    wait_until(lambda: inside(coordinator, lambda self: not self._jobs))
+    assert latest(nodes, "a", name) == latest(nodes, "b", name) == (version, 2)
+
+
+def test_a_version_does_not_fail_with_the_error_of_the_one_before(nodes, name):
+    with ThreadPoolExecutor(2) as thread:
+        with Wire(nodes, "b", held=True) as wire:
+            first = thread.submit(broadcast, name, filled(1, LARGE), timeout=PATIENCE)
+            wire.await_middle()
+            second = thread.submit(broadcast, name, filled(2), timeout=PATIENCE)
+            wait_until(lambda: latest(nodes, "a", name)[1] == 2)
+            in_agent(nodes, "b", _refuse_once)
+        with contextlib.suppress(ipcmem.PoolExhausted):
+            first.result()
+    assert (second.result(), 2) == latest(nodes, "b", name)
+
+
+def _refuse_once():
+    finish = crossing.Arrival.finish
+
+    def refuse(_arrival):
+        crossing.Arrival.finish = finish
+        raise ipcmem.PoolExhausted("no room for the message")
+
+    crossing.Arrival.finish = refuse
+
+
+def test_a_daemon_that_takes_anothers_place_gets_the_latest_and_live_results(nodes, workers, name):
+    version, result = broadcast(name, filled(1)), workers["a1"].make.remote(lambda: torch.ones(MiB))
+    assert run(workers["b1"], len, result) == MiB
+    old = client_of(nodes, "b")
+    kill_process(status_of(old.address).pid)
+    wait_until(lambda: old._session.dead)
     assert latest(nodes, "b", name) == (version, 1)
+    assert run(workers["b1"], lambda tensor: int(tensor.sum()), result) == MiB
 
 
 def test_a_node_joins_dies_half_way_and_returns(nodes, name):

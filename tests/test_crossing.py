@@ -1,16 +1,16 @@
 """A message's copy in another daemon, as Ray's agents make it. No Ray is needed for that."""
 
 import pickle
+import uuid
 
 import numpy as np
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
-from support import KiB, MiB, assert_nothing_leaked, churn, holds, pattern
+from support import KiB, MiB, assert_nothing_leaked, churn, holds, pattern, restart
 
 import ipcmem
 from ipcmem import protocol
-from ipcmem.client import native
 from ipcmem.client.objects import crossing
 
 
@@ -113,12 +113,19 @@ def test_a_channel_is_refused(client, kind):
         manifest_of(client, {"results": getattr(client, kind)()})
 
 
-def test_a_value_can_be_given_a_later_version_but_no_earlier_one(client):
-    session, version = client._session, client.store.put("value", 1)
-    message, call = session.look_up("store", "value")[0], session.link.call
-    native.read_message(message)
-    assert call(protocol.NextVersion("value")) == version + 1
-    assert call(protocol.Bind("store", "value", *message.name, least_version=version + 5)).version == version + 5
-    assert call(protocol.Bind("store", "value", *message.name, least_version=version)).version == version + 6
+def test_a_stamped_value_gets_its_version_once_and_is_never_put_back(mortal):
+    client, series = ipcmem.connect(mortal.address), uuid.uuid4()
+    call, start = client._session.link.call, client.store.put("value", "local")
+
+    def store(value, version, series=series):
+        contents, _ = manifest_of(client, value)
+        call(protocol.Bind("store", "value", *contents.message, stamp=protocol.Stamp(series, version)))
+        return next(client.store.watch("value"))
+
+    assert call(protocol.NextVersion("value")) == start + 1
+    assert store("new", 50) == store("again", 50) == store("old", 49) == (50, "new")
+    restart(mortal)
+    assert store("old", 49) == (50, "new")
+    assert store("another cluster's", 1, uuid.uuid4()) == (51, "another cluster's")
     del client.store["value"]
-    assert call(protocol.NextVersion("another")) == version + 7
+    assert call(protocol.NextVersion("another")) == 52

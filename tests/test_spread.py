@@ -1,9 +1,12 @@
 """Who sends a broadcast to whom. It starts no Ray."""
 
+from uuid import UUID
+
 import pytest
 
 pytest.importorskip("ray")
 
+from ipcmem.protocol import Stamp
 from ipcmem.ray._places import Location, Site
 from ipcmem.ray._spread import Edition, Holding, Spread
 
@@ -17,7 +20,7 @@ def cluster(*sites):
 
 
 def holding(where, version):
-    return Holding(Edition(version, [], 0), Location(where, (1, version)), version)
+    return Holding(Edition(Stamp(UUID(int=0), version), [], 0), Location(where, (1, version)), version)
 
 
 def targets(spread, nodes, sending=(), excused=()):

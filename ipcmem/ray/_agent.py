@@ -37,6 +37,7 @@ _FEWEST_PIECES = 8  # in an object, and in an object store
 _COLLECTING_SECONDS = 5.0
 _THREADS = 64  # most of them only wait, for a fence or for memory
 _MOST_CALLS = 10_000
+_NO_MESSAGE = 0, 0  # generations start at 1
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.01, 0.25  # between asking whether results are still wanted
 
 P = ParamSpec("P")
@@ -87,6 +88,18 @@ def _open(location: Location) -> native.Contents:
     return crossing.open_message(location.site.session(), location.message)
 
 
+def _holding(edition: Edition, site: Site, named: protocol.Named) -> Holding:
+    """A daemon that has a later edition has no message of this one to pass on."""
+    message = (named.block, named.generation) if named.stamp == edition.stamp else _NO_MESSAGE
+    return Holding(edition, Location(site, message), named.version)
+
+
+def _store(name: str, edition: Edition, site: Site, contents: native.Contents) -> Holding:
+    """After a death, a call can come twice or late. The daemon then keeps what it has."""
+    request = protocol.Bind("store", name, *contents.message, stamp=edition.stamp)
+    return _holding(edition, site, site.session().link.call(request))
+
+
 class Agent:
     def __init__(self) -> None:
         if "CUDA_VISIBLE_DEVICES" in _actors.inherited_variables():  # the choice of whichever actor came first
@@ -101,9 +114,8 @@ class Agent:
             Site, dict[Name, dict[Target, asyncio.Task[native.Contents]]]
         ] = {}  # of other nodes' results
         self._last_copy = 0.0
-        self._holdings: dict[tuple[bytes, str], Holding] = {}  # the last that it stored, by daemon and name
         self._fetching = collections.defaultdict[str, asyncio.Lock](asyncio.Lock)
-        self._binding, self._retiring = asyncio.Lock(), False
+        self._retiring = False
         self._chores = {asyncio.create_task(self._keep_house())}
 
     async def _keep_house(self) -> None:
@@ -181,7 +193,8 @@ class Agent:
             chore.add_done_callback(self._chores.discard)
         copies, target = self._copies[result.site].setdefault(result.message, {}), (site, pools)
         if target not in copies:
-            copies[target] = asyncio.create_task(self._copy(result, target, next(iter(copies.items()), None)))
+            first = next((copy for (other, _), copy in copies.items() if other == site), None)
+            copies[target] = asyncio.create_task(self._copy(result, target, first))
             self._last_copy = time.monotonic()
         copy = copies[target]
         try:
@@ -192,12 +205,12 @@ class Agent:
             raise
 
     async def _copy(
-        self, result: Location, target: Target, first: tuple[Target, asyncio.Task[native.Contents]] | None
+        self, result: Location, target: Target, first: asyncio.Task[native.Contents] | None
     ) -> native.Contents:
         """A receiver on a second GPU is served from the first one's copy, and not over the network again."""
         if first is not None and result.site.node != self._node:
             with contextlib.suppress(Exception):
-                result = Location(first[0][0], (await first[1]).message)
+                result = Location(target[0], (await first).message)
         session = await asyncio.to_thread(target[0].session)
         return await self._fetch(result, session, lambda: [named_pool(session, name) for name in target[1]])
 
@@ -235,7 +248,7 @@ class Agent:
     @_work
     async def adopt(self, name: str, edition: Edition, location: Location) -> Holding:
         """Stores a message that is in its daemon already."""
-        return await self._store(name, edition, location.site, await asyncio.to_thread(_open, location))
+        return await asyncio.to_thread(lambda: _store(name, edition, location.site, _open(location)))
 
     @_work
     async def send(self, name: str, held: Holding, target: Site) -> Holding | None:
@@ -253,26 +266,11 @@ class Agent:
     @_work
     async def fetch(self, name: str, held: Holding, site: Site) -> Holding:
         async with self._fetching[name]:
-            if found := self._as_new(name, held.edition, site):
-                return found
             session, homes = await asyncio.to_thread(site.session), held.edition.homes
+            named = await asyncio.to_thread(session.link.call, protocol.LookUp("store", name))
+            if named and held.edition.stamp.is_covered_by(named.stamp):
+                return _holding(held.edition, site, named)
             contents = await self._fetch(
                 held.location, session, lambda: [pool_at_home(session, each) for each in homes]
             )
-            return await self._store(name, held.edition, site, contents)
-
-    def _as_new(self, name: str, edition: Edition, site: Site) -> Holding | None:
-        """A call can come twice, or late, once its caller has been killed."""
-        held = self._holdings.get((site.identity, name))
-        return held if held and held.edition.version >= edition.version else None
-
-    async def _store(self, name: str, edition: Edition, site: Site, contents: native.Contents) -> Holding:
-        async with self._binding:
-            if found := self._as_new(name, edition, site):
-                return found
-            request = protocol.Bind("store", name, *contents.message, least_version=edition.version)
-            named = await asyncio.to_thread(lambda: site.session().link.call(request))
-            held = self._holdings[site.identity, name] = Holding(
-                edition, Location(site, contents.message), named.version
-            )
-            return held
+            return await asyncio.to_thread(_store, name, held.edition, site, contents)

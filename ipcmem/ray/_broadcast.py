@@ -7,7 +7,7 @@ import ray
 from ipcmem.client import Pool, connect, native
 from ipcmem.client.memory.pool import chosen_pool, memory_limit, message_pool, pool_by_id
 from ipcmem.client.objects import crossing
-from ipcmem.client.session.session import Session
+from ipcmem.client.session.session import Session, pickling_for_another_daemon
 from ipcmem.interop.libraries import is_instance
 from ipcmem.ray._actors import Call, this_node
 from ipcmem.ray._coordinator import coordinator
@@ -26,7 +26,7 @@ def _snapshot(session: Session, obj: object, pool: Pool | None, seconds: float) 
         from ipcmem.torch._modules import stored_form
 
         obj = stored_form(obj)
-    with memory_limit(seconds):
+    with memory_limit(seconds), pickling_for_another_daemon():
         until, parcel = native.deadline(seconds), native.Parcel(session, obj, None, True)
         has_buffers = bool(parcel.references)  # which even a snapshot takes by reference
         parcel.plan(pool, together=True)

@@ -4,6 +4,7 @@ import asyncio
 import collections
 import contextlib
 import logging
+import math
 import pickle
 import time
 from collections.abc import Coroutine
@@ -14,7 +15,7 @@ import ray
 from ray.experimental import internal_kv
 
 from ipcmem.errors import DaemonUnavailable, IpcMemError, StaleBuffer
-from ipcmem.protocol import PoolSettings
+from ipcmem.protocol import PoolSettings, Stamp
 from ipcmem.ray import _actors
 from ipcmem.ray._actors import TransferFailed
 from ipcmem.ray._agent import agent_of
@@ -34,6 +35,7 @@ Job: TypeAlias = tuple[str | None, str]  # to bring a name to a node, or with No
 @dataclass
 class _Trouble:
     error: Exception
+    version: float  # that it befell; infinite if it concerns them all
     since: float
     retry_at: float
 
@@ -112,36 +114,45 @@ class Coordinator:
 
     # Transfers
 
-    def _is_due(self, job: Job) -> bool:
-        return job not in self._jobs and (job not in self._troubles or self._troubles[job].retry_at <= time.monotonic())
+    def _trouble(self, job: Job, version: float) -> _Trouble | None:
+        """That an earlier version found no room says nothing about this one."""
+        trouble = self._troubles.get(job)
+        return trouble if trouble and trouble.version >= version else None
+
+    def _is_due(self, job: Job, version: float = math.inf) -> bool:
+        trouble = self._trouble(job, version)
+        return job not in self._jobs and (not trouble or trouble.retry_at <= time.monotonic())
 
     def _schedule(self, *names: str) -> None:
         for node, site in self._nodes.items():
             if site is None and self._is_due((None, node)):
-                self._start((None, node), self._survey(node))
+                self._start((None, node), math.inf, self._survey(node))
         for name in names:
             transfers, now = self._transfers[name], time.monotonic()
             sending = {each.source for each in transfers.values() if now < each.overdue_at}
             excused = {each.target for each in transfers.values()}
-            excused |= {site.identity for node, site in self._nodes.items() if site and not self._is_due((name, node))}
+            newest = self._spreads[name].newest(self._nodes)
+            excused |= {
+                each.identity for each in self._nodes.values() if each and not self._is_due((name, each.node), newest)
+            }
             for held, site in self._spreads[name].pairs(self._nodes, sending, excused):
                 overdue_at = now + _TURN_SECONDS + held.edition.nbytes / _SLOWEST_RATE
                 transfers[site.node] = _Transfer(held.location.site.identity, site.identity, overdue_at)
-                self._start((name, site.node), self._transfer(name, held, site))
+                self._start((name, site.node), newest, self._transfer(name, held, site))
         self._news.set()
         self._news.clear()
 
-    def _start(self, job: Job, work: Coroutine[Any, Any, object]) -> None:
-        self._jobs[job] = asyncio.create_task(self._run(job, work))
+    def _start(self, job: Job, version: float, work: Coroutine[Any, Any, object]) -> None:
+        self._jobs[job] = asyncio.create_task(self._run(job, version, work))
 
-    async def _run(self, job: Job, work: Coroutine[Any, Any, object]) -> None:
+    async def _run(self, job: Job, version: float, work: Coroutine[Any, Any, object]) -> None:
         try:
             await work
             self._troubles.pop(job, None)
         except Exception as error:
             now = time.monotonic()
-            since = self._troubles[job].since if job in self._troubles else now
-            self._troubles[job] = _Trouble(error, since, now + min(max(now - since, 0.1), _TROUBLE_SECONDS))
+            since = earlier.since if (earlier := self._trouble(job, version)) else now
+            self._troubles[job] = _Trouble(error, version, since, now + min(max(now - since, 0.1), _TROUBLE_SECONDS))
         del self._jobs[job]
         self._schedule(*self._spreads if job[0] is None else [job[0]])
 
@@ -181,10 +192,11 @@ class Coordinator:
             least = await self._least_version(name, location.site)
             spread = self._spreads.setdefault(name, Spread())
             spread.last = version = max(spread.last + 1, least)
-            held = await agent_of(location.site.node).ask("adopt", name, Edition(version, homes, nbytes), location)
+            edition = Edition(Stamp(spread.series, version), homes, nbytes)
+            held = await agent_of(location.site.node).ask("adopt", name, edition, location)
             spread.record(held, self._nodes)
             self._save(name)
-        self._troubles = {job: trouble for job, trouble in self._troubles.items() if job[0] not in (name, None)}
+        self._troubles = {job: trouble for job, trouble in self._troubles.items() if job[0] is not None}
         self._schedule(name)
         return version
 
@@ -195,11 +207,11 @@ class Coordinator:
             self._list_nodes()
         while nodes := spread.lagging(version, self._nodes):
             for (wanted, node), trouble in self._troubles.items():
-                if wanted in (name, None) and node in nodes and trouble.is_lasting:
+                if wanted in (name, None) and node in nodes and trouble.version >= version and trouble.is_lasting:
                     kind = type(trouble.error) if isinstance(trouble.error, IpcMemError) else TransferFailed
                     raise kind(f'node {node} cannot get version {version} of "{name}": {trouble.error}')
             is_settled = all(self._nodes.values()) and not self._turns[name].locked()
-            if is_settled and all(held.edition.version < version for held in spread.sources(self._nodes)):
+            if is_settled and spread.newest(self._nodes) < version:
                 raise TransferFailed(f'version {version} of "{name}" was lost before it reached every node')
             try:
                 async with asyncio.timeout(until - time.monotonic()):

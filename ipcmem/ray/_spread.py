@@ -3,8 +3,9 @@
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 from typing import TypeAlias
+from uuid import UUID, uuid4
 
-from ipcmem.protocol import PoolSettings
+from ipcmem.protocol import PoolSettings, Stamp
 from ipcmem.ray._places import Location, Site
 
 Nodes: TypeAlias = Mapping[str, Site | None]  # the live ones, each with its daemon if that is known
@@ -12,9 +13,13 @@ Nodes: TypeAlias = Mapping[str, Site | None]  # the live ones, each with its dae
 
 @dataclass(frozen=True)
 class Edition:
-    version: int
+    stamp: Stamp
     homes: list[PoolSettings]  # of its blocks
     nbytes: int
+
+    @property
+    def version(self) -> int:
+        return self.stamp.version
 
 
 @dataclass(frozen=True)
@@ -28,6 +33,7 @@ class Holding:
 class Spread:
     """A daemon is given each version once, so one that deletes the name does not get it back."""
 
+    series: UUID = field(default_factory=uuid4)  # a daemon may have the name from an earlier cluster
     last: int = 0  # the highest version that any daemon has for the name, or is about to get
     given: dict[bytes, int] = field(default_factory=dict)  # by daemon
     holdings: dict[bytes, Holding] = field(default_factory=dict)  # of those that may still have it
@@ -59,6 +65,10 @@ class Spread:
         ]
         newest = max((held.edition.version for held in reached), default=0)
         return [held for held in reached if held.edition.version == newest]
+
+    def newest(self, nodes: Nodes) -> int:
+        """Within reach, or 0."""
+        return max((held.edition.version for held in self.sources(nodes)), default=0)
 
     def lagging(self, version: int, nodes: Nodes) -> list[str]:
         return [node for node, site in nodes.items() if not site or self.given.get(site.identity, 0) < version]

@@ -45,12 +45,14 @@ class Names:
         old = names.get(name)
         if old is not None and (request.space != "store" or not request.replace):
             return old
+        if old is not None and request.stamp and request.stamp.is_covered_by(old.stamp):
+            return old
         if old is None and sum(map(len, self._spaces.values())) >= MAX_NAMES:
             raise IpcMemError(f"the daemon has reached its limit of {MAX_NAMES:,} names")
         if not self._keeper.add_name(request.block, request.generation):
             raise StaleBuffer(f'what was to be called "{name}" is gone')
-        version = max(self.next_version(request.space, name), request.least_version)
-        named = Named(request.block, request.generation, version, request.settings)
+        version = max(self.next_version(request.space, name), request.stamp.version if request.stamp else 0)
+        named = Named(request.block, request.generation, version, request.settings, request.stamp)
         if request.space != "store":
             names[name] = named
             return named

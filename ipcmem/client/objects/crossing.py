@@ -16,7 +16,7 @@ from ipcmem.client import native
 from ipcmem.client.memory import copying
 from ipcmem.client.memory.pool import Pool, message_pool
 from ipcmem.client.objects import placing
-from ipcmem.client.session.session import Session
+from ipcmem.client.session.session import STAYS, Session
 from ipcmem.errors import StaleBuffer
 from ipcmem.interop import numpy
 from ipcmem.interop.strided import Strided
@@ -81,7 +81,7 @@ def open_message(session: Session, name: Name) -> native.Contents:
 def _range_of(row: tuple[Any, ...], reference: native.Reference) -> tuple[int, int]:
     if row[0] == native.Kind.REFERENCE:  # a `Shared`, whose arrays are in a table of its own
         if reference.is_tagged:
-            raise TypeError("a queue or a topic belongs to one daemon, and cannot go to another")
+            raise TypeError(STAYS)
         return 0, reference.place[3]
     _, _, shape, dtype, offset, strides, _, storage = row
     if storage is not None:

@@ -1,13 +1,14 @@
 """One process's standing with one daemon, and how a process finds the right one."""
 
 import contextlib
+import contextvars
 import copy
 import logging
 import os
 import select
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from ipcmem import descriptors, protocol
@@ -23,6 +24,18 @@ log = logging.getLogger("ipcmem")
 _FIND_SECONDS = 30.0
 _TICK_MILLISECONDS = 5
 _QUIET_TICKS = 40  # before the background thread sleeps until it is roused
+
+STAYS = "a queue, a topic, a pool, a store or a client belongs to one daemon, and cannot go to another"
+_is_leaving = contextvars.ContextVar("is_leaving", default=False)
+
+
+@contextlib.contextmanager
+def pickling_for_another_daemon() -> Iterator[None]:
+    token = _is_leaving.set(True)
+    try:
+        yield
+    finally:
+        _is_leaving.reset(token)
 
 
 class Session(native.Session):
@@ -54,6 +67,8 @@ class Session(native.Session):
             _close(*self.parents.pop())
 
     def __reduce__(self) -> Any:
+        if _is_leaving.get():
+            raise TypeError(STAYS)
         return find, (self.identity, os.fsencode(self.link.address.path), DaemonUnavailable)
 
     def look_up(self, space: protocol.Space, name: str) -> tuple[native.Reference, protocol.Named] | None:
