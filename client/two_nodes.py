@@ -67,7 +67,7 @@ def run_isolated(command, **options):
 class Nodes(contextlib.AbstractContextManager):
     """The nodes "a" and "b". Each has a resource of its name, by which to place actors. This process is on "a"."""
 
-    def __init__(self, object_store=150 * MiB, gpus=0):
+    def __init__(self, object_store=150 * MiB, gpus=0, **head):
         if not is_isolated():
             raise RuntimeError("start this program through run_isolated")
         bring_loopback_up()
@@ -76,7 +76,7 @@ class Nodes(contextlib.AbstractContextManager):
         self.cluster, self.nodes = Cluster(), {}
         self.options = {"object_store_memory": object_store, "num_gpus": gpus, "include_dashboard": False}
         # Ray would take 15 s to notice a dead node.
-        self.add("a", _system_config={"health_check_initial_delay_ms": 0, "health_check_period_ms": 300})
+        self.add("a", **head, _system_config={"health_check_initial_delay_ms": 0, "health_check_period_ms": 300})
         self.add("b")
         os.environ.update(XDG_RUNTIME_DIR=str(Path.home() / "a"), RAY_ADDRESS=self.cluster.address)
 

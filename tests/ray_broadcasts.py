@@ -3,6 +3,7 @@
 import contextlib
 import os
 import re
+import sys
 import threading
 import uuid
 from concurrent.futures import ThreadPoolExecutor
@@ -10,6 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import ray
+import support
 import torch
 from ray_support import Wire, client_of, get, in_agent, inside, kill_process, node_id, run, used
 from support import PATIENCE, ROOT, MiB, holds, pattern, python, status_of, wait_until
@@ -266,6 +268,15 @@ def test_the_manuals_blocks_print_what_their_comments_say(nodes, tmp_path):
     for code in blocks:
         lines = [line for line in python(code).stdout.splitlines() if "(raylet)" not in line]
         assert lines == re.findall(r"print\(.*\)  # (.*)", code)
+
+
+def test_the_trainer_program(nodes):
+    wait_until(lambda: sum(node["Alive"] for node in ray.nodes()) == 2)
+    lines = support.run(
+        sys.executable, ROOT / "client/ray_weights.py", "--workers", 1, "--updates", 5
+    ).stdout.splitlines()
+    assert "10 of 10 answers equal the trainer's, from 2 workers on 2 nodes" in lines
+    assert lines.count("1 copy of the weights in a node's pool") == 2
 
 
 def _retire_soon(agent):

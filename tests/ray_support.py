@@ -93,7 +93,10 @@ class Wire:
 def cluster(private_runtime_directory, request):
     from two_nodes import Nodes
 
-    with Nodes(gpus=int(request.config.getoption("--require-gpu"))) as nodes:
+    # Ray's reports and monitors would take a good part of a small machine.
+    os.environ.update(RAY_enable_metrics_collection="0", RAY_task_events_report_interval_ms="0")
+    gpus = int(request.config.getoption("--require-gpu"))
+    with Nodes(gpus=gpus, no_monitor=True, include_log_monitor=False) as nodes:
         ray.init(log_to_driver=False)
         ipcmem.ray.register()
         yield nodes

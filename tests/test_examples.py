@@ -74,14 +74,15 @@ def test_split_network(device):
     assert "24 of 24 outputs equal those of one process" in example("split_network.py", *options, needs=["torch"])
 
 
+@gpu
 @pytest.mark.timeout(420)
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=gpu)])
-def test_ray_weights(device):
+def test_ray_weights():
+    """On the CPU, ray_broadcasts.py runs it on the cluster that it has."""
     if why := two_nodes.why_no_namespace():
         pytest.skip(why)
-    command = sys.executable, ROOT / "client" / "ray_weights.py", "--device", device, "--workers", 1
+    command = sys.executable, ROOT / "client" / "ray_weights.py", "--device", "cuda"
     lines = example("two_nodes.py", *command, needs=["ray", "torch"]).splitlines()
-    assert "40 of 40 answers equal the trainer's, from 2 workers on 2 nodes" in lines
+    assert "80 of 80 answers equal the trainer's, from 4 workers on 2 nodes" in lines
     assert lines.count("1 copy of the weights in a node's pool") == 2
 
 

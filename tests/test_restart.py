@@ -84,7 +84,7 @@ def test_an_upgrade_with_new_messages_goes_on_serving_the_clients_that_are_conne
 
 
 def test_a_release_or_a_configuration_that_cannot_take_over_is_refused_with_the_reason(installed):
-    form, version = protocol.FORMAT, protocol.VERSION
+    form, version = protocol.FORMAT, protocol.OLDEST_SERVED
     installed.client.register_pool("vast", kind="host", capacity="4TiB")
     with socket.create_server(("127.0.0.1", 0)) as taken:
         refusals = [
