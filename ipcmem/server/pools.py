@@ -227,6 +227,7 @@ class Pools:
 
     async def _refuse(self, pool: Pool, size: int, shortage: PoolExhausted | None, soon: bool) -> Room:
         machine = await asyncio.to_thread(pool.backing.room) if shortage else None
+        soon = soon or self._is_draining(pool.info.id)  # first, or a block that is freed meanwhile counts as neither
         now = time.monotonic()
         found, largest = pool.arena.survey(now), pool.arena.largest_fit(now, machine)
         soon = soon or (largest >= size and not shortage) or pool.arena.has_promised(now)
@@ -237,7 +238,7 @@ class Pools:
             f"and the largest size that would fit is {format_size(largest)}. "
             "Drop buffers, pass timeout=, or raise the capacity. `ipcmem ls` shows the holders."
         )
-        return Room(False, soon or self._is_draining(pool.info.id), why_not)
+        return Room(False, soon, why_not)
 
     async def stock(self, pool_id: int, demands: list[Demand]) -> None:
         """Stops at the first shortage. The client then asks for room, block by block, and hears why there is none."""
