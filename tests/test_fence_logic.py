@@ -4,9 +4,10 @@ import os
 import pickle
 import signal
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from support import holds, kill, pattern, python, receive, wait_until
+from support import MiB, holds, is_stopped, kill, pattern, python, receive, wait_until
 
 import ipcmem
 from ipcmem import protocol
@@ -113,17 +114,20 @@ except KeyboardInterrupt:
     assert python(code, input=pickle.dumps(buffer), text=False).stdout == b"interrupted\n"
 
 
+def bind_fenced(buffer, fence):
+    """Stores it as `store.put` does after a copy on the GPU."""
+    session = buffer._reference.session
+    buffer._reference.add_fences((fence,))
+    message = native.write_message(message_pool(session), native.Parcel(session, buffer), 0)
+    session.link.call(protocol.Bind("store", "v", *message.name, fences=native.fences_in(message)))
+
+
 def store_fenced(pipe, pool):
-    """Binds values as `store.put` does after a copy on the GPU."""
     session = pool._session
     counter = session.link.call(protocol.GrantCounter())
     while True:
         promised, reached = pipe.recv()
-        buffer, fence = pool.copy_from(pattern(promised)), session.write_counter(counter, promised, reached)
-        buffer._reference.add_fences((fence,))
-        message = native.write_message(message_pool(session), native.Parcel(session, buffer), 0)
-        session.link.call(protocol.Bind("store", "v", *message.name, fences=native.fences_in(message)))
-        del buffer, message
+        bind_fenced(pool.copy_from(pattern(promised)), session.write_counter(counter, promised, reached))
         pipe.send("bound")
 
 
@@ -149,6 +153,37 @@ def test_a_name_whose_only_value_fails_is_gone(own_daemon, pool, children):
     assert list(store) == ["v"]
     kill(writer)
     assert store.get("v") is None and not list(store)
+
+
+# The daemon stops itself once, just after it has found that a pool has no room.
+STOPS_TO_REFUSE = """
+import os, signal
+from ipcmem.server.arena import Arena
+
+def look_and_stop(*arguments):
+    Arena.largest_fit, largest = look, look(*arguments)
+    os.kill(os.getpid(), signal.SIGSTOP)
+    return largest
+
+look, Arena.largest_fit = Arena.largest_fit, look_and_stop
+"""
+
+
+def test_a_fence_that_passes_while_the_daemon_looks_for_room_causes_no_refusal(start):
+    target = start(STOPS_TO_REFUSE)
+    pool = target.client.register_pool("p", kind="host", capacity="8MiB")
+    session, server = pool._session, target.pid
+    counter = session.link.call(protocol.GrantCounter())
+    target.client.store["v"] = pool.empty(4 * MiB)
+    bind_fenced(pool.empty(4 * MiB), session.write_counter(counter, 1, 0))
+    with ThreadPoolExecutor() as threads:
+        allocated = threads.submit(pool.empty, 3 * MiB)
+        try:
+            wait_until(lambda: is_stopped(server))
+        finally:
+            session.write_counter(counter, 1, 1)
+            os.kill(server, signal.SIGCONT)
+        assert allocated.result().nbytes == 3 * MiB
 
 
 def test_a_value_whose_fence_has_failed_is_refused(own_daemon, pool, children):
