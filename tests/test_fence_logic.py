@@ -160,12 +160,15 @@ STOPS_TO_REFUSE = """
 import os, signal
 from ipcmem.server.arena import Arena
 
+look = Arena.largest_fit
+
 def look_and_stop(*arguments):
-    Arena.largest_fit, largest = look, look(*arguments)
+    Arena.largest_fit = look
+    largest = look(*arguments)
     os.kill(os.getpid(), signal.SIGSTOP)
     return largest
 
-look, Arena.largest_fit = Arena.largest_fit, look_and_stop
+Arena.largest_fit = look_and_stop
 """
 
 
