@@ -13,7 +13,7 @@ from msgspec import Meta, Struct
 
 from ipcmem import errors
 
-VERSION = 6  # of the messages
+VERSION = 7  # of the messages
 OLDEST_SERVED = 5  # clients that are connected when this release takes over may speak any version from this one on
 FORMAT = 1  # of the ledger, the payloads and the journal, which two releases must share for one to take over
 RESTART_VERSION = 0  # that of `Restart` and its answers in every release, since a new one asks an old one
@@ -90,6 +90,12 @@ class Unmap(Message):
 
 
 class Unmapped(Message):
+    segment: Index
+
+
+class StillBusy(Message):
+    """The client cannot unmap a retired segment until its GPU work ends, so nobody should wait for that."""
+
     segment: Index
 
 
@@ -355,6 +361,12 @@ class GrantPages(Request[list[int]]):
 
 class GrantCounter(Request[int]):
     pass
+
+
+class KernelsMayOutlive(Request[None]):
+    """Whether this client's GPU work may run on after it has ended, as under MPS."""
+
+    may: bool
 
 
 class Bind(Request[Named]):

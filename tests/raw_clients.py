@@ -96,7 +96,7 @@ def read_to_the_end(connection):
 
 def answer(dealer):
     """The reply's kind: "Reply", or the name of an error that the daemon meant to raise."""
-    reply = msgspec.msgpack.decode(dealer.recv().removeprefix(PREFIX))
+    reply = msgspec.msgpack.decode(dealer.recv()[len(PREFIX) :])
     assert "the daemon failed" not in reply.get("text", "")
     return reply.get("error", reply["type"])
 

@@ -117,3 +117,10 @@ def test_every_enclosing_cgroup_limits_the_headroom(tmp_path, files):
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
     assert list(headroom.limits(tmp_path)) == [(8192, 4096), (1000, 400)]
+
+
+def test_what_is_taken_out_of_a_space_is_only_what_was_free():
+    space = FreeSpace(8 * MiB)
+    space.take(2 * MiB)
+    assert space.take_out([(MiB, 2 * MiB), (5 * MiB, MiB)]) == 2 * MiB and space.take_out([(5 * MiB, MiB)]) == 0
+    assert [*space.take(2 * MiB), *space.take(2 * MiB), *space.take(1)] == [3 * MiB, 6 * MiB]

@@ -70,6 +70,7 @@ class Arena:
     def __init__(self, keeper: Keeper, shelves: Numbers, pool_id: int, capacity: int, keep: int) -> None:
         self.capacity, self.keep = capacity, keep
         self.is_fixed = False  # it gives nothing back
+        self.renews = True  # a new segment never has the memory of one that was retired
         self.size = 0  # of its segments, with those that are being made
         self.unmade = 0  # of the latter
         self.awaited = 0  # of those, the blocks that were asked for
@@ -310,7 +311,7 @@ class Arena:
         for segment in self.segments.values():
             segment.reclaim(now, now)
             segment.cut(now, now)
-            if not self.is_fixed:
+            if self._can_retire(segment):
                 room += (
                     segment.size if segment.is_empty else segment.space.pages(mmap.PAGESIZE) * segment.can_have_holes
                 )
@@ -331,9 +332,12 @@ class Arena:
             if self.size > goal and segment.can_have_holes and segment.number in self.segments:
                 self._punch(segment, segment.size, now, now)
 
+    def _can_retire(self, segment: Segment) -> bool:
+        return self.renews if segment.withheld else not self.is_fixed
+
     def _retire(self, segment: Segment, now: float, before: float) -> None:
         segment.reclaim(now, before)
-        if segment.is_empty and not self.is_fixed:
+        if segment.is_empty and self._can_retire(segment):
             self.releases.append(Release(segment.number, self.segments.pop(segment.number).size))
             self.size -= segment.size
 
@@ -368,6 +372,8 @@ class Arena:
         if not all(segment.is_empty for segment in self.segments.values()):
             return False
         self.is_fixed = False
+        for segment in self.segments.values():
+            segment.withheld = []
         self.trim(now)
         return True
 

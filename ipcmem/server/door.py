@@ -167,10 +167,12 @@ class _Connection:
         self._service.pools.supply.remind(member)
 
     def _hear(self, member: Member, data: bytes, fds: list[int]) -> bool:
-        expected = protocol.Born | protocol.Unmapped | protocol.Renamed
+        expected = protocol.Born | protocol.Unmapped | protocol.StillBusy | protocol.Renamed
         message = protocol.decode(data, expected | protocol.Hello if self._may_repeat else expected, self._version)
         if isinstance(message, protocol.Unmapped):
             self._service.unmapped(member, message.segment)
+        elif isinstance(message, protocol.StillBusy):
+            self._service.pools.supply.note_busy(message.segment)
         elif isinstance(message, protocol.Renamed):
             self._service.roster.rename(member, message.name)
         elif isinstance(message, protocol.Hello):

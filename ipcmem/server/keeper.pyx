@@ -119,6 +119,25 @@ cdef class Keeper:
                 self.reaped += 1
         return tickets
 
+    def condemn_held(self, pages, segments):
+        """Nobody can allocate again what a client holds, or has dropped, in those segments.
+
+        Returns the ranges of those blocks, by segment.
+        """
+        cdef uint32_t page, record, block
+        cdef uint64_t word
+        found = {}
+        for page in pages:
+            for record in range(page * PAGE_RECORDS, (page + 1) * PAGE_RECORDS):
+                word = load(&self.t.records[record])
+                block = word & BLOCK_MASK
+                if kind_of(word) in (ERASED, TICKET) or not self.exists(block):
+                    continue
+                if (segment := load32(&self.t.blocks[block].segment)) in segments:
+                    fetch_or(&self.t.blocks[block].word, CUT)
+                    found.setdefault(segment, set()).add((load(&self.t.blocks[block].offset), self.extent_at(block)))
+        return found
+
     def void_tickets(self, uint32_t page, pools, double older_than):
         """Voids the page's tickets of at least that age in those pools. Returns how many."""
         cdef uint32_t record, block, key

@@ -50,6 +50,7 @@ class Pools:
 
     def _open(self, info: PoolInfo, backing: Backing) -> Pool:
         arena = Arena(self._keeper, self._shelves, info.id, info.capacity, info.keep)
+        arena.renews = backing.gives_back
         return self._pools.setdefault(info.id, Pool(info, backing, arena))
 
     def __getitem__(self, pool_id: int) -> Pool:

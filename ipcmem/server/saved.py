@@ -48,6 +48,7 @@ class Member(Struct, eq=False, dict=True):
     pages: list[int] = []
     counters: list[int] = []
     mapped: set[int] = set()
+    kernels_may_outlive: bool = False
 
     def __post_init__(self) -> None:
         """These are not saved."""
@@ -69,6 +70,7 @@ class Segment(Struct):
     can_punch: bool
     is_registered: bool = False  # with CUDA, by some client, which would keep the pages of a hole
     holes: list[tuple[int, int]] = []
+    withheld: list[tuple[int, int]] = []  # a dead client's kernels may still touch these
 
 
 class Letter(Struct):

@@ -47,6 +47,8 @@ class Segment:
         self._vacant: defaultdict[int, set[Shelf]] = defaultdict(set)  # by size class
         self._cut: set[Shelf] = set()  # those that may have a cut block
         self._gaps_idle_from = now
+        self.withheld: list[tuple[int, int]] = []  # ranges that no block may have again
+        self._unusable = 0  # bytes of those that would otherwise be gaps
 
     @property
     def size(self) -> int:
@@ -119,9 +121,13 @@ class Segment:
         for shelf in self._shelves:
             shelf.condemn()
 
+    def withhold(self, ranges: list[tuple[int, int]]) -> None:
+        self.withheld = ranges
+        self._unusable += self.space.take_out(ranges)
+
     def survey(self, now: float, before: float) -> Survey:
         found = total(shelf.survey(now, before) for shelf in self._shelves)
-        return found._replace(gaps=self.space.free if self._gaps_idle_from <= before else 0)
+        return found._replace(gaps=self.space.free + self._unusable if self._gaps_idle_from <= before else 0)
 
     def reclaim(self, now: float, before: float) -> None:
         """Turns the idle blocks into gaps, which can serve any size."""
@@ -159,5 +165,6 @@ class Segment:
         for start, size in ranges:
             self.space.give_back(start, size)
         if ranges:
+            self.withhold(self.withheld)
             self._gaps_idle_from = max(self._gaps_idle_from, idle_from)
         return bool(ranges)

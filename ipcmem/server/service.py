@@ -38,6 +38,7 @@ AnyRequest: TypeAlias = (
     | p.GrantSegment
     | p.GrantPages
     | p.GrantCounter
+    | p.KernelsMayOutlive
     | p.Bind
     | p.NextVersion
     | p.LookUp
@@ -142,6 +143,9 @@ class Service:
                 return await self.pools.stock(pool, demands)
             case p.GrantSegment():
                 return self.pools.supply.grant(member, request)
+            case p.KernelsMayOutlive(may):
+                member.kernels_may_outlive = may
+                return self.roster.save(member) if member.died is None else None
             case p.Ping():
                 return p.Pong()
             case p.RegisterPool(settings):
@@ -213,6 +217,8 @@ class Service:
         if member.died is not None:
             return
         had_records = bool(member.pages)
+        if member.kernels_may_outlive:
+            self.pools.supply.withhold(member)
         if had_records:
             self._reap_queues(member)
         with self._saved.journal:

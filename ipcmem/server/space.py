@@ -59,6 +59,14 @@ class FreeSpace:
                 self.size, most = self.size - size, most - size
         return holes
 
+    def take_out(self, ranges: Iterable[tuple[int, int]]) -> int:
+        """Takes whatever is free of those ranges (start, size), and returns how much that was."""
+        before = self.free
+        for first, size in ranges:
+            for start, end in [gap for gap in self._ends.items() if gap[0] < first + size and first < gap[1]]:
+                self._remove(start, max(start, first), min(end, first + size))
+        return before - self.free
+
     def _remove(self, start: int, first: int, last: int) -> None:
         """Takes the bytes from `first` to `last` out of the gap at `start`."""
         del self._starts[end := self._ends.pop(start)]

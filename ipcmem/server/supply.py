@@ -73,6 +73,7 @@ class Supply:
         self._keeper, self._roster, self._saved, self._store = keeper, roster, saved, store
         self._active: dict[int, _Made] = {}
         self._unmapping: dict[_Made, float] = {}  # retired and still mapped, each with when it is overdue
+        self._held_up: set[_Made] = set()  # those of them that wait for a client's GPU work
         self._tasks: set[asyncio.Task[None]] = set()
         self.returns = 0  # how often memory has gone back
 
@@ -90,6 +91,7 @@ class Supply:
             indices += pool.arena.adopt_segment(
                 number, saved.size, saved.tier, made.can_have_holes, saved.holes, shelves[number], time.monotonic()
             )
+            pool.arena.segments[number].withhold(saved.withheld)
             if not pool.backing.outlives_server:
                 pool.is_lost = True
                 pool.arena.segments[number].condemn()
@@ -146,6 +148,7 @@ class Supply:
             made
             for made, overdue in self._unmapping.items()
             if overdue <= now
+            and not made.saved.withheld
             and least <= made.size <= pool.info.capacity - pool.arena.size
             and pool.backing.can_take_over(made.pool.backing)
         ]
@@ -153,7 +156,7 @@ class Supply:
             made = min(fitting, key=lambda made: made.size)
             former = made.pool
             self._activate(made, need, pool)
-            del self._unmapping[made]
+            self._end_unmapping(made)
             self._note_return(former, made.size)
         return bool(fitting)
 
@@ -203,6 +206,17 @@ class Supply:
     def descriptor(self, number: int) -> int:
         return self._find(number).memory.fd
 
+    def withhold(self, dead: Member) -> None:
+        """Keeps the blocks that its kernels can reach out of use, until their segments go back."""
+        reached = {
+            number for number, made in self._active.items() if made.pool.info.kind != "host" or made.saved.is_registered
+        }
+        for number, ranges in self._keeper.condemn_held(dead.pages, reached).items():
+            made = self._active[number]
+            made.saved.withheld = sorted({*made.saved.withheld, *ranges})
+            self._saved.segments[number] = made.saved
+            made.pool.arena.segments[number].withhold(made.saved.withheld)
+
     def remind(self, member: Member) -> None:
         """For a forked child, and for a client that an earlier server may not have told."""
         for number in member.mapped - self._active.keys():
@@ -241,10 +255,20 @@ class Supply:
         else:
             self._unmapping[made] = time.monotonic() + _OVERDUE_SECONDS
 
+    def note_busy(self, number: int) -> None:
+        for made in [made for made in self._unmapping if number in made.numbers]:
+            self._unmapping[made] = 0
+            self._held_up.add(made)
+            made.pool.shrunk.set()
+
+    def _end_unmapping(self, made: _Made) -> None:
+        del self._unmapping[made]
+        self._held_up.discard(made)
+
     def destroy_unmapped(self) -> None:
         for made in list(self._unmapping):
             if all(made.numbers.isdisjoint(member.mapped) for member in self._roster.living.values()):
-                del self._unmapping[made]
+                self._end_unmapping(made)
                 self.start(self._give_back(made.pool, made.size, self._destroy, made))
 
     def _destroy(self, made: _Made) -> None:
@@ -267,10 +291,10 @@ class Supply:
         self._keeper.wake_waiters(pool.info.id)
 
     async def await_leaving(self, pool: Pool, seconds: float | None) -> bool:
-        """Returns whether all that the pool has parted with went back in that time."""
+        """Returns whether all that the pool has parted with went back. With `seconds`, it waits for no GPU work."""
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(seconds):
-                while pool.leaving:
+                while pool.leaving > sum(made.size for made in self._held_up if seconds and made.pool is pool):
                     pool.shrunk.clear()
                     await pool.shrunk.wait()
         return not pool.leaving
