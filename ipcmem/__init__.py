@@ -21,6 +21,7 @@ from ipcmem.errors import (
     ShutDown,
     StaleBuffer,
 )
+from ipcmem.interop.importing import after_import as _after_import
 
 if TYPE_CHECKING:
     from ipcmem.client import (
@@ -78,6 +79,9 @@ __all__ = [
     "synchronize",
     "wait",
 ]
+
+# A send must know of the streams and exports that came before the program's first call.
+_after_import("torch", lambda: importlib.import_module("ipcmem.interop.torch_watch"))
 
 if not TYPE_CHECKING:
 

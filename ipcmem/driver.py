@@ -11,14 +11,28 @@ from collections.abc import Iterator
 from typing import Any
 from uuid import UUID
 
-from ipcmem import forking
+from ipcmem import forking, linux
 from ipcmem.errors import CudaUnavailable, PoolExhausted
 
 USE_SPAWN = (
     "this process was forked after CUDA began, so it cannot use the GPU: "
     'start it with multiprocessing.get_context("spawn")'
 )
+LEGACY_STREAM = 1
 PER_THREAD_STREAM = 2  # the last of the handles that name a default stream
+NOT_READY = 600
+
+# The attributes that ipcmem relies on, and what cannot be done without each.
+CAPABILITIES = {
+    "UNIFIED_ADDRESSING": "order GPU work between processes",
+    "CAN_USE_64_BIT_STREAM_MEM_OPS": "order GPU work between processes",
+    "HOST_REGISTER_SUPPORTED": "order GPU work between processes",
+    "VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED": "share device memory",
+    "HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED": "share device memory",
+    "MEMORY_POOLS_SUPPORTED": 'use the "mempool" backing, or download a strided array',
+    "READ_ONLY_HOST_REGISTER_SUPPORTED": "keep kernels from writing to a read-only pinned buffer",
+}
+FOR_FENCES = "UNIFIED_ADDRESSING", "CAN_USE_64_BIT_STREAM_MEM_OPS", "HOST_REGISTER_SUPPORTED"
 _OUT_OF_MEMORY = 2
 _OLDEST_DRIVER = 12050
 
@@ -103,6 +117,12 @@ def attribute(name: str, ordinal: int) -> int:
     return int(call("cuDeviceGetAttribute", getattr(api().CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}"), ordinal))
 
 
+def require(ordinal: int, *capabilities: str) -> None:
+    for name in capabilities:
+        if not attribute(name, ordinal):
+            raise CudaUnavailable(f"cuda:{ordinal} cannot {CAPABILITIES[name]}: its driver reports {name} as 0")
+
+
 @functools.cache
 def primary_context(ordinal: int) -> Any:
     """The context that torch, CuPy, JAX and cuda.core all use. It is retained for good."""
@@ -129,18 +149,33 @@ def new_stream(ordinal: int) -> int:
         return int(call("cuStreamCreate", api().CUstream_flags.CU_STREAM_NON_BLOCKING))
 
 
-def new_event() -> Any:
-    """In the current context, for ordering alone."""
-    return call("cuEventCreate", api().CUevent_flags.CU_EVENT_DISABLE_TIMING)
+def gpu_of_stream(handle: int) -> int:
+    """The driver takes a handle for an address, and would crash on a number that is none."""
+    refusal = f"stream must be a CUDA stream of this process, and {handle:#x} is no such handle"
+    if not linux.is_readable(handle):
+        raise ValueError(refusal)
+    with context(current_device()):
+        result, found = api().cuStreamGetCtx(handle)
+        if result:
+            raise ValueError(f"{refusal} ({result.name})")
+        call("cuCtxPushCurrent", found)
+        try:
+            return int(call("cuCtxGetDevice"))
+        finally:
+            api().cuCtxPopCurrent()
 
 
-@contextlib.contextmanager
-def event() -> Iterator[Any]:
-    made = new_event()
-    try:
-        yield made
-    finally:
-        call("cuEventDestroy", made)
+def compile_ptx(ordinal: int, code: bytes) -> bytes:
+    with context(ordinal):
+        linker = call("cuLinkCreate", 0, [], [])
+        try:
+            call("cuLinkAddData", linker, api().CUjitInputType.CU_JIT_INPUT_PTX, code, len(code), b"ipcmem", 0, [], [])
+            result, image, size = api().cuLinkComplete(linker)
+            if result:
+                raise CudaError(f"cuLinkComplete failed with {result.name}", int(result))
+            return ctypes.string_at(int(image), size)
+        finally:
+            call("cuLinkDestroy", linker)
 
 
 def current_device() -> int:
@@ -229,6 +264,15 @@ def parse_device(device: object) -> int | str:
         if hasattr(ordinal, "__index__") and not isinstance(ordinal, bool) and ordinal.__index__() >= 0:
             return int(ordinal.__index__())
     raise ValueError(f'device {device!r} does not name a GPU: write it like 0, "cuda:0" or "GPU-<uuid>"')
+
+
+def current_if_bare(device: object) -> object:
+    """A bare "cuda" means the current device, as in torch. It does not start CUDA."""
+    if str(device) != "cuda":
+        return device
+    if getattr(sys.modules.get("torch.cuda"), "_initialized", False):
+        return sys.modules["torch.cuda"].current_device()
+    return current_device() if forking.cuda_began() and not forking.cuda_lost else 0
 
 
 def uuid_of(device: object) -> str:

@@ -1,6 +1,7 @@
 """System calls, made through the C library. Pythons that were built against an old one have no names for them."""
 
 import ctypes
+import errno
 import fcntl
 import os
 import signal
@@ -27,6 +28,11 @@ def pidfd_open(pid: int) -> int:
 
 def die_with_parent() -> None:
     _checked(_libc.prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL)), "prctl")
+
+
+def is_readable(address: int) -> bool:
+    """The kernel reads a path there, and says so if it cannot."""
+    return not _libc.access(ctypes.c_void_p(address), os.F_OK) or ctypes.get_errno() != errno.EFAULT
 
 
 def memfd(name: str) -> int:

@@ -11,6 +11,8 @@ from multiprocessing.reduction import ForkingPickler
 from pathlib import Path
 
 import faulty_build
+import fence_report
+import kernels
 import pytest
 import raw_clients
 from hypothesis import settings
@@ -81,6 +83,8 @@ def pytest_runtest_setup(item):
 def pytest_runtest_makereport(item, call):
     report = yield
     item.failed = getattr(item, "failed", False) or report.failed
+    if report.failed and item.get_closest_marker("gpu"):
+        report.sections.append(("fences and streams", fence_report.describe()))
     if report.skipped and item.get_closest_marker("gpu") and item.config.getoption("--require-gpu"):
         report.outcome, report.longrepr = "failed", f"--require-gpu: {report.longrepr[2]}"
     return report
@@ -226,6 +230,11 @@ def torch():
 @pytest.fixture
 def cupy():
     return pytest.importorskip("cupy")
+
+
+@pytest.fixture
+def pending_receive(torch):
+    return kernels.PendingReceive()
 
 
 @pytest.fixture

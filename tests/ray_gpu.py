@@ -2,6 +2,7 @@
 
 import os
 
+import kernels
 import pytest
 import ray
 import torch
@@ -14,7 +15,6 @@ import ipcmem.torch
 from ipcmem.ray import broadcast
 
 pytestmark = pytest.mark.gpu
-SLOW = 1_000_000_000  # cycles, which is about half a second
 
 
 @pytest.fixture(scope="module")
@@ -24,12 +24,12 @@ def workers(actor_on):
     return found | {"a without": actor_on("a", **hidden), "b without": actor_on("b", **hidden)}
 
 
-def slowly(value, size=MiB, cycles=SLOW):
+def slowly(value, size=MiB, seconds=0.5):
     """The tensor gets its value long after this has returned, and on a side stream."""
     tensor = torch.zeros(size // 4, device="cuda")
     torch.cuda.synchronize()
     with torch.cuda.stream(torch.cuda.Stream()):
-        torch.cuda._sleep(cycles)
+        kernels.sleep(seconds)
         return tensor.fill_(value)
 
 
@@ -80,8 +80,8 @@ def test_a_receiver_that_sees_no_gpu_gets_host_tensors(nodes, workers):
 def test_a_sender_that_is_killed_under_its_kernel_fails_its_receivers(nodes, workers, actor_on):
     sender = actor_on("a", num_gpus=0.1)
     pid = run(sender, os.getpid)
-    run(sender, facts, sender.make.remote(slowly, 0, MiB, 1))
-    result = sender.make.remote(slowly, 5, MiB, 6 * SLOW)
+    run(sender, facts, sender.make.remote(slowly, 0, MiB, 0))
+    result = sender.make.remote(slowly, 5, MiB, 3)
     checks = [workers[name].run.remote(facts, result) for name in ("a2", "b1")]
     ray.wait([result])
     kill_process(pid)

@@ -308,8 +308,8 @@ def succeeds(child):
     return os.waitpid(child, 0)[1] == 0
 
 
-def finish(process):
-    process.join(PATIENCE)
+def finish(process, seconds=PATIENCE):
+    process.join(seconds)
     assert process.exitcode == 0
 
 

@@ -71,7 +71,8 @@ def test_shared_model(device, request):
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=gpu)])
 def test_split_network(device):
     options = "--device", device, "--batches", 2, "--steps", 3, "--rounds", 1, "--size", 64
-    assert "24 of 24 outputs equal those of one process" in example("split_network.py", *options, needs=["torch"])
+    output = example("split_network.py", *options, needs=["torch"], env={"OMP_NUM_THREADS": "2"})
+    assert "24 of 24 outputs equal those of one process" in output
 
 
 @gpu

@@ -250,7 +250,7 @@ def test_a_model_that_is_replaced_again_and_again_takes_two_copies(start_for, ki
         weights = [torch.from_numpy(array).cuda() for array in weights]
     for _ in range(12):
         if kind == "device":
-            torch.cuda._sleep(50_000_000)  # the GPU falls behind
+            kernels.sleep(0.025)  # the GPU falls behind
         for array in weights:
             array += 1
         store.put("model", weights, pool=pool)
@@ -361,5 +361,5 @@ def test_giving_back_pinned_memory_does_not_hold_launches_up_behind_a_long_kerne
     kernels.fill_late(target, 1, 4, stream)
     del buffer
     wait_until(lambda: pinned._session.segments._retired)
-    assert (total + 1).item() == 2 and kernels.is_busy(stream)
+    assert not pinned.trim() and (total + 1).item() == 2 and kernels.is_busy(stream)
     wait_until(lambda: not pinned.stats().reserved)

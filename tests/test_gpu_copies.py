@@ -5,16 +5,16 @@ import time
 import tracemalloc
 import types
 
+import kernels
 import numpy as np
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
-from support import KiB, MiB, finish, kill, linger, python, receive, wait_until
+from support import ROOT, KiB, MiB, finish, kill, linger, python, receive, wait_until
 
 import ipcmem
 
 pytestmark = pytest.mark.gpu
-SECOND = 2_000_000_000  # in the GPU's cycles, about
 SHAPES = {
     "one": lambda x: [x],
     "many": lambda x: [row[:-16] for row in x],
@@ -46,11 +46,11 @@ def sender(request, client):
 @pytest.mark.parametrize("pool", [None, "pinned", "host"])
 def test_the_copy_sees_all_earlier_work_and_no_later_and_nobody_waits(sender, torch, shape, pool):
     x, before, after = torch.zeros(300, 1024, device="cuda"), torch.cuda.Stream(), torch.cuda.Stream()
-    torch.cuda._sleep(1)
+    kernels.sleep(0)
     x.fill_(0)  # the first launch of any kernel waits for the GPU
     sender(SHAPES[shape](x), pool)()
     with torch.cuda.stream(before):
-        torch.cuda._sleep(SECOND)
+        kernels.sleep(1)
         x.fill_(1)
     receiver = sender(SHAPES[shape](x), pool)
     assert not before.query()
@@ -64,9 +64,9 @@ def first_put_of_a_process(client):
     import torch
 
     queue, x = client.queue(), torch.zeros(2, 1024, device="cuda")
-    torch.cuda._sleep(1)
+    kernels.sleep(0)
     x.fill_(0)
-    torch.cuda._sleep(2 * SECOND)
+    kernels.sleep(2)
     x.fill_(1)
     queue.put([x[0, :500], x[1, :500]])
     assert not torch.cuda.current_stream().query()
@@ -84,7 +84,7 @@ def test_the_source_may_be_dropped_and_its_memory_given_back_at_once(client, tor
         (lambda: torch.full((8 * MiB,), 7.0, device="cuda")) if library == "torch" else lambda: cupy.full(8 * MiB, 7.0)
     )
     source = make()
-    torch.cuda._sleep(SECOND // 4)
+    kernels.sleep(0.25)
     queue.put(source)
     del source
     torch.cuda.empty_cache()
@@ -103,7 +103,7 @@ def test_the_block_of_a_discarded_item_is_not_reused_before_its_copy_has_run(cli
     pool, x = make_gpu_pool(capacity=MiB), torch.ones(MiB, dtype=torch.uint8, device="cuda")
     client.share(x, pool=pool).load()
     ipcmem.synchronize()
-    torch.cuda._sleep(SECOND)
+    kernels.sleep(1)
     client.share(x, pool=pool)
     assert pool.stats().used == MiB or torch.cuda.current_stream().query()
     assert not pool.zeros(MiB, timeout=60).copy_to_host().any()
@@ -114,8 +114,8 @@ def test_many_arrays_cost_one_fence_at_each_end(client, device, torch):
     queue.put(sent)
     queue.get()
     ipcmem.synchronize()
-    fencer = client._session.fencer
-    before = fencer.issued
+    fencer, watcher = client._session.fencer, client._session.watcher
+    before, watched = fencer.issued, watcher.issued
     queue.put(sent)
     assert fencer.issued == before + 1
     got = queue.get()
@@ -123,16 +123,16 @@ def test_many_arrays_cost_one_fence_at_each_end(client, device, torch):
     kept = got[7]
     del got
     wait_until(lambda: device.stats().buffers == 1)
-    assert fencer.issued <= before + 4 and (kept == 7).all()  # the background thread may issue one in mid-drop
+    assert watcher.issued <= watched + 3 and (kept == 7).all()  # the background thread may issue one in mid-drop
 
 
 def test_dropped_arrays_of_a_large_item_are_not_reused_under_a_kernel(client, device, torch):
     queue = client.queue()
     queue.put([torch.ones(16 * KiB, device="cuda") for _ in range(10)])
     got = queue.get()
-    torch.cuda._sleep(1)
+    kernels.sleep(0)
     ipcmem.synchronize()
-    torch.cuda._sleep(SECOND)
+    kernels.sleep(1)
     del got
     time.sleep(0.05)
     assert device.stats().buffers == 10 or torch.cuda.current_stream().query()
@@ -214,7 +214,7 @@ def store_behind_a_kernel(pipe, store, seconds):
     import torch
 
     x = torch.full((1000,), 2, device="cuda")
-    torch.cuda._sleep(int(seconds * SECOND))
+    kernels.sleep(seconds)
     pipe.send(store.put("v", x))
     if seconds > 1:
         linger()
@@ -238,7 +238,7 @@ def test_weights_that_are_replaced_often_fit_twice_their_size(client, torch):
         {n: torch.rand(MiB // 4, device="cuda") for n in range(32)},
     )
     for version in range(20):
-        torch.cuda._sleep(SECOND // 100)
+        kernels.sleep(0.01)
         state[0].fill_(version)
         client.store.put("w", state, pool=pool)
     assert client.store.pop("w")[0][0] == 19
@@ -249,7 +249,7 @@ def test_an_array_interface_without_a_stream_is_copied_after_all_earlier_work(de
     foreign = types.SimpleNamespace(__cuda_array_interface__={**x.__cuda_array_interface__, "stream": None})
     device.copy_from(foreign)
     x.fill_(0)
-    torch.cuda._sleep(SECOND // 4)
+    kernels.sleep(0.25)
     x.fill_(1)
     assert (device.copy_from(foreign).copy_to_host() == 1).all()
 
@@ -277,15 +277,15 @@ assert (queue.get() == 7).all()
 @every_allocator
 def test_a_source_whose_storage_is_freed_under_it_is_still_copied(client, allocator):
     code = """
-import sys, torch, ipcmem
+import sys, kernels, torch, ipcmem
 queue, side = ipcmem.connect(sys.argv[1]).queue(), torch.cuda.Stream()
-for cycles in (1, 1_000_000_000):
+for seconds in (0, 0.5):
     x = torch.full((16 << 20,), 7.0, device="cuda")
     with torch.cuda.stream(side):
-        torch.cuda._sleep(cycles)
+        kernels.sleep(seconds)
     queue.put(x)
     x.untyped_storage().resize_(0)
     torch.cuda.empty_cache()
     assert (queue.get() == 7).all()
 """
-    python(code, client.address, env={"PYTORCH_CUDA_ALLOC_CONF": allocator})
+    python(code, client.address, env={"PYTORCH_CUDA_ALLOC_CONF": allocator}, cwd=ROOT / "tests")

@@ -65,7 +65,7 @@ def test_a_pinned_block_is_not_reused_during_an_asynchronous_copy(client, torch,
     source = pool.copy_from(pattern(2, MiB)).torch()
     assert source.is_pinned()
     with torch.cuda.stream(stream := torch.cuda.Stream()):
-        torch.cuda._sleep(2_000_000_000)
+        kernels.sleep(1)
         target.copy_(source, non_blocking=True)
     del source
     assert not stream.query()
@@ -286,7 +286,7 @@ def test_work_on_a_named_stream_stays_covered_after_the_stream_is_closed(make_gp
 
 def drop_in_a_callback(device):
     buffers, seen = [device.zeros(SIZE)], []
-    stream, fencer = kernels.fill_late(buffers[0], 1, seconds=0.2), device._session.fencer
+    stream, fencer = kernels.fill_late(buffers[0], 1, seconds=0.2), device._session.watcher
 
     @ctypes.CFUNCTYPE(None, ctypes.c_void_p)
     def callback(_):
@@ -301,6 +301,22 @@ def drop_in_a_callback(device):
 
 def test_a_drop_in_a_stream_callback_leaves_the_driver_alone(device, children):
     finish(children.start(drop_in_a_callback, device))
+
+
+def send_in_a_callback(client):
+    import torch
+
+    queue, buffer, target = client.queue(), client.pool("cuda:0").zeros(SIZE), torch.zeros(SIZE, pin_memory=True)
+    queue.put([buffer, target]), queue.get()
+    target.copy_(torch.ones(SIZE, device="cuda"), non_blocking=True)
+    callback = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(lambda _: queue.put([buffer, target]))
+    assert not ctypes.CDLL("libcuda.so.1").cuLaunchHostFunc(None, callback, None)
+    arrived, downloaded = queue.get(timeout=30)
+    assert all_are(arrived, 0) and downloaded.all()
+
+
+def test_a_stream_callback_can_send_a_download(client, children, torch):
+    finish(children.start(send_in_a_callback, client))
 
 
 def compile_beside_a_sender(device):

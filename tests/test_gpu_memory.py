@@ -28,7 +28,7 @@ from support import (
 import ipcmem
 from ipcmem import driver
 from ipcmem.backing import memfd, virtual
-from ipcmem.client.memory import copying
+from ipcmem.client.fences import own_streams
 
 pytestmark = pytest.mark.gpu
 
@@ -216,7 +216,7 @@ def test_ctrl_c_leaves_no_write_to_a_new_buffer_under_way(device, monkeypatch, s
     from cuda.core import Stream
 
     call, other = driver.call, device.zeros(KiB)
-    slow = kernels.fill_late(other, 1, seconds=0.5, stream=Stream.from_handle(copying.own_stream(0)))
+    slow = kernels.fill_late(other, 1, seconds=0.5, stream=Stream.from_handle(own_streams.free(0)))
 
     def interrupted(function, *arguments):
         result = call(function, *arguments)

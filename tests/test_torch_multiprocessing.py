@@ -12,11 +12,13 @@ import threading
 import time
 import weakref
 
+import kernels
 import numpy as np
 import pytest
 from support import PATIENCE, churn, descriptors, finish, is_running, kill, linger, receive, wait_until
 
 import ipcmem
+from ipcmem.client import native
 
 torch = pytest.importorskip("torch")
 import ipcmem.torch.multiprocessing as mp  # noqa: E402
@@ -230,6 +232,24 @@ def test_a_tensor_outlives_its_sender_can_be_forwarded_and_takes_no_descriptor(c
     assert descriptors() < before + 5 and [tensor[-1].item() for tensor in got] == list(range(300))
 
 
+def test_plain_containers_hide_no_tensor_however_they_are_linked():
+    q, circle, doubling = fork.Queue(), [], [1]
+    circle.append(circle)
+    for _ in range(50):
+        doubling = [doubling, doubling]
+    for around in (
+        lambda x: [circle, x],
+        lambda x: [doubling, {"a": (x,)}],
+        lambda x: {x: 1},
+        lambda x: [*range(99), x],
+    ):
+        item = around(x := torch.zeros(3))
+        assert native.may_hold_tensors(item) and not native.may_hold_tensors(around(1))
+        q.put(around(1))
+        q.put(item)
+        assert len(q.get()) == len(q.get()) == len(item) and ipcmem.buffer_of(x).nbytes == 12
+
+
 def test_the_move_happens_at_the_call():
     q, tensor = fork.Queue(), torch.zeros(3)
     q.put(tensor)
@@ -401,9 +421,8 @@ def double(inbox, outbox):
 def test_cuda_tensors_move_behind_their_pending_work_and_stay_shared(run):
     inbox, outbox, x = spawn.Queue(), spawn.Queue(), torch.zeros(1000, device="cuda")
     worker = run(spawn, double, inbox, outbox)
-    with torch.cuda.stream(torch.cuda.Stream()):
-        torch.cuda._sleep(500_000_000)
-        x.fill_(1)
+    kernels.sleep(0.25)
+    x.fill_(1)
     for expected in (2, 4):
         inbox.put(x)
         assert outbox.get(timeout=PATIENCE).data_ptr() == x.data_ptr() and (x == expected).all()

@@ -1,5 +1,6 @@
 """Host and pinned memory: a sealed memfd whose pages are reserved up front, so that no write can SIGBUS."""
 
+import contextlib
 import ctypes
 import functools
 import mmap
@@ -25,7 +26,7 @@ _libc = ctypes.CDLL(None, use_errno=True)
 _libc.mmap.restype = ctypes.c_ssize_t
 _libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long]
 _libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
-_libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
+_libc.madvise.argtypes = _libc.mprotect.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
 _libc.fallocate.argtypes = [ctypes.c_int, ctypes.c_int, ctypes.c_long, ctypes.c_long]
 
 
@@ -60,14 +61,17 @@ def map_file(fd: int, size: int, *, offset: int = 0, readonly: bool = False, pop
 
 def pin(address: int, size: int, gpu: int, readonly: bool = False) -> int:
     """Registers a mapping with every GPU of this process, and returns its address for kernels."""
-    cu = driver.api()
+    cu, size = driver.api(), whole_pages(size)
     flags = cu.CU_MEMHOSTREGISTER_PORTABLE | cu.CU_MEMHOSTREGISTER_DEVICEMAP
-    flags |= readonly and cu.CU_MEMHOSTREGISTER_READ_ONLY
-    with driver.context(gpu):
-        try:
-            driver.call("cuMemHostRegister", address, whole_pages(size), flags)
-        finally:  # the driver hides the range from forked children, which is needed only for private memory
-            _libc.madvise(address, whole_pages(size), mmap.MADV_DOFORK)
+    with driver.context(gpu), contextlib.ExitStack() as after:
+        # The driver hides the range from forked children, which is needed only for private memory.
+        after.callback(_libc.madvise, address, size, mmap.MADV_DOFORK)
+        if readonly and driver.attribute("READ_ONLY_HOST_REGISTER_SUPPORTED", gpu):
+            flags |= cu.CU_MEMHOSTREGISTER_READ_ONLY
+        elif readonly:  # such a driver takes only writable pages
+            after.callback(_libc.mprotect, address, size, mmap.PROT_READ)
+            _libc.mprotect(address, size, mmap.PROT_READ | mmap.PROT_WRITE)
+        driver.call("cuMemHostRegister", address, size, flags)
         return int(driver.call("cuMemHostGetDevicePointer", address, 0))
 
 

@@ -39,16 +39,15 @@ def _cuda_core(ordinal: int) -> Iterator[Any]:
             raise CudaUnavailable(f"cuda.core cannot share a memory pool here: {error}") from error
 
 
-@functools.cache
-def _stream(ordinal: int) -> Any:
-    with _cuda_core(ordinal) as core:
-        return core.Stream.from_handle(driver.new_stream(ordinal))
+def _stream() -> Any:
+    """Making one of our own could hold up a worker's launches."""
+    return driver.core().LEGACY_DEFAULT_STREAM
 
 
 def _free(allocation: Any, ordinal: int) -> None:
     with _cuda_core(ordinal):
-        allocation.close(_stream(ordinal))
-        _stream(ordinal).sync()
+        allocation.close(_stream())
+        _stream().sync()
 
 
 class Mempool(Backing):
@@ -62,6 +61,7 @@ class Mempool(Backing):
 
     def check(self) -> None:
         """Makes the resource."""
+        driver.require(self.ordinal, "MEMORY_POOLS_SUPPORTED")
         with self._opening, _cuda_core(self.ordinal) as core:
             if self._resource is not None:
                 return
@@ -76,8 +76,8 @@ class Mempool(Backing):
         self.check()
         room = headroom.claim(size) if self.kind == "pinned" else contextlib.nullcontext()
         with room, _cuda_core(self.ordinal):
-            allocation = self._resource.allocate(size, stream=_stream(self.ordinal))
-            _stream(self.ordinal).sync()
+            allocation = self._resource.allocate(size, stream=_stream())
+            _stream().sync()
             descriptor = self._resource.uuid.bytes + pickle.dumps(allocation.ipc_descriptor)
         return Memory(self._fd, functools.partial(_free, allocation, self.ordinal), descriptor)
 
@@ -107,7 +107,7 @@ class Mempool(Backing):
                 resource.register(pool.uuid)
                 _imported[key] = resource
             descriptor = ipc_descriptor(segment)
-            allocation = core.Buffer.from_ipc_descriptor(resource, descriptor, stream=_stream(ordinal))
+            allocation = core.Buffer.from_ipc_descriptor(resource, descriptor, stream=_stream())
         return Region(int(allocation.handle), functools.partial(_free, allocation, ordinal), ordinal)
 
 

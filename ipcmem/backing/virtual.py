@@ -5,7 +5,7 @@ from typing import Any
 
 from ipcmem import driver
 from ipcmem.backing.base import Backing, Memory, Region
-from ipcmem.errors import CudaUnavailable, IpcMemError
+from ipcmem.errors import IpcMemError
 from ipcmem.protocol import SegmentGrant
 
 
@@ -42,8 +42,8 @@ def access(ordinal: int, readonly: bool = False) -> Any:
 
 class Virtual(Backing):
     def check(self) -> None:
-        if not driver.attribute("HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED", self.ordinal):
-            raise CudaUnavailable(f"{self.device} cannot export its memory as a file descriptor")
+        needed = "VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED", "HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED"
+        driver.require(self.ordinal, *needed)
 
     def create(self, size: int) -> Memory:
         size = _whole_granules(size, self.ordinal)

@@ -51,6 +51,20 @@ def _driver() -> Finding:
     return Finding("ok", "driver", text)
 
 
+def _capabilities() -> Iterator[Finding]:
+    for gpu in range(len(driver.devices())):
+        subject, missing = f"cuda:{gpu}", [name for name in driver.CAPABILITIES if not driver.attribute(name, gpu)]
+        for name in missing:
+            text = f"its driver reports {name} as 0, so ipcmem cannot {driver.CAPABILITIES[name]}"
+            yield Finding("FAIL" if name in driver.FOR_FENCES else "note", subject, text)
+        if not missing:
+            yield Finding("ok", subject, "its driver has every capability that ipcmem uses")
+        if driver.attribute("MPS_ENABLED", gpu):
+            yield Finding(
+                "note", subject, "MPS is on, so a killed worker's blocks stay out of use until their segment goes"
+            )
+
+
 def _share(client: "ipcmem.Client", kind: Any, backing: str) -> Finding:
     subject, data = f"{kind}/{backing}", os.urandom(MiB)
     advice = "Use the default backing" if backing == "mempool" else "See the driver and memory lines"
@@ -114,6 +128,7 @@ def _daemon(address: str | None) -> Finding:
 def _findings(address: str | None) -> Iterator[Finding]:
     yield _kernel()
     yield (gpu := _driver())
+    yield from _capabilities() if gpu.verdict == "ok" else ()
     yield from _backings(gpu.verdict == "ok")
     yield from _limits()
     yield _daemon(address)

@@ -54,7 +54,7 @@ class Client:
         its kind, a random UUID, the kind's default backing, and a `ticket_ttl` of 600 seconds.
         Memory that has been idle for 30 seconds goes back to the machine, except for the amount to `keep`.
         """
-        gpu = None if device is None else str(driver.parse_device(device))
+        gpu = None if device is None else str(driver.parse_device(driver.current_if_bare(device)))
         pool_settings(name, kind, capacity, gpu, uuid, backing, ticket_ttl, keep)  # before any word about CUDA
         if gpu is None and kind in (None, "device") and not is_built_in(name):
             known = any(info.name == name or str(info.uuid) == str(uuid) for info in self._list_pools())
@@ -77,14 +77,16 @@ class Client:
         self._session.link.call(protocol.RemovePool(chosen._info.id))
         self._session.pools.pop(chosen._info.id, None)
 
-    def share(self, obj: object, *, pool: Pool | str | None = None, timeout: float | None = 0) -> Shared:
+    def share(
+        self, obj: object, *, pool: Pool | str | None = None, timeout: float | None = 0, stream: object = None
+    ) -> Shared:
         """Wraps any picklable object, so that it arrives as itself with its arrays in shared memory.
 
         An array that lives in a pool travels by reference. Any other is copied now, into `pool` or the built-in
         pool of its device.
         """
         with memory_limit(timeout):
-            return Shared(self._session, obj, chosen_pool(self._session, pool), timeout)
+            return Shared(self._session, obj, chosen_pool(self._session, pool), timeout, stream=stream)
 
     @property
     def store(self) -> Store:

@@ -17,7 +17,7 @@ from cpython.long cimport PyLong_AsLongLongAndOverflow
 from cpython.memoryview cimport PyMemoryView_FromMemory, PyMemoryView_GET_BUFFER
 from cpython.ref cimport Py_INCREF, Py_XDECREF, PyObject
 from libc.stdint cimport uintptr_t
-from libc.stdlib cimport free, malloc, realloc
+from libc.stdlib cimport calloc, free, malloc, realloc
 from libc.string cimport memcmp, memcpy, memset
 from posix.mman cimport MAP_ANONYMOUS, MAP_FAILED, MAP_PRIVATE, PROT_NONE, PROT_READ, PROT_WRITE
 from posix.mman cimport mmap, mprotect, munmap
@@ -49,7 +49,7 @@ from ipcmem.descriptors import require_spare
 from ipcmem.driver import USE_SPAWN
 from ipcmem.errors import CudaUnavailable, DaemonUnavailable, IncompleteBuffer, Overdue, PoolExhausted, ShutDown
 from ipcmem.errors import StaleBuffer, Unreachable
-from ipcmem.interop import capsule, dtypes, libraries
+from ipcmem.interop import capsule, dtypes, libraries, torch_streams
 from ipcmem.interop import torch as interop_torch
 from ipcmem.interop.strided import packed_strides
 
@@ -74,6 +74,9 @@ include "deadlines.pxi"
 include "limits.pxi"
 include "threads.pxi"
 include "fences/contexts.pxi"
+include "fences/captures.pxi"
+include "fences/streams.pxi"
+include "fences/idle.pxi"
 include "fences/fences.pxi"
 include "session/mapping.pxi"
 include "session/session.pxi"
@@ -85,7 +88,9 @@ include "memory/tensors.pxi"
 include "memory/ticket.pxi"
 include "memory/pool.pxi"
 include "memory/host_copies.pxi"
+include "memory/launches.pxi"
 include "memory/copying.pxi"
+include "objects/builtin.pxi"
 include "objects/part.pxi"
 include "objects/pieces.pxi"
 include "objects/parcel.pxi"

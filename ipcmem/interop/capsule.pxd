@@ -31,13 +31,13 @@ cdef struct Versioned:
     uint64_t flags
     Tensor tensor
 
-# A library's C exchange table. Both functions set a Python exception if they return nonzero.
+# A library's C exchange table. Its functions set a Python exception if they return nonzero.
 cdef struct Exchange:
     uint32_t major
     uint32_t minor
     void* older
     void* allocate
-    void* export
+    int (*export)(void*, Versioned**) noexcept
     int (*adopt)(Versioned*, void**) noexcept
     int (*describe)(void*, Tensor*) noexcept
     void* current_stream

@@ -1,3 +1,6 @@
+from collections.abc import Callable
+from typing import Any
+
 def pack(
     buffer: object,
     address: int,
@@ -9,3 +12,4 @@ def pack(
 def peek(
     capsule: object,
 ) -> tuple[int, tuple[int, int], tuple[int, int, int], tuple[int, ...], tuple[int, ...] | None]: ...
+def watch_exchange(cls: type, note: Callable[[Any], None]) -> None: ...

@@ -26,6 +26,7 @@ cdef extern from *:
 cdef enum:
     READ_ONLY = 1
     IS_COPIED = 2
+    KNOWN_MINOR = 3  # the last version whose exchange table has no more than our `Exchange`
 
 cdef void delete_legacy(Legacy* managed) noexcept nogil:
     release_owner(managed.owner)
@@ -52,6 +53,27 @@ cdef Exchange* exchange_of(cls) except? NULL:
         return NULL
     cdef Exchange* exchange = <Exchange*>PyCapsule_GetPointer(capsule, "dlpack_exchange_api")
     return exchange if exchange.major == 1 and exchange.adopt and exchange.describe else NULL
+
+
+cdef Exchange original, watched
+cdef object on_export = None
+
+
+cdef int note_and_export(void* array, Versioned** exported) except -1:
+    on_export(<object>array)
+    return -(original.export(array, exported) != 0)
+
+
+def watch_exchange(cls, note):
+    """Gives one class a table whose exports call `note` with the array first."""
+    global original, watched, on_export
+    cdef Exchange* exchange = exchange_of(cls)
+    if not exchange or not exchange.export:
+        return
+    original, watched, on_export = exchange[0], exchange[0], note
+    watched.minor = min(watched.minor, <uint32_t>KNOWN_MINOR)
+    (<void**>&watched.export)[0] = <void*>note_and_export
+    cls.__dlpack_c_exchange_api__ = new_capsule(&watched, "dlpack_exchange_api", NULL)
 
 
 # A tensor that keeps `owner` alive until its deleter is called. `strides` are in bytes, or None for C order.

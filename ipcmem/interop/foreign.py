@@ -1,11 +1,13 @@
 """Finds the bytes and the layout of anybody's array."""
 
+import sys
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from ipcmem.interop import cuda_interface, cupy, dlpack, numpy, torch
+from ipcmem import driver
+from ipcmem.interop import cuda_interface, cupy, dlpack, numpy, torch, torch_streams
 from ipcmem.interop.libraries import is_instance
 from ipcmem.interop.strided import Strided
 
@@ -30,12 +32,38 @@ def describe(array: Any, stream_on: Callable[[int], int]) -> Strided:
     return numpy.describe(found)
 
 
-def stream_handle(stream: Any) -> int:
-    """The driver's handle for a torch, CuPy, Numba or cuda.core stream, or for a bare handle."""
+def has_current_stream(array: object) -> bool:
+    return is_instance(array, "torch", "Tensor") or is_instance(array, "cupy", "ndarray")
+
+
+def current_streams(gpu: int) -> set[int]:
+    """This thread's, in the libraries that have one."""
+    streams = sys.modules.get("cupy.cuda.stream")
+    cupys = streams and streams.get_current_stream(gpu).ptr
+    return {torch.current_stream(gpu), cupys or driver.LEGACY_STREAM}
+
+
+def _named_handle(stream: Any) -> Any:
+    if isinstance(stream, type) or getattr(stream, "is_closed", False) is True:
+        return None
     if hasattr(stream, "__cuda_stream__"):
         found = stream.__cuda_stream__
         return int((found() if callable(found) else found)[1])
-    handle = getattr(stream, "cuda_stream", getattr(stream, "ptr", stream))
-    if type(handle).__name__ == "CUstream" or (type(handle) is int and handle >= 0):
-        return int(handle)
-    raise TypeError(f"stream must be a torch, CuPy or cuda.core stream, or a stream's handle, not {stream!r}")
+    if is_instance(stream, "torch", "Stream"):
+        return torch_streams.handle_of(stream) if stream.device.type == "cuda" else None
+    if is_instance(stream, "cupy.cuda.stream", "_BaseStream"):
+        return stream.ptr
+    return int(stream) if type(stream).__name__ == "CUstream" else getattr(stream, "cuda_stream", stream)
+
+
+def stream_handle(stream: Any) -> int:
+    """The driver's handle for a torch, CuPy, Numba or cuda.core stream, or for a bare handle."""
+    handle = stream if type(stream) is int else _named_handle(stream)
+    if type(handle) is int and 0 <= handle < 1 << 64:
+        return handle
+    raise TypeError(f"stream must be an open torch, CuPy or cuda.core stream, or a stream's handle, not {stream!r}")
+
+
+def default_streams_gpu(stream: Any) -> int:
+    """Only torch's default streams belong to one GPU. The others mean the current one's."""
+    return int(stream.device_index) if is_instance(stream, "torch", "Stream") else driver.current_device()

@@ -1,9 +1,13 @@
 """torch tensors."""
 
 import functools
+import operator
 import sys
 from typing import Any
 
+import numpy as np
+
+from ipcmem import driver
 from ipcmem.interop import dtypes, libraries
 from ipcmem.interop.dtypes import DType
 from ipcmem.interop.strided import Strided
@@ -31,6 +35,26 @@ def describe(tensor: Any) -> Strided:
     if tensor.is_cuda:
         found.device, found.stream = tensor.device.index, torch.cuda.current_stream(tensor.device).cuda_stream
     return found
+
+
+def current_stream(gpu: int) -> int:
+    """This thread's. It never starts CUDA."""
+    if getattr(sys.modules.get("torch.cuda"), "_initialized", False):
+        return sys.modules["torch._C"]._cuda_getCurrentRawStream(gpu) or driver.LEGACY_STREAM
+    return driver.LEGACY_STREAM
+
+
+def tensors_over(storage: Any) -> int:
+    return int(sys.modules["torch"]._C._storage_Use_Count(storage._cdata)) - 1
+
+
+def storage_under(array: Any) -> Any:
+    """That of a tensor, or of one that a numpy array views; or None."""
+    while isinstance(array, np.ndarray):
+        array = array.base
+    if libraries.is_instance(array, "torch", "Tensor") and is_strided(array):
+        return array.untyped_storage()
+    return array if libraries.is_instance(array, "torch", "UntypedStorage") else None
 
 
 @functools.cache
@@ -94,6 +118,10 @@ def reduce_special(array: Any) -> Any:
         rebuild, arguments, *rest = array.__reduce_ex__(5)
         return (_restore_sparse, (rebuild, arguments), *rest) if "sparse" in str(array.layout) else NotImplemented
     torch = sys.modules["torch"]
+    is_bare = type(array) is torch.Tensor and not array.requires_grad and not array.__dict__
+    if is_bare and (array.is_conj() or array.is_neg()):  # resolving it would be work on torch's current stream
+        flip = operator.methodcaller("conj" if array.is_conj() else "_neg_view")
+        return flip, (flip(array),)
     with torch._C.DisableTorchFunctionSubclass():
         return (
             _restore_tensor,

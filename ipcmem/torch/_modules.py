@@ -72,7 +72,13 @@ def stored_form(module: Any) -> dict[str, Any]:
 
 
 def share_module(
-    client: Client, name: str, module: Any, *, pool: Pool | str | None = None, timeout: float | None = 0
+    client: Client,
+    name: str,
+    module: Any,
+    *,
+    pool: Pool | str | None = None,
+    timeout: float | None = 0,
+    stream: object = None,
 ) -> int:
     """Copies a module's parameters and buffers into `client.store[name]`, and returns the value's version.
 
@@ -80,7 +86,7 @@ def share_module(
     """
     if not isinstance(module, torch.nn.Module):
         raise TypeError(f"share_module takes a torch.nn.Module, not a {type(module).__name__}")
-    return client.store._put(name, stored_form(module), pool, timeout, snapshot=True)[0]
+    return client.store._put(name, stored_form(module), pool, timeout, stream=stream, snapshot=True)[0]
 
 
 def load_module(

@@ -6,20 +6,25 @@ import os
 import sys
 import threading
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
-from typing import Any, Self, TypeVar
+from typing import Any, Self, TypeAlias, TypeVar
 
 import torch
 
+from ipcmem import driver
 from ipcmem.client import Buffer, Pool, connect, native
 from ipcmem.client.fences import captures
+from ipcmem.client.fences.order import OneStream
 from ipcmem.client.memory.pool import built_in_pool, chosen_pool
 from ipcmem.client.objects import tensors
 from ipcmem.client.session.session import Session
 from ipcmem.errors import CudaUnavailable, PoolExhausted
-from ipcmem.interop.torch import is_strided
+from ipcmem.interop.torch import current_stream, is_strided, tensors_over
+from ipcmem.interop.torch_exports import is_exported
+from ipcmem.torch._arriving import Arrival
+from ipcmem.torch._in_flight import may_be_written_elsewhere
 
 T = TypeVar("T")
+Layout: TypeAlias = tuple[Any, ...]  # a shape, a dtype and their size
 
 # Swapping a storage's memory takes all its tensors along. Without it, each tensor must be known and be moved.
 CAN_SWAP = hasattr(torch.UntypedStorage, "_swap_data_ptr_")
@@ -36,26 +41,23 @@ captures.torch_has_captured |= torch.cuda.is_initialized() and any(
 captures.watch_torch()
 
 
-def _python_references(tensor: Any) -> int:
-    return sys.getrefcount(tensor.untyped_storage())
+def _python_references(storage: Any) -> int:
+    return sys.getrefcount(storage)
 
 
-_UNHELD = _python_references(torch.empty(0, device="cpu"))
+def _count_when_unheld() -> int:
+    tensor = torch.empty(0, device="cpu")
+    storage = tensor.untyped_storage()
+    return _python_references(storage)
 
 
-def _tensors_over(storage: Any) -> int:
-    return int(torch._C._storage_Use_Count(storage._cdata)) - 1
-
-
-def _are_alone(users: list[Any]) -> bool:
-    """Whether no other tensor uses their storage, and the program does not hold the storage itself."""
-    if _python_references(users[0]) > _UNHELD:
-        return False
-    return _tensors_over(users[0].untyped_storage()) == len(users)
+_UNHELD = _count_when_unheld()  # in a caller that has it in one variable
 
 
 def _with_bases(known: list[Any]) -> list[Any]:
     """A view keeps the tensor that it was taken from."""
+    if len(known) == 1 and known[0]._base is None:
+        return known
     bases = [base for tensor in known if (base := tensor._base) is not None]
     if not bases:
         return known
@@ -63,37 +65,67 @@ def _with_bases(known: list[Any]) -> list[Any]:
     return list({id(t): t for t in known + [b for b in bases if b.untyped_storage()._cdata == address]}.values())
 
 
-def _obstacle(obj: Any, users: list[Any]) -> str | None:
-    if not CAN_SWAP and not (users and _are_alone(users)):
-        return f"other tensors use its storage, and torch {torch.__version__} cannot take them along"
-    if not obj.is_cuda:
-        return None
+def _gpu_obstacle(storage: Any) -> str | None:
     if captures.torch_has_captured or native.capture_in_progress():
         return "this process has captured a CUDA graph, which would keep the old address"
-    if not torch._C._has_Standard_Deleter(tensors.storage_of(obj)._cdata):
+    if not torch._C._has_Standard_Deleter(storage._cdata):
         return "torch does not own its memory, or has already shared it with another process"
+    if is_exported(storage):
+        return "another library has been given its address, through DLPack or the CUDA array interface"
     return None
 
 
-@dataclass(slots=True)
 class _Move:
-    storage: Any
-    users: list[Any]
-    buffer: Buffer
+    """One storage, and the tensors over it that are known."""
+
+    __slots__ = "gpu", "home", "reference", "storage", "target", "twins", "users"
+
+    def __init__(self, storage: Any, users: list[Any], gpu: int, buffer: Buffer, layout: Layout | None) -> None:
+        self.storage, self.users, self.gpu, self.reference = storage, users, gpu, buffer._reference
+        # The tensors get a reference of their own, since one that has been viewed would be sent with other fences.
+        self.home = self.reference.twin(())
+        view = native.make_buffer(self.home, *layout or (buffer.nbytes, "uint8")).torch()
+        self.target = view.untyped_storage()
+        if view.get_device() != gpu:
+            raise ValueError(f"a tensor on {storage.device} cannot move in place into {buffer.pool.name!r}")
+        if CAN_SWAP:
+            self.twins = []
+        elif layout and len(users) == 1 and view.is_inference() == users[0].is_inference():
+            self.twins = [view]
+        else:
+            self.twins = [_twin(user, self.target) for user in users]
+
+    def take_effect(self) -> Any:
+        """Returns the storage that has the pool's memory now."""
+        storage, target = self.storage, self.target
+        is_lent = is_exported(storage)
+        if CAN_SWAP:
+            is_lent |= not storage.resizable() and tensors_over(storage) > len(self.users)  # as after `numpy()`
+            storage._swap_data_ptr_(target)
+            storage, target = target, storage
+        while self.twins:  # `set_` would count as a write, and fail a backward pass that is still to come
+            self.users[len(self.twins) - 1].data = self.twins[-1]
+            self.twins.pop()
+        tensors.mark_shared(target)
+        if is_lent:
+            target.before_the_move = storage  # another library may still be viewing it
+        return target
 
 
 class Mover:
     """Collects storages in its `with` block, and moves them in one batch if that ends well.
 
-    From its first storage until then, it keeps other threads from moving any.
+    From its first storage until then, it keeps other threads from moving any. It orders on torch's current stream, as
+    torch's sends do, unless the program has `asked` for the move: that is ordered as one of ipcmem's sends.
     """
 
     lock = threading.RLock()
 
-    def __init__(self, session: Session | None = None, pool: Pool | None = None) -> None:
-        self._session, self._pool = session, pool
+    def __init__(self, session: Session | None = None, pool: Pool | None = None, asked: bool = False) -> None:
+        self._session, self._pool, self._asked = session, pool, asked
         self._found: dict[int, Buffer] = {}
         self._moves: list[_Move] = []
+        self._orders: dict[tuple[Session, int], OneStream] = {}
         self._held: threading.RLock | None = None
 
     def __enter__(self) -> Self:
@@ -101,40 +133,65 @@ class Mover:
 
     def __exit__(self, kind: object, *_: object) -> None:
         try:
-            if kind is None and self._moves:
-                self._finish()
+            arrivals = self._finish() if kind is None and self._moves else ()
         finally:
-            self._moves, self._found = [], {}
+            self._moves, self._found, self._orders = [], {}, {}
             if self._held is not None:
                 self._held.release()
+        for arrival in arrivals:
+            arrival.guard_against_threads()  # which may wait
 
-    def add(self, obj: Any, known: list[Any]) -> Buffer | str | None:
+    def _order(self, session: Session, gpu: int) -> OneStream:
+        """For -1, on the current GPU."""
+        order = self._orders.get((session, gpu))
+        if order is None:
+            ordinal = driver.current_device() if gpu < 0 else gpu
+            order = self._orders[session, gpu] = OneStream(session.fences, current_stream(ordinal), ordinal)
+        return order
+
+    def _fenced(self, buffer: Buffer, gpu: int) -> Buffer:
+        reference = buffer._reference
+        if self._asked or reference.fencer() is None or reference.is_beyond_torch:
+            return buffer
+        fenced = self._order(reference.session, gpu).fenced(reference)
+        return native.make_buffer(fenced, buffer.nbytes, "uint8", buffer._offset, None, buffer.readonly)
+
+    def add(self, obj: Any, known: list[Any], layout: Layout | None = None) -> Buffer | str | None:
         """The buffer for a tensor's or a bare storage's bytes, or what is in the way; None if there is no need.
 
-        `known` are the tensors that the caller has over that storage.
+        `known` are the tensors that the caller has over that storage. `layout` is that of a lone one in C order.
         """
         if self._held is None:
             (lock := Mover.lock).acquire()
             self._held = lock
-        key = tensors.storage_of(obj)._cdata
-        if (buffer := self._found.get(key)) is not None or (buffer := tensors.find_in_pool(obj)) is not None:
+        storage, gpu = obj.untyped_storage() if known else obj, obj.get_device() if obj.is_cuda else -1
+        if (buffer := self._found.get(key := storage._cdata)) is not None:
             return buffer
-        size = tensors.storage_of(obj).nbytes()
-        if not size or (not obj.is_cuda and obj.is_shared()):
+        if (buffer := tensors.find_in_pool(storage)) is not None:
+            return self._found.setdefault(key, self._fenced(buffer, gpu))
+        size = storage.nbytes()
+        if not size or (gpu < 0 and storage.is_shared()):
             return None
         users = _with_bases(known)
-        if obstacle := _obstacle(obj, users):
-            return obstacle
+        is_alone = bool(users) and _python_references(storage) <= _UNHELD and tensors_over(storage) == len(users)
+        if not CAN_SWAP and not is_alone:
+            return f"other tensors use its storage, and torch {torch.__version__} cannot take them along"
+        if gpu >= 0:
+            if obstacle := _gpu_obstacle(storage):
+                return obstacle
+            if not self._asked and may_be_written_elsewhere(users if is_alone else None, (gpu, current_stream(gpu))):
+                return "another stream may be writing it"
         self._session = self._session or connect()._session
-        pool = self._pool or built_in_pool(self._session, obj.device.index if obj.is_cuda else -1)
-        buffer = self._found[key] = native.make_buffer(pool._allocate(size, 0), size, "uint8")
-        self._moves.append(_Move(tensors.storage_of(obj), users, buffer))
+        pool = self._pool or built_in_pool(self._session, gpu)
+        buffer = native.make_buffer(pool._allocate(size, 0), size, "uint8")
+        self._moves.append(_Move(storage, users, gpu, buffer, layout[:2] if layout and layout[2] == size else None))
+        self._found[key] = buffer
         return buffer
 
-    def find(self, obj: Any) -> Buffer | None:
+    def find(self, obj: Any, layout: Layout | None = None) -> Buffer | None:
         """None leaves it to travel torch's own way, which means the same."""
         try:
-            found = self.add(obj, [obj] if isinstance(obj, torch.Tensor) else [])
+            found = self.add(obj, [obj] if layout or isinstance(obj, torch.Tensor) else [], layout)
         except (PoolExhausted, CudaUnavailable):
             return None
         return None if isinstance(found, str) else found
@@ -142,45 +199,44 @@ class Mover:
     def reduce(self, obj: Any) -> Any:
         return tensors.reduce(obj, self.find)
 
-    def _finish(self) -> None:
-        assert self._session is not None
-        moves = self._moves
-        targets, copies = [move.buffer.torch().untyped_storage() for move in moves], []
-        for move, target in zip(moves, targets, strict=True):
-            old = move.storage
-            if target.device != old.device:
-                raise ValueError(f"a tensor on {old.device} cannot move in place into {move.buffer.pool.name!r}")
-            owner = target if CAN_SWAP else old  # whichever has the old memory afterwards
-            gpu = old.device.index if old.is_cuda else -1
-            copies.append(native.Copy(owner, old.data_ptr(), old.nbytes(), gpu, move.buffer._reference))
-        native.copy_into_pool(self._session, copies)
-        if not CAN_SWAP:
-            return _repoint(moves, targets)
-        for move, target in zip(moves, targets, strict=True):
-            _swap(move, target)
+    def _copy(self, session: Session) -> bool:
+        """Returns whether some are on a GPU."""
+        by_gpu: dict[int, list[native.Copy]] = {}
+        for move in self._moves:
+            copy = native.Copy(None, move.storage.data_ptr(), move.storage.nbytes(), move.gpu, move.reference)
+            by_gpu.setdefault(move.gpu, []).append(copy)
+        asked = session.fences.order_for([], [move.storage for move in self._moves]) if self._asked else None
+        if on_host := by_gpu.pop(-1, None):
+            if any(native.is_page_locked(copy.source) for copy in on_host):
+                (asked or self._order(session, -1)).finish()
+            native.copy_into_pool(session, on_host)
+        for gpu, copies in by_gpu.items():
+            order = asked or self._order(session, gpu)
+            native.copy_into_pool(session, copies, None if order.is_wide else order)
+        return bool(by_gpu)
+
+    def _finish(self) -> list[Arrival]:
+        session, moves, arrivals = self._session, self._moves, []
+        assert session is not None
+        if self._copy(session) and (watcher := session.watcher):  # other streams too may be reading the old memory
+            watcher.keep(
+                [move.target if CAN_SWAP else move.storage for move in moves if move.gpu >= 0], watcher.fence()
+            )
+        for move in () if CAN_SWAP else moves:
+            if tensors_over(move.storage) != len(move.users):
+                raise Overtaken("another thread took a view of a tensor while it was being moved into a pool")
+        for move in moves:
+            if fences := move.reference.fences:
+                move.home.add_fences(fences)
+            storage = move.take_effect()
+            if fences and not self._asked:
+                order = self._order(session, move.gpu)
+                arrivals.append(Arrival(session, fences, order.key, storage, move.users))
+                order.keep(arrivals[-1])
+        return arrivals
 
 
 os.register_at_fork(after_in_child=lambda: setattr(Mover, "lock", threading.RLock()))
-
-
-def _swap(move: _Move, target: Any) -> None:
-    storage = move.storage
-    lent = not storage.resizable() and _tensors_over(storage) > len(move.users)  # as after `numpy()`
-    storage._swap_data_ptr_(target)
-    tensors.mark_shared(storage)
-    if lent:
-        storage.before_the_move = target  # numpy may still be viewing it
-
-
-def _repoint(moves: list[_Move], targets: list[Any]) -> None:
-    """`set_` would count as a write, and fail a backward pass that is still to come."""
-    pairs = [(user, _twin(user, target)) for move, target in zip(moves, targets, strict=True) for user in move.users]
-    if any(_tensors_over(move.storage) != len(move.users) for move in moves):
-        raise Overtaken("another thread took a view of a tensor while it was being moved into a pool")
-    for user, twin in pairs:
-        user.data = twin
-    for target in targets:
-        tensors.mark_shared(target)
 
 
 def _twin(tensor: Any, storage: Any) -> Any:
@@ -224,7 +280,7 @@ def share_memory_(obj: T, *, pool: Pool | str | None = None) -> T:
         if not is_strided(tensor):
             raise TypeError(f"cannot move a {tensor.layout} {tensor.dtype} tensor on {tensor.device} into a pool")
         by_storage.setdefault(tensor.untyped_storage()._cdata, []).append(tensor)
-    with Mover(session, chosen_pool(session, pool)) as mover:
+    with Mover(session, chosen_pool(session, pool), asked=True) as mover:
         for known in by_storage.values():
             if isinstance(obstacle := mover.add(known[0], known), str):
                 raise RuntimeError(f"cannot move a tensor of shape {tuple(known[0].shape)} into a pool: {obstacle}")

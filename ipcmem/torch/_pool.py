@@ -44,7 +44,8 @@ def _move_tensors(function: object, items: object) -> None:
     with contextlib.suppress(Overtaken), Mover() as mover:
         for obj in (function, items if isinstance(items, list | tuple | set | deque | torch.Tensor) else None):
             with contextlib.suppress(Exception):  # the task's own pickle meets it again, and reports it in the result
-                _Search(mover).dump(obj)
+                if native.may_hold_tensors(obj):
+                    _Search(mover).dump(obj)
 
 
 class Pool(multiprocessing.pool.Pool):

@@ -1,6 +1,7 @@
 """multiprocessing's three queues, on ipcmem's. `put` pickles, and moves tensors, before it returns."""
 
 import contextlib
+import math
 import multiprocessing.queues
 import os
 import queue
@@ -83,7 +84,7 @@ class _Reader:
 
     def recv(self) -> Any:
         try:
-            return _receive(self._channel, _deadline(True, None))
+            return _receive(self._channel, math.inf)
         finally:
             self.fileno()
 
@@ -114,9 +115,11 @@ class _Common:
     def _pack(self, obj: object, until: float) -> tuple[native.Reference, int]:
         """The message, and the size of its pickle."""
         session = self._channel._reference.session
+        session.check_alive()
+        self._channel._herald()
         try:
             with Mover(session) as mover:
-                parcel = native.Parcel(session, obj, mover.reduce)
+                parcel = native.Parcel(session, obj, mover=mover)
         except Overtaken:
             return self._pack(obj, until)  # which sees the new view
         return self._channel._write(parcel, until), parcel.pickle_size
@@ -213,7 +216,7 @@ class JoinableQueue(Queue, multiprocessing.queues.JoinableQueue):  # type: ignor
 
     def join(self) -> None:
         session = self._channel._reference.session
-        _poll(lambda: session.check_alive() or not self._unfinished_tasks.get_value(), _deadline(True, None))
+        _poll(lambda: session.check_alive() or not self._unfinished_tasks.get_value(), math.inf)
 
 
 class SimpleQueue(_Common, multiprocessing.queues.SimpleQueue):  # type: ignore[type-arg]
@@ -245,8 +248,9 @@ class SimpleQueue(_Common, multiprocessing.queues.SimpleQueue):  # type: ignore[
 
     def put(self, obj: object) -> None:
         self._check_open()
-        message, size = self._pack(obj, _deadline(True, None))
-        _poll(self._has_room, _deadline(True, None))
+        message, size = self._pack(obj, math.inf)
+        if not self._has_room():
+            _poll(self._has_room, math.inf)
         self._unread.append((message.name, self._written))
         self._written += size
         self._channel._send(message, 0)
@@ -258,7 +262,7 @@ class SimpleQueue(_Common, multiprocessing.queues.SimpleQueue):  # type: ignore[
                 return self._get(time.monotonic() + _ORPHAN_SECONDS)
             if _is_orphan():
                 raise EOFError
-        return self._get(_deadline(True, None))
+        return self._get(math.inf)
 
     # multiprocessing's Pool treats this as a pipe. A worker closes the ends that it does not use, so as to end with
     # the pool's owner. The owner takes the readers' lock as it terminates, and then needs `put` to block no more.

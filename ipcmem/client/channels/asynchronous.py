@@ -85,6 +85,9 @@ async def _write(channel: native.Channel, parcel: native.Parcel, until: float) -
     while True:
         try:
             async with turn_for_a_thread(session, line, until):
+                if parcel.order is not None and parcel.order.is_this_threads:
+                    await asyncio.sleep(seconds / 10)
+                    return limited(limit, channel._write, parcel, 0)
                 end = min(until, time.monotonic() + seconds)
                 return write_at_once() or await in_thread(limit, channel._write, parcel, end)
         except PoolExhausted as error:
@@ -93,10 +96,10 @@ async def _write(channel: native.Channel, parcel: native.Parcel, until: float) -
         line, seconds = (channel._reference.name, "memory"), 0.1  # in slices, so that a cancellation frees the thread
 
 
-async def put(channel: native.Channel, obj: object, timeout: float | None) -> None:
+async def put(channel: native.Channel, obj: object, timeout: float | None, stream: object) -> None:
     until, session = native.deadline(timeout), channel._reference.session
     limit = until, queue.Full, channel
-    parcel = limited(limit, native.Parcel, session, obj)
+    parcel = limited(limit, native.Parcel, session, obj, stream)
     await asyncio.sleep(0)
     message = await _write(channel, parcel, until)
 

@@ -47,6 +47,9 @@ class Chain(native.Chain):
     def _pool(self) -> None:
         return None
 
+    def _herald(self) -> None:
+        self._newest._herald()
+
     def _send(self, message: native.Reference, until: float) -> bool:
         while True:
             newest = self._newest

@@ -90,11 +90,16 @@ cdef class Channel:
         sleep_on(self.session, &wish, 1, NAP)
         PyErr_CheckSignals()
 
+    # Waking a reader takes about as long as sending a GPU array, so the two overlap. The reader spins for the rest.
+    cpdef void _herald(self) noexcept:
+        if self.session.fencer is not None:
+            wake(&self.queue.items.signal)
+
     # Returns False if there is no room in time.
-    cdef bint post(self, obj, double until) except -1:
+    cdef bint post(self, obj, double until, stream) except -1:
         cdef Bounds outer = begin_limit(until, GRACE, self)
         try:
-            return self._send(self._write(Parcel.__new__(Parcel, self.session, obj), until), until)
+            return self._send(self._write(Parcel.__new__(Parcel, self.session, obj, stream), until), until)
         except Overdue as error:
             raise Full(str(error)) from None
         finally:

@@ -1,11 +1,13 @@
 """Items that go to another consumer unless a `with` block ends well."""
 
 import asyncio
+import contextlib
 import queue
 from typing import Any
 
 from ipcmem.client import native
 from ipcmem.client.channels import asynchronous, helpers
+from ipcmem.errors import IpcMemError
 
 _NO_FAULT = KeyboardInterrupt, asyncio.CancelledError  # they say nothing against the item
 
@@ -32,16 +34,13 @@ class _Claim:
         if error is not None:
             # Our kernels may still be writing to the items, and the next consumer would not wait for them.
             try:
-                for reference in references:
-                    session.fences.finish(reference, quietly=True)
+                with contextlib.suppress(IpcMemError):  # their failure will do as an end
+                    session.fences.wait(session.fences.cover(references, is_sent=False))
             finally:
                 for delivery in batch:
                     delivery.give_back() if isinstance(error, _NO_FAULT) else delivery.fail()
             return
-        narrowed = {reference.narrow for reference in references if reference.narrow}
-        covered = narrowed and all(reference.narrow or not reference.fencer() for reference in references)
-        wide = [] if covered or session.fencer is None else [session.fencer]
-        native.acknowledge_after(batch, [*narrowed, *wide])
+        native.acknowledge_after(batch, session.fences.cover(references, all_work=True) if session.fencers else ())
 
 
 class Claim(_Claim):

@@ -137,12 +137,11 @@ cpdef acknowledge_all(list batch):
         delivery.acknowledge()
 
 
-def acknowledge_after(list batch, list fencers):
-    """Acknowledges once this process's GPU work so far has finished. If that fails, so do the deliveries."""
+def acknowledge_after(list batch, tuple fences):
+    """Acknowledges once those fences of this process have passed. If one fails, so do the deliveries."""
     cdef Delivery delivery
-    if not fencers:
+    if not fences:
         return acknowledge_all(batch)
-    cdef tuple fences = tuple([(<Fencer?>fencer).fence_to_send() for fencer in fencers])
     for delivery in batch:
         if delivery.reader is not None:
             delivery.contents, delivery.fences = None, fences

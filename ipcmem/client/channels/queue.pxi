@@ -2,13 +2,17 @@
 
 @cython.no_gc_clear
 cdef class Queue(Reader):
-    def put(self, obj, block=True, timeout=None):
-        """Adds any picklable object. Raises queue.Full if there is no room in time, and ShutDown once closed."""
+    def put(self, obj, block=True, timeout=None, *, stream=None):
+        """Adds any picklable object. Raises queue.Full if there is no room in time, and ShutDown once closed.
+
+        With `stream`, the send follows that CUDA stream and touches no other.
+        """
         cdef double until = deadline_of(block, timeout)
         self.check_open()
         if not block and not self.queue.drop_oldest and not self._count()[1]:
             raise Full  # before copying anything
-        if not self.post(obj, until):
+        self._herald()
+        if not self.post(obj, until, stream):
             raise Full
 
     cpdef Channel _offer(self, Reference message):

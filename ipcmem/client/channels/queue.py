@@ -25,12 +25,12 @@ class Queue(native.Queue, Reader, Writer):  # the native half first: its constru
     def maxsize(self) -> int:
         return self._settings.maxsize or DEFAULT_SIZE
 
-    def put_nowait(self, obj: object) -> None:
-        self.put(obj, False)
+    def put_nowait(self, obj: object, *, stream: object = None) -> None:
+        self.put(obj, False, stream=stream)
 
-    async def aput(self, obj: object, timeout: float | None = None) -> None:
+    async def aput(self, obj: object, timeout: float | None = None, *, stream: object = None) -> None:
         """As `put`. If it is cancelled, nothing has been put."""
-        await asynchronous.put(self, obj, timeout)
+        await asynchronous.put(self, obj, timeout, stream)
 
     def shutdown(self) -> None:
         """From now on `put` raises ShutDown. So does `get`, once every item is taken and every claim has ended."""

@@ -8,11 +8,11 @@ MAX_SUBSCRIBERS = SUBSCRIBER_LIMIT
 
 @cython.no_gc_clear
 cdef class Topic(Channel):
-    def publish(self, obj, timeout=None):
+    def publish(self, obj, timeout=None, *, stream=None):
         """Gives every subscriber the object, in one copy. On queue.Full, none of them has got it."""
         cdef double until = deadline_after(timeout)
         self.check_open()
-        if not self.post(obj, until):
+        if not self.post(obj, until, stream):
             raise Full
 
     cpdef Channel _offer(self, Reference message):

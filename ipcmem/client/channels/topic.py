@@ -20,9 +20,9 @@ class Topic(native.Topic, Writer):  # in this order, as for `Queue`
     __module__ = "ipcmem"
     _space = "topic"
 
-    async def apublish(self, obj: object, timeout: float | None = None) -> None:
+    async def apublish(self, obj: object, timeout: float | None = None, *, stream: object = None) -> None:
         """As `publish`. If it is cancelled, nobody has got the object."""
-        await asynchronous.put(self, obj, timeout)
+        await asynchronous.put(self, obj, timeout, stream)
 
     def subscribe(
         self,

@@ -104,7 +104,7 @@ cdef int leave_end(Session session, End* end) except -1:
 
 # Waits for a nap at most. Returns False if the time is up.
 cdef bint await_any(Session session, Wish* wishes, size_t count, Patience* patience, double until) except -1:
-    cdef double seconds = min(until - monotonic(), NAP)
+    cdef double slept, seconds = min(until - monotonic(), NAP)
     cdef bint found = False
     if seconds <= 0:
         return False
@@ -118,7 +118,11 @@ cdef bint await_any(Session session, Wish* wishes, size_t count, Patience* patie
         with nogil:
             found = spin(wishes, count, patience, seconds)
     if not found:
-        patience.slow = sleep_on(session, wishes, count, seconds) > patience.longest
+        slept = sleep_on(session, wishes, count, seconds)
+        patience.slow = slept > patience.longest
+        if slept < seconds and session.fencer is not None and not patience.rest:  # see `Channel._herald`
+            with nogil:
+                spin(wishes, count, patience, seconds - slept)
     PyErr_CheckSignals()
     return True
 

@@ -51,7 +51,12 @@ cdef extern from *:
 cdef enum:
     MAX_DEVICES = 64
     EVENT_DISABLE_TIMING = 2
+    POINTER_MEMORY_TYPE = 2
+    POINTER_BUFFER_ID = 7
     POINTER_IS_LEGACY_IPC_CAPABLE = 10
+    LEGACY_STREAM = 1
+    PER_THREAD_STREAM = 2
+    NOT_READY = 600
 
 ctypedef unsigned Dim
 
@@ -70,14 +75,21 @@ cdef struct Driver:
     int (*context_wait)(void*, void*) noexcept nogil
     int (*copy)(uint64_t, uint64_t, size_t, void*) noexcept nogil
     int (*launch)(void*, Dim, Dim, Dim, Dim, Dim, Dim, unsigned, void*, void**, void**) noexcept nogil
-    int (*pointer_attribute)(void*, int, uint64_t) noexcept nogil
+    int (*copy_rows)(void*, void*) noexcept nogil
+    int (*pointer_attributes)(unsigned, int*, void**, uint64_t) noexcept nogil
     int (*is_capturing)(void*, int*) noexcept nogil
+    int (*exchange_capture_mode)(int*) noexcept nogil
+    int (*query_event)(void*) noexcept nogil
+    int (*query_stream)(void*) noexcept nogil
+    int (*stream_id)(void*, uint64_t*) noexcept nogil
+    int (*stream_create)(void**, unsigned) noexcept nogil
+    int (*load_module)(void**, const void*) noexcept nogil
+    int (*unregister)(void*) noexcept nogil
 
 cdef Driver cu
 cdef unsigned long long libraries_seen = 0
 cdef int device_count = 0
 cdef void* contexts[MAX_DEVICES]  # the primary contexts that are active, retained for good
-cdef void* events[MAX_DEVICES]
 cdef bint cuda_lost = False  # this process was forked after CUDA began
 
 
@@ -106,8 +118,16 @@ cdef bint find_driver() noexcept:
     (<void**>&cu.context_wait)[0] = dlsym(library, "cuCtxWaitEvent")
     (<void**>&cu.copy)[0] = dlsym(library, "cuMemcpyAsync")
     (<void**>&cu.launch)[0] = dlsym(library, "cuLaunchKernel")
-    (<void**>&cu.pointer_attribute)[0] = dlsym(library, "cuPointerGetAttribute")
+    (<void**>&cu.copy_rows)[0] = dlsym(library, "cuMemcpy2DAsync_v2")
+    (<void**>&cu.pointer_attributes)[0] = dlsym(library, "cuPointerGetAttributes")
     (<void**>&cu.is_capturing)[0] = dlsym(library, "cuStreamIsCapturing")
+    (<void**>&cu.exchange_capture_mode)[0] = dlsym(library, "cuThreadExchangeStreamCaptureMode")
+    (<void**>&cu.query_event)[0] = dlsym(library, "cuEventQuery")
+    (<void**>&cu.query_stream)[0] = dlsym(library, "cuStreamQuery")
+    (<void**>&cu.stream_id)[0] = dlsym(library, "cuStreamGetId")
+    (<void**>&cu.stream_create)[0] = dlsym(library, "cuStreamCreate")
+    (<void**>&cu.load_module)[0] = dlsym(library, "cuModuleLoadData")
+    (<void**>&cu.unregister)[0] = dlsym(library, "cuMemHostUnregister")
     (<void**>&cu.device_count)[0] = dlsym(library, "cuDeviceGetCount")
     return cu.device_count != NULL
 
@@ -139,104 +159,19 @@ def active_devices():
     return [device for device in range(device_count) if contexts[device]] if find_contexts() else []
 
 
-# Makes `stream` wait for all the work queued so far, on every stream of every GPU. Returns a CUresult.
-cdef int follow_contexts(void* stream) noexcept:
-    cdef int device, error = 0
-    cdef void* popped
-    find_contexts()
-    for device in range(device_count):
-        if not contexts[device]:
-            continue
-        if not events[device]:
-            error = cu.push(contexts[device])
-            if not error:
-                error = cu.event_create(&events[device], EVENT_DISABLE_TIMING)
-                cu.pop(&popped)
-        if not error:
-            error = cu.record_context(contexts[device], events[device])
-        if not error:
-            error = cu.wait_event(stream, events[device], 0)
-        if error:
-            break
-    return error
+# 0 for an address that CUDA does not know.
+cdef uint64_t pointer_attribute(int attribute, uintptr_t address) noexcept:
+    cdef uint64_t value = 0
+    cdef void* into = &value
+    cu.pointer_attributes(1, &attribute, &into, address)
+    return value
 
 
-# The reverse: makes all later work, on every stream of every GPU, wait for what `stream` has queued.
-cdef int lead_contexts(void* stream, void* event) noexcept:
-    cdef int device, error = cu.record_event(event, stream)
-    for device in range(device_count):
-        if contexts[device] and not error:
-            error = cu.context_wait(contexts[device], event)
-    return error
+cpdef bint is_page_locked(uintptr_t address) noexcept:
+    """Only such host memory can have a download in flight. A stream callback could never see that end."""
+    return find_contexts() > 0 and not in_stream_callback() and pointer_attribute(POINTER_MEMORY_TYPE, address) != 0
 
 
-# Graph capture. A fence over a whole context ruins a capture on any of its streams.
-
-cdef int declared_captures = 0
-cdef void* last_capture = NULL  # lets other threads see a capture that one thread has met
-cdef object last_capture_owner = None
-cdef dict modules = sys.modules
-
-
-def declare_capture(int change):
-    global declared_captures
-    declared_captures += change
-
-
-cdef bint stream_captures(void* stream) noexcept:
-    cdef int status = 0
-    return <uintptr_t>stream > 2 and not cu.is_capturing(stream, &status) and status != 0
-
-
-cdef bint note_capture(uintptr_t stream, owner) noexcept:
-    global last_capture, last_capture_owner
-    if not stream_captures(<void*>stream):
-        return False
-    last_capture, last_capture_owner = <void*>stream, owner
-    return True
-
-
-# This runs in destructors, so it calls only native functions: Python code could swallow a Ctrl-C.
-cdef bint thread_captures() noexcept:
-    try:
-        torch_cuda = modules.get("torch.cuda")
-        if torch_cuda is not None and torch_cuda._initialized:
-            native = modules["torch._C"]
-            if native._cuda_isCurrentStreamCapturing():
-                note_capture(native._cuda_getCurrentRawStream(native._cuda_getDevice()), None)
-                return True
-        cupy_streams = modules.get("cupy.cuda.stream")
-        if cupy_streams is not None and find_contexts():
-            for device in range(device_count):
-                if contexts[device]:
-                    stream = cupy_streams.get_current_stream(device)
-                    if note_capture(stream.ptr, stream):
-                        return True
-    except Exception:
-        pass  # half imported, or a context in error, which the fence itself reports
-    return False
-
-
-cdef bint capture_seen() noexcept:
-    global last_capture, last_capture_owner
-    if declared_captures or stream_captures(last_capture):
-        return True
-    last_capture, last_capture_owner = NULL, None
-    try:
-        graphs = modules.get("torch.cuda.graphs")
-        stream = None if graphs is None else graphs.graph.default_capture_stream
-        if stream is not None and note_capture(stream.cuda_stream, stream):
-            return True
-    except Exception:
-        pass  # half imported
-    return thread_captures()
-
-
-def note_own_capture():
-    """Lets other threads see the capture that this one has begun."""
-    if find_contexts():
-        thread_captures()
-
-
-cpdef bint capture_in_progress() noexcept:
-    return declared_captures > 0 or (find_contexts() > 0 and capture_seen())
+def allocation_at(uintptr_t address):
+    """A number that no other allocation of this process has had."""
+    return pointer_attribute(POINTER_BUFFER_ID, address) if find_contexts() else 0

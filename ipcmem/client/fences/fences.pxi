@@ -1,4 +1,4 @@
-# A fence is a value that the GPU writes into a counter once the work queued before it has finished.
+# A fence is a value that is written into a counter once the GPU work queued before it has finished.
 
 cdef extern from "<sched.h>" nogil:
     int sched_yield()
@@ -17,19 +17,25 @@ cdef struct Release:
 @cython.final
 @cython.no_gc
 cdef class Fencer:
-    """Issues the fences of one counter, and keeps the dropped references that wait for them.
+    """Issues the fences of one counter, and keeps the dropped references that wait for them. It has one of three ways.
 
-    With `wide`, `stream` is ours and follows all the process's work; otherwise it is the user's.
+    A narrow one writes on a stream of the user's. A `wide` one writes on a stream of ours, which first waits for all
+    the process's work. One that `watches` covers the same and makes no stream wait: it records an event of each
+    context, and the CPU writes the counter once it finds that those have passed.
     """
 
     cdef Session session
     cdef Counter* counter
     cdef readonly uint32_t index
-    cdef readonly uintptr_t counter_address, context, stream
+    cdef readonly uintptr_t counter_address, stream
+    cdef readonly int device
+    cdef readonly uint64_t stream_id
     cdef readonly object stream_owner
     cdef bint can_be_closed  # though we hold it, as cuda.core's streams can
-    cdef readonly bint wide, broken
-    cdef readonly uint64_t issued
+    cdef readonly bint wide, watches, broken
+    cdef void** events  # for each of MAX_OUTSTANDING values, one of each GPU
+    cdef uint64_t watched  # the values above this have events that have not been seen to pass
+    cdef readonly uint64_t promised, issued
     cdef readonly uint64_t last_sent  # the last fence that left this process, or 0
     cdef uint64_t stopped  # after a failure: the work before this value has stopped, finished or not
     cdef readonly int error  # of the last attempt to issue
@@ -40,129 +46,171 @@ cdef class Fencer:
     cdef object sources  # of copies in flight: a fence's value, and the arrays to keep until it passes
 
     def __cinit__(self, Session session, uint32_t index, uintptr_t counter_address):
-        if not find_driver() or not cu.record_context or not cu.context_wait or not cu.write_value:
+        if not find_contexts() or not cu.record_context or not cu.context_wait or not cu.write_value:
             raise CudaUnavailable("ipcmem needs an NVIDIA driver for CUDA 12.5 or later")
+        self.events = <void**>calloc(MAX_OUTSTANDING * device_count, sizeof(void*))
+        if not self.events:
+            raise MemoryError
         self.session, self.index, self.counter_address = session, index % COUNTERS, counter_address
         self.counter = &session.t.counters[self.index]
         self.issued, self.nudges = load(&self.counter.reached), load32(&self.counter.nudges)
-        self.sources = deque()
+        self.promised, self.sources = self.issued, deque()
+        self.watch()
         session.fencers.append(self)
 
     def __dealloc__(self):
         free(self.releases)
+        free(self.events)
 
-    def bind(self, uintptr_t context, uintptr_t stream, stream_owner, bint wide):
-        self.context, self.stream, self.stream_owner, self.wide = context, stream, stream_owner, wide
+    def bind(self, int device, uintptr_t stream, uint64_t stream_id, stream_owner, bint wide):
+        """To another stream only while it is not `busy`."""
+        self.device, self.stream, self.stream_id, self.stream_owner = device, stream, stream_id, stream_owner
+        self.wide, self.watches = wide, False
         self.can_be_closed = hasattr(stream_owner, "close") and hasattr(stream_owner, "handle")
 
-    # The work that a closed stream had queued runs on, and only a wide fence can still cover it.
-    cpdef void widen_if_closed(self) noexcept:
-        cdef Fencer wide = self.session.fencer
+    # The events cover the writes that the stream has yet to make, so the counter still only rises.
+    cpdef void watch(self) noexcept:
+        if not self.watches:
+            self.wide, self.watches, self.watched = True, True, self.issued
+            self.stream, self.can_be_closed = 0, False
+
+    # The work that a closed stream had queued runs on.
+    cpdef void watch_if_closed(self) noexcept:
         if not self.can_be_closed:
             return
         try:
-            if int(self.stream_owner.handle) == self.stream:
+            if (int(self.stream_owner.handle) or LEGACY_STREAM) == self.stream:
                 return
         except Exception:
             pass
-        self.context, self.stream, self.wide, self.can_be_closed = wide.context, wide.stream, True, False
+        self.watch()
 
     @property
     def reached(self):
         return load(&self.counter.reached)
 
+    def has_reached(self, uint64_t fence):
+        return load(&self.counter.reached) >= value_of(fence)
+
     @property
     def postponed(self):
-        return load(&self.counter.promised) > self.issued and not self.broken
+        return self.promised > self.issued and not self.broken
 
     @property
     def busy(self):
-        return self.first < self.end or (
-            load(&self.counter.promised) > load(&self.counter.reached) and not load(&self.counter.failed)
-        )
+        return self.first < self.end or (self.promised > load(&self.counter.reached) and not load(&self.counter.failed))
 
     def fail(self, wait_for_work):
         """Fails the pending fences and all later ones. Their releases follow once `wait_for_work` returns."""
-        cdef uint64_t value = load(&self.counter.promised)
+        cdef uint64_t value = self.promised
         self.issued = value
         self.broken = True
         wait_for_work()
         store(&self.counter.failed, 1)
         self.stopped = value
 
-    # The promise is shared before the fence leaves this process, so that the daemon knows to fail it.
-    # It can be kept later: a fence issued later covers more.
+    # A promise can be kept later: a fence issued later covers more.
+    # It is shared before the GPU can write it, or it leaves this process, so that the daemon knows to fail it. Any
+    # other stays private, since a counter that has failed is lost for good.
     cdef inline uint64_t promise(self) noexcept:
-        store(&self.counter.promised, self.issued + 1)
+        self.promised = self.issued + 1
+        if self.counter_address:
+            store(&self.counter.promised, self.promised)
         self.session.rouse()
-        return <uint64_t>self.index << COUNTER_SHIFT | self.issued + 1
+        return <uint64_t>self.index << COUNTER_SHIFT | self.promised
 
     cpdef uint64_t fence(self) noexcept:
+        return self.fence_after(True)
+
+    # No other thread could issue it later on this one's own default stream.
+    cdef uint64_t fence_after(self, bint all_work) noexcept:
         cdef bint wait = self.must_postpone()
+        cdef bint follow = self.wide and (all_work or self.promised > self.issued)
         cdef uint64_t fence = self.promise()
         if not wait:
-            self.issue(self.wide)
+            self.issue(follow)
+        if self.stream == PER_THREAD_STREAM and value_of(fence) > self.issued:
+            self.watch()
         return fence
+
+    cpdef uint64_t fence_to_send(self) noexcept:
+        self.last_sent = self.fence()
+        store(&self.counter.promised, self.promised)
+        return self.last_sent
 
     # If the copies are on our own stream, that has just followed all other work, and need not do so again.
     cdef uint64_t fence_copies(self, uintptr_t stream, list sources) except 0:
-        cdef bint wait = self.must_postpone()
-        cdef bint follow = stream != self.stream or load(&self.counter.promised) > self.issued
-        self.last_sent = self.promise()
-        cdef uint64_t fence = self.last_sent
-        if not wait:
-            self.issue(follow)
-        self.sources.append((value_of(fence), sources))
-        self.session.draining += 1
+        cdef uint64_t fence = self.fence_after(stream != self.stream)
+        self.last_sent = fence
+        self.keep(sources, fence)
         return fence
 
-    cdef uint64_t fence_to_send(self) noexcept:
-        self.last_sent = self.fence()
-        return self.last_sent
-
-    def order(self, uintptr_t stream):
-        """Makes `stream` wait, on the GPU, for the work that a wide fence would cover now."""
-        cdef int error = 0 if capture_seen() or stream_captures(<void*>stream) else follow_contexts(<void*>stream)
-        if error:
-            raise CudaUnavailable(f"cannot make stream {stream:#x} wait for this buffer: CUDA error {error}")
+    cpdef keep(self, sources, uint64_t fence):
+        """Holds an object until one of this counter's fences has passed."""
+        self.sources.append((value_of(fence), sources))
+        self.session.draining += 1
 
     cpdef void flush(self) noexcept:
         """Issues the postponed fence, if there is one and it can be issued now."""
-        if load(&self.counter.promised) > self.issued and not self.must_postpone():
+        if self.promised > self.issued and not self.must_postpone():
             self.issue(self.wide)
 
     cdef bint must_postpone(self) noexcept:
         if self.broken or self.issued - load(&self.counter.reached) >= MAX_OUTSTANDING or in_stream_callback():
             return True
-        self.widen_if_closed()
-        return capture_seen() if self.wide else declared_captures or stream_captures(<void*>self.stream)
+        self.watch_if_closed()
+        return capture_seen() if self.wide else declared_captures or is_capturing(self.device, self.stream)
 
     cdef void issue(self, bint follow) noexcept:
-        cdef void* popped
-        self.error = cu.push(<void*>self.context)
-        if self.error:
+        cdef int error
+        if self.watches:
+            self.error = self.record_events(self.issued + 1)
+        elif not (error := cu.push(contexts[self.device])):
+            self.error = (follow_contexts(<void*>self.stream) if follow else 0) or cu.write_value(
+                <void*>self.stream, self.counter_address, self.issued + 1, 0
+            )
+            leave_context()
+        else:
+            self.error = error
+        self.issued += not self.error
+
+    cdef inline void** events_of(self, uint64_t value) noexcept:
+        return self.events + value % MAX_OUTSTANDING * device_count
+
+    cdef int record_events(self, uint64_t value) noexcept:
+        cdef int device, error = 0
+        find_contexts()
+        for device in range(device_count):
+            if contexts[device] and not error:
+                error = record_context(device, self.events_of(value) + device)
+        return error
+
+    cdef void poll(self) noexcept:
+        cdef void** events
+        cdef int device, result
+        if not self.watches or self.watched == self.issued or self.broken or in_stream_callback():
             return
-        if follow:
-            self.error = follow_contexts(<void*>self.stream)
-        if not self.error:
-            self.error = cu.write_value(<void*>self.stream, self.counter_address, self.issued + 1, 0)
-        if not self.error:
-            self.issued += 1
-        cu.pop(&popped)
+        while self.watched < self.issued:
+            events = self.events_of(self.watched + 1)
+            for device in range(device_count):
+                if events[device] and (result := query_event(events[device])):
+                    self.error = self.error if result == NOT_READY else result
+                    return
+            self.watched += 1
+            store(&self.counter.reached, self.watched)
 
     # Most of a hop is the GPU switching from the sender's process to ours. It starts on that when it sees a
     # kernel of ours, so a tiny one now lets the switch overlap the Python that leads to the user's own.
     # cuStreamWriteValue64 would not do: it needs no switch. With work of ours pending, there is no need.
     cdef void nudge(self, int device) noexcept:
-        cdef void* popped
         cdef uintptr_t address = self.counter_address + (<char*>&self.counter.nudges - <char*>self.counter)
-        if device >= MAX_DEVICES or contexts[device] != <void*>self.context:
+        if self.watches or device != self.device:
             return
         if self.issued != load(&self.counter.reached) or self.nudges != load32(&self.counter.nudges):
             return
-        if not cu.push(<void*>self.context):
+        if not cu.push(contexts[device]):
             self.nudges += not cu.set_words(address, self.nudges + 1, 1, <void*>self.stream)
-            cu.pop(&popped)
+            leave_context()
 
     # Without memory to remember it in, the reference stays until the process ends.
     cdef void drop_after(self, Ref* ref, uint64_t fence) noexcept:
@@ -187,6 +235,7 @@ cdef class Fencer:
 
     cdef void collect(self) noexcept:
         cdef Release* release
+        self.poll()
         cdef uint64_t reached = max(load(&self.counter.reached), self.stopped)
         while self.first < self.end and self.releases[self.first].value <= reached:
             release = &self.releases[self.first]
@@ -199,9 +248,33 @@ cdef class Fencer:
             self.sources.popleft()  # last: their destructors can let another thread in
 
 
+@cython.final
+@cython.no_gc
+cdef class Lease:
+    """Keeps a fencer from being given to another stream."""
+
+    cdef readonly Fencer fencer
+    cdef readonly uintptr_t stream
+
+    def __cinit__(self, Fencer fencer not None, uintptr_t stream):
+        self.fencer, self.stream = fencer, stream
+        fencer.users += 1
+
+    def __dealloc__(self):
+        if self.fencer is not None:
+            self.fencer.users -= 1
+
+
 # A GPU cannot wake a futex. Spin through a context switch of the GPU, then sleep for a growing share of the wait.
+cdef void pause_after(double waited) noexcept nogil:
+    cdef timespec pause = timespec(0, <long>(min(waited / 32, 2e-3) * 1e9))
+    if waited < 1e-3:
+        sched_yield()
+    else:
+        nanosleep(&pause, NULL)
+
+
 cdef Outcome watch_fence(Tables* t, uint64_t fence, double started, double until) noexcept nogil:
-    cdef timespec pause
     cdef Outcome outcome
     cdef double now
     while True:
@@ -209,8 +282,4 @@ cdef Outcome watch_fence(Tables* t, uint64_t fence, double started, double until
         now = monotonic()
         if outcome != PENDING or now >= until:
             return outcome
-        if now - started < 1e-3:
-            sched_yield()
-        else:
-            pause.tv_sec, pause.tv_nsec = 0, <long>(min((now - started) / 32, 2e-3) * 1e9)
-            nanosleep(&pause, NULL)
+        pause_after(now - started)

@@ -1,37 +1,35 @@
-"""Sets up a process's fences and looks after them. The native core issues them."""
+"""Sets up a process's fences, and chooses those that a call needs. The native core issues them."""
 
 import contextlib
 import copy
-import logging
 import math
 import mmap
 import os
+import threading
 import time
 from collections.abc import Iterator
+from typing import Any
 
 from ipcmem import driver, protocol
 from ipcmem.backing import memfd
 from ipcmem.client import native
-from ipcmem.client.fences import captures
+from ipcmem.client.fences import captures, order, own_streams, tending
 from ipcmem.client.link import Link
 from ipcmem.errors import IpcMemError
 from ipcmem.interop import foreign
 
-log = logging.getLogger("ipcmem")
-
-_NOT_READY = 600
-_CAPTURE_ERRORS = range(900, 909)
-_STALL_SECONDS = 0.05  # without progress, before asking the driver whether the work has faulted
-_QUIET_SECONDS = 0.02  # without a capture, before the background thread issues a postponed fence
+_KEPT_STREAMS = 64  # beyond so many, a new stream takes the counter of an idle one
 
 
 class Fences:
     def __init__(self, session: native.Session, link: Link) -> None:
         self._session, self._link = session, link
         self._lock = native.Turn(link.ping)
-        self._narrow: dict[tuple[int, int], native.Fencer] = {}
-        self._progress: dict[native.Fencer, tuple[int, float]] = {}
-        self._last_capture = 0.0
+        self._narrow: dict[tuple[int, ...], native.Fencer] = {}
+        self.tender, self._is_under_mps = tending.Tender(session), False
+        self._gpu = 0  # of the side stream
+
+    # Fencers
 
     def _new_fencer(self, gpu: int) -> native.Fencer:
         index = self._link.call(protocol.GrantCounter())
@@ -40,98 +38,139 @@ class Fences:
         region = memfd.map_file(self._link.ledger_fd, mmap.PAGESIZE, offset=page * mmap.PAGESIZE)
         return native.Fencer(self._session, index, memfd.pin(region.address, mmap.PAGESIZE, gpu) + offset)
 
-    def wide(self, gpu: int) -> native.Fencer:
-        """The fencer that covers all this process's GPU work."""
+    def begin(self, gpu: int) -> None:
+        """Before GPU work can touch a buffer."""
         captures.watch_torch()
         with self._lock:
             if self._session.fencer is None:
-                fencer = self._new_fencer(gpu)
-                fencer.bind(int(driver.primary_context(gpu)), driver.new_stream(gpu), None, True)
+                driver.require(gpu, *driver.FOR_FENCES)
+                if driver.attribute("MPS_ENABLED", gpu):
+                    self.declare_mps()
+                fencer, self._gpu = self._new_fencer(gpu), gpu
+                self._session.watcher = native.Fencer(self._session, self._link.call(protocol.GrantCounter()), 0)
                 self._session.fencer = fencer
                 _finish_before_exit()
-            return self._session.fencer
+                if own_streams.prepare(gpu):
+                    self.side_stream()
+
+    def declare_mps(self) -> None:
+        """There a killed process's kernels may run on, and the daemon must not hand its blocks out again."""
+        self._link.call(protocol.KernelsMayOutlive(True))
+        self._is_under_mps = True
+
+    def side_stream(self, gpu: int | None = None) -> int:
+        """Gives the wide fencer its stream. Copies share that where they can, which spares them a wait."""
+        assert self._session.fencer is not None
+        self._session.fencer.bind(self._gpu, own_streams.side(self._gpu), 0, None, True)
+        return own_streams.side(self._gpu if gpu is None else gpu)
+
+    def watcher(self) -> native.Fencer | None:
+        if self._session.watcher is None and (gpus := native.active_devices()):
+            self.begin(gpus[0])
+        return self._session.watcher
+
+    def lease(self, stream: object, gpu: int | None = None) -> native.Lease:
+        """A stream's own fencer: on a shared counter, a slow stream's fence would hold up a quick one's.
+
+        `gpu` says whose default stream is meant, if it is one.
+        """
+        handle = foreign.stream_handle(stream) or driver.LEGACY_STREAM
+        key: tuple[int, ...] = (handle,)
+        if handle <= driver.PER_THREAD_STREAM:
+            gpu = foreign.default_streams_gpu(stream) if gpu is None else gpu
+            key = handle, gpu, threading.get_ident() * (handle == driver.PER_THREAD_STREAM)
+        with self._lock:
+            fencer = self._fencer_for(key, handle)
+            if fencer is None:
+                gpu = key[1] if key[1:] else driver.gpu_of_stream(handle)
+                fencer = self._spare_fencer(gpu)
+                identity = 0 if handle == driver.LEGACY_STREAM else native.stream_id(gpu, handle)
+                fencer.bind(gpu, handle, identity, stream, False)
+                self._narrow[key] = fencer
+            elif _is_better_owner(stream, fencer):
+                fencer.bind(fencer.device, handle, fencer.stream_id, stream, False)
+            return native.Lease(fencer, handle)
+
+    def _fencer_for(self, key: tuple[int, ...], handle: int) -> native.Fencer | None:
+        """None if the handle is new, or is another stream's now."""
+        fencer = self._narrow.get(key)
+        if fencer is None:
+            return None
+        fencer.watch_if_closed()
+        if (
+            not fencer.watches
+            and fencer.stream_id
+            and native.stream_id(fencer.device, handle) not in (0, fencer.stream_id)
+        ):
+            fencer.watch()
+        if not fencer.watches:
+            return fencer
+        self._narrow[(~fencer.index,)] = self._narrow.pop(key)
+        return None
+
+    def _spare_fencer(self, gpu: int) -> native.Fencer:
+        self.begin(gpu)
+        driver.primary_context(gpu)
+        for key, fencer in self._narrow.items():
+            if (fencer.watches or len(self._narrow) >= _KEPT_STREAMS) and not fencer.users and not fencer.busy:
+                return self._narrow.pop(key)
+        return self._new_fencer(gpu)
 
     def narrow(self, reference: native.Reference, stream: object, device: str | None) -> None:
-        handle = foreign.stream_handle(stream)
-        if handle == driver.PER_THREAD_STREAM:
+        if foreign.stream_handle(stream) == driver.PER_THREAD_STREAM:
             reference.use_fencer(None)  # it would mean another stream on the thread that sends or drops
-            return
-        gpu = driver.ordinal_of(device) if device else driver.current_device()
-        with self._lock:
-            fencer = self._narrow.get((handle, gpu))
-            if fencer is not None:
-                fencer.widen_if_closed()
-            if fencer is not None and fencer.wide:  # the handle is another stream's now
-                self._narrow[~fencer.index, gpu], fencer = self._narrow.pop((handle, gpu)), None
-            if fencer is None:
-                self.wide(gpu)
-                idle = next((key for key, old in self._narrow.items() if not old.users and not old.busy), None)
-                fencer = self._new_fencer(gpu) if idle is None else self._narrow.pop(idle)
-                fencer.bind(int(driver.primary_context(gpu)), handle, stream, False)
-                self._narrow[handle, gpu] = fencer
-            elif not isinstance(stream, int) and (isinstance(fencer.stream_owner, int) or not fencer.users):
-                fencer.bind(fencer.context, handle, stream, False)
-            reference.use_fencer(fencer)
+        else:
+            lease = self.lease(stream, driver.ordinal_of(device) if device else None)
+            reference.use_fencer(lease.fencer)
 
-    def finish(self, reference: native.Reference, quietly: bool = False) -> None:
-        """Waits for this process's own GPU work on a buffer. With `quietly`, its failure will do as an end."""
-        if fencer := reference.fencer():
-            with contextlib.suppress(*[IpcMemError] * quietly):
-                self._session.wait_for_fence(fencer.fence(), math.inf)
+    # Orders
 
-    def tend(self) -> bool:
-        """The background thread's round. Returns whether anything is still pending."""
+    def every_stream(self) -> order.Order:
+        return order.Order(self)
+
+    def order_for(self, references: list[native.Reference], sources: list[Any] | None = None) -> order.Order:
+        return order.default_order(self, references, sources or [])
+
+    def order_on(self, stream: object) -> order.OneStream | None:
+        """None for a default stream in a process that does not use CUDA."""
+        if native.active_devices():
+            return order.OneStream(self, stream)
+        if (handle := foreign.stream_handle(stream)) > driver.PER_THREAD_STREAM:
+            raise ValueError(f"stream must be one of this process's, and {handle:#x} is not: it has not started CUDA")
+        return None
+
+    def cover(
+        self, references: list[native.Reference], is_sent: bool = True, all_work: bool = False
+    ) -> tuple[int, ...]:
+        """Fences for this process's work on those buffers. With `all_work`, also where it can have had none."""
+        narrowed = {r.narrow for r in references if r.narrow and (all_work or r.fencer())}
+        fences = tuple(order.issue(fencer, is_sent) for fencer in narrowed)
+        if (all_work and not narrowed) or any(r.fencer() and not r.narrow for r in references):
+            fences += self.order_for(references).fences(is_sent)
+        return fences
+
+    def wait(self, fences: tuple[int, ...]) -> None:
+        for fence in fences:
+            while not self._session.wait_for_fence(fence, time.monotonic() + tending.HELD_UP_SECONDS):
+                self.tender.explain()
+
+    def prepare_exit(self) -> None:
+        """Exiting would cut short the GPU work that receivers wait for."""
+        for fencer in self._session.fencers:
+            if fencer.last_sent:
+                with contextlib.suppress(IpcMemError):
+                    self._session.wait_for_fence(fencer.last_sent, math.inf)
         self._session.collect()
-        if self._session.fencers:
-            captures.watch_torch()
-        busy = [fencer for fencer in self._session.fencers if fencer.busy]
-        now = time.monotonic()
-        if busy and native.capture_in_progress():
-            self._last_capture = now
-        elif now - self._last_capture >= _QUIET_SECONDS:
-            for fencer in busy:
-                self._tend(fencer, now)
-        return bool(busy or self._session.draining)
-
-    def _tend(self, fencer: native.Fencer, now: float) -> None:
-        reached, since = self._progress.get(fencer, (-1, now))
-        if fencer.reached != reached:
-            self._progress[fencer] = fencer.reached, now
-            since = now
-        if fencer.postponed:
-            fencer.flush()
-        error = 0 if fencer.error in _CAPTURE_ERRORS else fencer.error
-        if not error and now - since >= _STALL_SECONDS:
-            self._progress[fencer] = fencer.reached, now
-            error = self._device_error()
-        if error and not fencer.broken:
-            log.error("this process's GPU work failed with CUDA error %d, so its buffers arrive incomplete", error)
-        if error or fencer.broken:
-            fencer.fail(_await_contexts)
-
-    def _device_error(self) -> int:
-        assert self._session.fencer is not None
-        for gpu in native.active_devices():
-            try:
-                with driver.context(gpu):
-                    (result,) = driver.api().cuStreamQuery(self._session.fencer.stream)
-            except driver.CudaError as error:
-                return error.code
-            if result not in (0, _NOT_READY, *_CAPTURE_ERRORS):
-                return int(result)
-        return 0
+        if self._is_under_mps and native.is_idle():
+            with contextlib.suppress(IpcMemError), native.Limit(0, IpcMemError):
+                self._link.call(protocol.KernelsMayOutlive(False))
 
 
-def _await_contexts() -> list[IpcMemError]:
-    """Returns once no work is running on any GPU, with the errors of those where it failed."""
-    errors = []
-    for gpu in native.active_devices():
-        try:
-            with driver.context(gpu):
-                driver.call("cuCtxSynchronize")
-        except IpcMemError as error:
-            errors.append(copy.copy(error))  # without its traceback, which has this list
-    return errors
+def _is_better_owner(stream: object, fencer: native.Fencer) -> bool:
+    """An object keeps its stream alive, or tells that it is closed. A bare handle does neither."""
+    if stream is fencer.stream_owner or isinstance(stream, int):
+        return False
+    return isinstance(fencer.stream_owner, int) or not (fencer.users or fencer.postponed)
 
 
 def _flush() -> None:
@@ -148,7 +187,7 @@ def synchronize() -> None:
     if native.capture_in_progress():
         raise RuntimeError("cannot synchronize during a CUDA graph capture")
     _flush()
-    for error in _await_contexts():
+    for error in tending.await_contexts():
         raise copy.copy(error)
     for session in list(native.sessions.values()):
         session.collect()
@@ -168,13 +207,9 @@ def capturing() -> Iterator[None]:
 
 
 def _await_sent() -> None:
-    """Exiting would cut short the GPU work that receivers wait for."""
     for session in list(native.sessions.values()):
-        for fencer in session.fencers:
-            if fencer.last_sent:
-                with contextlib.suppress(IpcMemError):
-                    session.wait_for_fence(fencer.last_sent, math.inf)
-        session.collect()
+        if session.fencers:
+            session.fences.prepare_exit()
 
 
 def _finish_before_exit() -> None:

@@ -110,6 +110,14 @@ cdef class Buffer:
     @property
     def ptr(self):
         """The address of the first element, on the GPU for a device buffer. Valid while the buffer lives."""
+        cdef Mapping mapping = self._reference.expose(self.readonly)
+        if mapping.device_address or mapping.pinnable:
+            self._reference.note_beyond_torch()
+        return self.address(mapping)
+
+    @property
+    def _address(self):
+        """For ipcmem's own use."""
         return self.address(self._reference.expose(self.readonly))
 
     cdef inline uintptr_t address(self, Mapping mapping) noexcept:

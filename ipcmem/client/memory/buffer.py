@@ -8,6 +8,7 @@ import numpy as np
 import numpy.typing as npt
 
 from ipcmem.client import native
+from ipcmem.client.fences import own_streams
 from ipcmem.client.memory import copying, interchange
 from ipcmem.client.memory.handle import AllocationHandle
 from ipcmem.errors import IpcMemError
@@ -173,7 +174,7 @@ def buffer_of(view: Any) -> Buffer:
     if is_instance(view, "cuda.core", "Buffer"):
         array = Strided(view, int(view.handle), (view.size,), (1,), np.dtype("uint8"))
     else:
-        array = foreign.describe(view, copying.own_stream)
+        array = foreign.describe(view, own_streams.free)
     found = native.locate(array.address)
     if found is None:
         raise ValueError(f"this {type(view).__name__} does not view an ipcmem pool: use pool.copy_from()")

@@ -1,8 +1,6 @@
 """Moves bytes into and out of buffers. Every copy here is complete on return; copying.pxi has the others."""
 
-import contextlib
 import functools
-import time
 from importlib import resources
 from typing import Any
 
@@ -11,20 +9,21 @@ import numpy.typing as npt
 
 from ipcmem import driver
 from ipcmem.client import native
+from ipcmem.client.fences import own_streams
+from ipcmem.client.fences.order import CAPTURING, Order
 from ipcmem.client.native import Buffer
 from ipcmem.client.session.session import Session
 from ipcmem.errors import CudaUnavailable, IpcMemError
-from ipcmem.interop import foreign, numpy
+from ipcmem.interop import foreign, numpy, torch
+from ipcmem.interop.libraries import is_instance
 from ipcmem.interop.strided import Strided, packed_strides
 
-_IDLE_SECONDS = 200e-6  # for an idle GPU to pass an event
-
-own_stream = functools.cache(driver.new_stream)
+_kernels: dict[int, int] = {}  # by GPU
 
 
 def strided(buffer: Buffer) -> Strided:
     device = buffer._reference.expose(buffer.readonly).device
-    return Strided(buffer, buffer.ptr, buffer.shape, buffer.strides, buffer.dtype, None if device < 0 else device)
+    return Strided(buffer, buffer._address, buffer.shape, buffer.strides, buffer.dtype, None if device < 0 else device)
 
 
 def for_kernels(buffer: Buffer) -> Strided:
@@ -39,48 +38,60 @@ def for_kernels(buffer: Buffer) -> Strided:
         if not buffer._reference.expose(buffer.readonly).device_address:
             raise CudaUnavailable("the driver would not pin this buffer's segment, so kernels cannot reach it")
         found.address += mapping.device_address - mapping.address
+    buffer._reference.note_beyond_torch()
     return found
 
 
-def source(session: Session, array: Any) -> Strided:
+def source(session: Session, array: Any, named: Order | None = None) -> Strided:
     """Anything that can be copied from, once it is safe to read on its `stream`."""
-    if not isinstance(array, Buffer):
-        found = foreign.describe(array, own_stream)
-        if found.device is not None and found.stream is None:  # a CUDA array interface that names none
-            follow_all_work(session, found.device, own_stream(found.device))
-        return found
-    array._reference.wait(float("inf"))
-    array._reference.session.fences.finish(array._reference)
-    return strided(array)
+    if isinstance(array, Buffer):
+        reference = array._reference
+        reference.wait(float("inf"))
+        if named is None or reference.narrow:
+            reference.session.fences.wait(reference.session.fences.cover([reference], is_sent=False))
+        if named is not None and reference.fencer():
+            named.finish()
+        return strided(array)
+    order = named or session.fences.order_for([], [array])
+    if is_instance(array, "torch", "Tensor") and is_lazy_on_streams(array):
+        order.finish()  # first, since torch resolves it on its current stream
+        return torch.describe(array)
+    found = foreign.describe(array, order.free_stream)
+    if found.device is not None or (found.nbytes and native.is_page_locked(found.address)):
+        order.finish()
+    if found.device is not None and found.owner is array and foreign.has_current_stream(array):
+        found.stream = order.source_stream(found.device, array)
+    return found
+
+
+def is_lazy_on_streams(tensor: Any) -> bool:
+    """Whether torch has yet to conjugate or negate it, and GPU work may be writing it."""
+    return bool(tensor.is_conj() or tensor.is_neg()) and (tensor.is_cuda or native.is_page_locked(tensor.data_ptr()))
 
 
 @functools.cache
-def kernel(gpu: int) -> int:
-    """The kernel of copy.ptx. As with any kernel, loading it waits for the work that the GPU has."""
-    code = resources.files(__package__).joinpath("copy.ptx").read_bytes()
-    with driver.context(gpu):
-        return int(driver.call("cuModuleGetFunction", driver.call("cuModuleLoadData", code + b"\0"), b"copy_arrays"))
+def _compiled(gpu: int) -> bytes | None:
+    """Unlike loading, compiling waits for no kernel. None where the driver may not compile."""
+    code = resources.files(__package__).joinpath("copy.ptx").read_bytes() + b"\0"
+    try:
+        return driver.compile_ptx(gpu, code)
+    except IpcMemError:
+        return None
 
 
-def kernel_if_idle(gpu: int) -> int:
-    """0 if loading the kernel would wait, or fails."""
-    if native.capture_in_progress():
-        return 0
-    with contextlib.suppress(IpcMemError), driver.context(gpu), driver.event() as event:
-        driver.call("cuCtxRecordEvent", driver.primary_context(gpu), event)
-        until = time.monotonic() + _IDLE_SECONDS
-        while (busy := driver.api().cuEventQuery(event)[0]) and time.monotonic() < until:
-            pass
-        return 0 if busy else kernel(gpu)
-    return 0
+def kernel(gpu: int, may_wait: bool = False) -> int:
+    """That of copy.ptx, or 0. As with any kernel, loading it waits for the work that the GPU has."""
+    if gpu not in _kernels and (may_wait or native.is_idle()):
+        if (image := _compiled(gpu)) is None:
+            return _kernels.setdefault(gpu, 0)
+        with driver.context(gpu):
+            if module := driver.call("cuModuleLoadData", image) if may_wait else native.load_if_idle(gpu, image):
+                _kernels.setdefault(gpu, int(driver.call("cuModuleGetFunction", module, b"copy_arrays")))
+    return _kernels.get(gpu, 0)
 
 
-def new_copier(session: Session, gpu: int) -> native.Copier:
-    """It shares the fences' stream where it can, which spares each copy a wait between two streams."""
-    fencer, context = session.fences.wide(gpu), int(driver.primary_context(gpu))
-    stream = fencer.stream if fencer.context == context else driver.new_stream(gpu)
-    with driver.context(gpu):
-        return native.Copier(gpu, context, stream, int(driver.new_event()))
+def _free_stream(gpu: int, order: Order | None) -> int:
+    return own_streams.free(gpu) if order is None else order.free_stream(gpu)
 
 
 def _download(target: int, array: Strided, gpu: int, stream: int) -> None:
@@ -95,22 +106,22 @@ def _download(target: int, array: Strided, gpu: int, stream: int) -> None:
         driver.call("cuMemFreeAsync", packed, stream)
 
 
-def pack(target: int, target_gpu: int, array: Strided) -> None:
+def pack(target: int, target_gpu: int, array: Strided, order: Order | None = None) -> None:
     """Copies an array's elements, in C order, to an address on a GPU, or for -1 on the host."""
     if not array.nbytes:
         return
     if target_gpu >= 0 and array.device != target_gpu and not (array.device is None and array.contiguous):
-        array = numpy.describe(to_host(array))
+        array = numpy.describe(to_host(array, order))
     gpu = target_gpu if array.device is None else array.device
     if gpu < 0:
         # As plain bytes: numpy would copy a structured dtype field by field, and leave its padding as it was.
         into = Strided(None, target, array.shape, packed_strides(array.shape, array.dtype.itemsize), array.dtype)
         np.copyto(into.elements(), array.elements())
         return
-    stream = own_stream(gpu) if array.stream is None else array.stream
+    stream = _free_stream(gpu, order) if array.stream is None else array.stream
     with driver.context(gpu):
         if stream > driver.PER_THREAD_STREAM and driver.call("cuStreamIsCapturing", stream):
-            raise RuntimeError("cannot copy a GPU array from a stream that is capturing a graph: end the capture first")
+            raise RuntimeError(CAPTURING)
         try:
             if target_gpu < 0:
                 _download(target, array, gpu, stream)
@@ -122,62 +133,63 @@ def pack(target: int, target_gpu: int, array: Strided) -> None:
             driver.call("cuStreamSynchronize", stream)
 
 
-def to_host(array: Strided) -> npt.NDArray[Any]:
+def to_host(array: Strided, order: Order | None = None) -> npt.NDArray[Any]:
     result = np.empty(array.shape, array.dtype)
-    pack(numpy.describe(result).address, -1, array)
+    pack(numpy.describe(result).address, -1, array, order)
     return result
 
 
-def fill(buffer: Buffer, array: Strided) -> None:
+def fill(buffer: Buffer, array: Strided, order: Order | None = None) -> None:
     """Copies an array into a contiguous buffer of the same shape and dtype."""
     if buffer.nbytes:
-        pack(buffer.ptr, buffer._reference.expose(False).device, array)
+        pack(buffer._address, buffer._reference.expose(False).device, array, order)
 
 
-def _upload(gpu: int, copies: list[native.Copy]) -> None:
+def _upload(gpu: int, stream: int, copies: list[native.Copy]) -> None:
     with driver.context(gpu):
         try:
             for copy in copies:
-                driver.call("cuMemcpyAsync", copy.target, copy.source, copy.nbytes, own_stream(gpu))
+                driver.call("cuMemcpyAsync", copy.target, copy.source, copy.nbytes, stream)
         finally:
-            driver.call("cuStreamSynchronize", own_stream(gpu))
+            driver.call("cuStreamSynchronize", stream)
 
 
-def copy_and_wait(session: Session, copies: list[native.Copy]) -> None:
+def _array_of(copy: native.Copy) -> Strided:
+    dtype = np.dtype(f"V{copy.itemsize or 1}")
+    return Strided(copy.owner, copy.source, copy.shape or (copy.nbytes,), copy.strides or (1,), dtype)
+
+
+def pack_on_host(copy: native.Copy) -> None:
+    pack(copy.target, -1, _array_of(copy))
+
+
+def copy_and_wait(order: Order, copies: list[native.Copy]) -> None:
     """What the native half leaves: from the host to a GPU, strided on the host, between GPUs, or beside a capture."""
     uploads: dict[int, list[native.Copy]] = {}
+    if any(copy.device >= 0 for copy in copies):
+        order.finish()
     for copy in copies:
         if copy.device < 0 and copy.shape is None:
             uploads.setdefault(copy.target_device, []).append(copy)
             continue
-        dtype = np.dtype(f"V{copy.itemsize or 1}")
-        array = Strided(copy.owner, copy.source, copy.shape or (copy.nbytes,), copy.strides or (1,), dtype)
+        array = _array_of(copy)
         if copy.device >= 0:
-            array.device, array.stream = copy.device, own_stream(copy.device)
-            if native.capture_in_progress():  # then only the library's current stream can be followed
-                array.stream = foreign.describe(copy.owner, own_stream).stream
-            else:
-                follow_all_work(session, copy.device, array.stream)
-        pack(copy.target, copy.target_device, array)
+            array.device, array.stream = copy.device, order.source_stream(copy.device, copy.owner)
+        pack(copy.target, copy.target_device, array, order)
     for gpu, batch in uploads.items():
-        _upload(gpu, batch)
+        _upload(gpu, order.free_stream(gpu), batch)
 
 
-def follow_all_work(session: Session, gpu: int, stream: int) -> None:
-    fencer = session.fences.wide(gpu)
-    with driver.context(gpu):
-        fencer.order(stream)
-
-
-def clear(buffer: Buffer) -> None:
+def clear(buffer: Buffer, order: Order | None = None) -> None:
     if not buffer.nbytes:
         return
     gpu = buffer._reference.expose(False).device
     if gpu < 0:
         buffer._reinterpreted("uint8", buffer.nbytes).numpy().fill(0)
         return
+    stream = _free_stream(gpu, order)
     with driver.context(gpu):
         try:
-            driver.call("cuMemsetD8Async", buffer.ptr, 0, buffer.nbytes, own_stream(gpu))
+            driver.call("cuMemsetD8Async", buffer._address, 0, buffer.nbytes, stream)
         finally:
-            driver.call("cuStreamSynchronize", own_stream(gpu))
+            driver.call("cuStreamSynchronize", stream)

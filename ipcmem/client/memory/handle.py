@@ -43,7 +43,8 @@ class AllocationHandle:
     def _fence_own_mapping(self) -> None:
         """This process's kernels may reach the bytes through a mapping that we know nothing of."""
         if self._reference is not None and not self._reference.session.dead and (devices := native.active_devices()):
-            self._reference.session.fences.wide(devices[0])
+            self._reference.session.fences.begin(devices[0])
+            self._reference.note_beyond_torch()
             self._reference.mapped_by_user = True
 
     def close(self) -> None:

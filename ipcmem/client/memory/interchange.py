@@ -4,11 +4,11 @@ from typing import Any
 
 from ipcmem import driver
 from ipcmem.client import native
+from ipcmem.client.fences.order import Order
 from ipcmem.client.memory import copying
 from ipcmem.interop import capsule, dtypes
 from ipcmem.interop.dlpack import CPU, CUDA, CUDA_HOST
 
-_LEGACY_STREAM = 1
 _NO_ORDERING = -1
 
 
@@ -18,16 +18,15 @@ def dlpack_device(buffer: native.Buffer) -> tuple[int, int]:
     return (CPU, 0) if gpu is None else (CUDA, driver.ordinal_of(gpu))
 
 
-def _order(fencer: native.Fencer, stream: int, gpu: int) -> None:
+def _precede(order: Order, fencer: native.Fencer, stream: int, gpu: int) -> None:
     """Makes the consumer's stream wait for the work that this process has queued on the buffer."""
-    fencer.widen_if_closed()
-    with driver.context(gpu):
-        if fencer.wide:
-            fencer.order(stream)
-        elif (fencer.stream or _LEGACY_STREAM) != stream and not native.capture_in_progress():
-            with driver.event() as event:
-                driver.call("cuEventRecord", event, fencer.stream)
-                driver.call("cuStreamWaitEvent", stream, event, 0)
+    fencer.watch_if_closed()
+    if native.capture_in_progress() or native.is_capturing(gpu, stream):
+        return
+    if fencer.wide:
+        order.precede(gpu, stream)
+    elif fencer.stream != stream:
+        native.follow_stream(gpu, stream, fencer.device, fencer.stream)
 
 
 def to_dlpack(
@@ -54,11 +53,14 @@ def to_dlpack(
             "To a library that passes neither, such as JAX, give buffer.pool.copy_from(buffer)"
         )
     if device[0] != CUDA:
-        return capsule.pack(buffer, buffer.ptr, device, code, versioned, copied)
-    earlier_work = None if copied else buffer._reference.fencer()
+        return capsule.pack(
+            buffer, buffer._address if device[0] == CPU else buffer.ptr, device, code, versioned, copied
+        )
+    reference = buffer._reference
+    earlier_work, order = None if copied else reference.fencer(), reference.session.fences.order_for([reference])
     address = copying.for_kernels(buffer).address
     if earlier_work and stream != _NO_ORDERING:
-        _order(earlier_work, stream or _LEGACY_STREAM, device[1])
+        _precede(order, earlier_work, stream or driver.LEGACY_STREAM, device[1])
     return capsule.pack(buffer, address, device, code, versioned, copied)
 
 
@@ -67,7 +69,7 @@ def cuda_array_interface(buffer: native.Buffer) -> dict[str, Any]:
         raise AttributeError("a host buffer has no __cuda_array_interface__: a GPU cannot reach it")
     address, dtype, narrow = copying.for_kernels(buffer).address, buffer.dtype, buffer._reference.narrow
     if narrow is not None:
-        narrow.widen_if_closed()
+        narrow.watch_if_closed()
     typestr = f"|V{dtype.itemsize}" if dtypes.is_extra(dtype) else dtype.str
     return {
         "version": 3,
@@ -76,5 +78,5 @@ def cuda_array_interface(buffer: native.Buffer) -> dict[str, Any]:
         "strides": None if buffer._contiguous else buffer.strides,
         "typestr": typestr,
         "descr": dtype.descr if dtype.names else [("", typestr)],
-        "stream": None if narrow is None or narrow.wide else narrow.stream or _LEGACY_STREAM,
+        "stream": None if narrow is None or narrow.wide else narrow.stream,
     }

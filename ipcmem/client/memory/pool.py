@@ -8,6 +8,7 @@ from uuid import UUID
 
 from ipcmem import driver, protocol
 from ipcmem.client import native
+from ipcmem.client.fences.order import Order
 from ipcmem.client.memory import copying
 from ipcmem.client.memory.buffer import Buffer
 from ipcmem.client.session.session import Session
@@ -67,16 +68,22 @@ class Pool(native.Pool):
         """As `empty`, with every byte zero."""
         with memory_limit(timeout):
             buffer = self.empty(shape, dtype, timeout=timeout, stream=stream)
-            copying.clear(buffer)
+            copying.clear(buffer, self._order_on(stream))
         return buffer
 
     def copy_from(self, array: Any, *, timeout: float | None = 0, stream: object = None) -> Buffer:
-        """A new buffer with the array's shape, dtype and elements, in C order. The copy is complete on return."""
+        """A new buffer with the array's shape, dtype and elements, in C order. The copy is complete on return.
+
+        It follows the GPU work that a send of the array would.
+        """
         with memory_limit(timeout):
-            source = copying.source(self._session, array)
+            source = copying.source(self._session, array, order := self._order_on(stream))
             buffer = self.empty(source.shape, source.dtype, timeout=timeout, stream=stream)
-            copying.fill(buffer, source)
+            copying.fill(buffer, source, order)
         return buffer
+
+    def _order_on(self, stream: object) -> Order | None:
+        return self._session.fences.order_on(stream) if stream is not None and native.active_devices() else None
 
     def _on_host(self) -> "Pool":
         return named_pool(self._session, "host")
@@ -169,7 +176,10 @@ def named_pool(session: Session, name: str) -> Pool:
 
 def built_in_pool(session: Session, gpu: int) -> Pool:
     """That of a GPU, or for -1 the host's."""
-    return named_pool(session, "host" if gpu < 0 else f"cuda:{driver.devices()[gpu]}")
+    pool: Pool | None = session.built_in_pools.get(gpu)
+    if pool is None:
+        pool = session.built_in_pools[gpu] = named_pool(session, "host" if gpu < 0 else f"cuda:{driver.devices()[gpu]}")
+    return pool
 
 
 def message_pool(session: Session) -> Pool:
@@ -179,7 +189,7 @@ def message_pool(session: Session) -> Pool:
 def find_pool(session: Session, key: object) -> Pool:
     name = str(key) if isinstance(key, UUID) else check_name(key, "pool")
     if name.startswith("cuda") and is_built_in(name):
-        name = f"cuda:{driver.uuid_of(name)}"
+        name = f"cuda:{driver.uuid_of(driver.current_if_bare(name))}"
     return named_pool(session, name)
 
 

@@ -18,6 +18,19 @@ cdef class Siblings:
 
 @cython.final
 @cython.no_gc
+cdef class Sending:
+    """References that are sent together, so that the same new fences serve them all."""
+
+    cdef list references
+    cdef bint is_wide  # whatever the references are
+    cdef dict issued  # by fencer
+
+    def __cinit__(self, list references, bint is_wide):
+        self.references, self.is_wide, self.issued = references, is_wide, {}
+
+
+@cython.final
+@cython.no_gc
 @cython.freelist(128)
 cdef class Reference:
     """Keeps a block alive, be it a buffer's, a message's or a queue's. A buffer's aliases and views share one."""
@@ -31,7 +44,8 @@ cdef class Reference:
     cdef Span spans[2]
     cdef readonly Fencer narrow
     cdef public bint mapped_by_user
-    cdef uint64_t filled  # the fence behind our own GPU copy into the block, or 0
+    cdef Fencer filler  # if this process's GPU has copied into the block
+    cdef uint64_t filled  # the fence behind that copy
     cdef Siblings siblings
     cdef Message* message  # if the block is one, and this process has it mapped
     cdef QueueHeader* queue  # likewise
@@ -51,20 +65,23 @@ cdef class Reference:
             drop(self.session.t, self.ref.heir_record, self.ref.block, self.ref.generation)
 
     cdef inline void release(self) noexcept:
-        cdef Fencer fencer = self.fencer(), wide = self.session.fencer
-        cdef bint many = self.siblings is not None and wide is not None
-        if fencer is None and not (self.filled and outcome_of(self.session.t, self.filled) != PASSED):
+        cdef Fencer fencer = self.fencer(), watcher = self.session.watcher
+        cdef bint many = self.siblings is not None and watcher is not None
+        cdef bint is_filling = self.filler is not None and outcome_of(self.session.t, self.filled) != PASSED
+        if fencer is None and not is_filling:
             self.subtract()
             erase_record(self.session.t, self.ref.record)
             self.session.return_record(self.ref.record)
         elif Py_IsFinalizing():  # CUDA may be half shut down; the daemon reaps the record
             return
         elif fencer is None:
-            wide.drop_after(&self.ref, self.filled)
+            self.filler.drop_after(&self.ref, self.filled)
+        elif fencer is self.narrow and not is_filling:
+            fencer.drop_after(&self.ref, fencer.fence())
         else:
-            fencer.drop_after(&self.ref, fencer.promise() if many and fencer is wide else fencer.fence())
+            watcher.drop_after(&self.ref, watcher.promise() if many else watcher.fence())
         if many and not self.siblings.alive and not Py_IsFinalizing():
-            wide.flush()
+            watcher.flush()
 
     cdef inline void subtract(self) noexcept:
         cdef Tables* t = self.session.t
@@ -121,6 +138,21 @@ cdef class Reference:
             return self.session.fencer if self.narrow is None else self.narrow
         return None
 
+    @property
+    def is_beyond_torch(self):
+        """Whether work that torch knows nothing of may touch the block, through any reference."""
+        return self.session is not None and self.session.beyond_torch.get(self.ref.block) == self.ref.generation
+
+    cpdef note_beyond_torch(self):
+        self.session.beyond_torch[self.ref.block] = self.ref.generation
+
+    cpdef Reference twin(self, tuple fences):
+        """Another reference, for which this process has done no work but what those fences cover."""
+        self.check()
+        cdef Reference twin = self.session.acquire(self.ref.block, self.ref.generation)
+        twin.fences = self.pending_fences() + fences or None
+        return twin
+
     def use_fencer(self, Fencer fencer):
         """Narrows the fences to one stream. Work on an earlier such stream stays covered, by a twin."""
         cdef Reference twin
@@ -152,16 +184,18 @@ cdef class Reference:
             return ()
         return tuple([fence for fence in self.fences if outcome_of(self.session.t, fence) != PASSED])
 
-    # References that are sent together pass the same `issued`, so that one new fence per fencer serves them all.
-    cdef tuple fences_to_send(self, dict issued):
+    cdef tuple fences_to_send(self, Sending sending):
         cdef Fencer fencer = self.fencer()
         if fencer is None:
             return self.pending_fences()
-        if issued is None:
-            return self.pending_fences() + (fencer.fence_to_send(),)
-        if fencer not in issued:
-            issued[fencer] = fencer.fence_to_send()
-        return self.pending_fences() + (issued[fencer],)
+        if sending is None:
+            sending = Sending([self], False)
+        fences = sending.issued.get(fencer)
+        if fences is None and fencer is self.narrow:
+            fences = sending.issued[fencer] = (fencer.fence_to_send(),)
+        elif fences is None:
+            fences = sending.issued[fencer] = self.session.default_fences(sending.references, sending.is_wide)
+        return self.pending_fences() + <tuple>fences
 
     cpdef bint wait(self, double until) except -1:
         self.check()

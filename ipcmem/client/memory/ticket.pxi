@@ -11,12 +11,12 @@ cdef Session last_session = None  # spares the usual case a lookup
 
 
 # A transient ticket dies with this process.
-cdef write_ticket(Reference reference, dict issued, bint transient):
+cdef write_ticket(Reference reference, Sending sending, bint transient):
     if reference.error is not None:
         return copy.copy(reference.error)  # it travels on, and is raised where the bytes are wanted
     cdef Session session = reference.session
     session.check_owner()
-    cdef tuple fences = reference.fences_to_send(issued)
+    cdef tuple fences = reference.fences_to_send(sending)
     cdef size_t i, count = len(fences)
     cdef bytes data = PyBytes_FromStringAndSize(NULL, sizeof(Ticket) + 8 * count + len(session.path))
     cdef Ticket* ticket = <Ticket*>PyBytes_AS_STRING(data)
@@ -64,8 +64,8 @@ cdef Reference redeem(bytes data):
 
 
 def write_tickets(list references, bint transient):
-    cdef dict issued = {}
-    return [write_ticket(reference, issued, transient) for reference in references]
+    cdef Sending sending = Sending(references, False)
+    return [write_ticket(reference, sending, transient) for reference in references]
 
 
 cpdef Reference load_reference(ticket):

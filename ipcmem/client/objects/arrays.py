@@ -11,7 +11,6 @@ from ipcmem.client.memory import copying
 from ipcmem.client.memory.buffer import Buffer
 from ipcmem.client.native import Kind
 from ipcmem.client.objects.shared import Shared
-from ipcmem.client.session.session import Session
 from ipcmem.interop import cupy, numpy, torch
 from ipcmem.interop.libraries import is_instance
 from ipcmem.interop.strided import Strided
@@ -67,16 +66,11 @@ def _as_memoryview(buffer: Any) -> memoryview:
     return memoryview(buffer)
 
 
-def layout_of(session: Session, array: Any, kind: int) -> Strided | None:
+def layout_of(array: Any, kind: int) -> Strided | None:
     """None for a tensor that is more than its elements, which `reduce_special` then gets."""
     if kind == Kind.CUPY:
         return cupy.describe(array)
-    if not torch.is_plain_tensor(array):
-        return None
-    if array.is_cuda and (array.is_conj() or array.is_neg()):  # torch resolves those on its current stream
-        stream = sys.modules["torch"].cuda.current_stream(array.device).cuda_stream
-        copying.follow_all_work(session, array.device.index, stream)
-    return torch.describe(array)
+    return torch.describe(array) if torch.is_plain_tensor(array) and not copying.is_lazy_on_streams(array) else None
 
 
 def _share_elements(left: native.Part, right: native.Part) -> bool:

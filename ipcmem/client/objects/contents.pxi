@@ -98,6 +98,8 @@ cdef class Contents:
                 if row[7] is not None:
                     storages = {} if storages is None else storages
                     share_storage(tensor, buffer, row[7], storages)
+                if <int>row[0] & SHARED_STORAGE:
+                    tensor = tensors.with_shared_storage(tensor)
                 built.append(with_flags(tensor, row[0]))
             elif kind == BUFFER or kind == NUMPY:
                 built.append(buffer if kind == BUFFER else buffer.as_numpy())

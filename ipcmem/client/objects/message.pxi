@@ -15,16 +15,16 @@ cdef inline int check_tag(Reference reference, uint64_t kind) except -1:
 
 
 # Each fence with the place of its reference; None if there is no fence.
-cdef list fences_of(list references):
+cdef list fences_of(list references, bint is_wide):
     cdef Reference reference
     cdef list entries = None
-    cdef dict issued = None
+    cdef Sending sending = None
     cdef Py_ssize_t place
     for place, reference in enumerate(references):
         if reference.fences is not None or reference.fencer() is not None:
             if entries is None:
-                entries, issued = [], {}
-            for fence in reference.fences_to_send(issued):
+                entries, sending = [], Sending(references, is_wide)
+            for fence in reference.fences_to_send(sending):
                 entries.append((place, fence))
     return entries
 
@@ -33,7 +33,7 @@ cpdef Reference write_message(Pool pool, Parcel parcel, timeout, bint ask=True):
     """Without `ask`, returns None where it would have to wait or to call the daemon."""
     pool._session.check_alive()
     cdef size_t payload_size = parcel.seal()
-    cdef list fences = fences_of(parcel.references)
+    cdef list fences = fences_of(parcel.references, parcel.is_wide)
     cdef size_t i, listed = len(parcel.references), fence_count = 0 if fences is None else len(fences)
     cdef size_t size = sizeof(Message) + (listed + fence_count) * sizeof(Entry) + payload_size
     cdef Reference part, reference = pool.allocate(size, timeout) if ask else pool.take(size)

@@ -14,7 +14,6 @@ cdef extern from "marshal.h":
 cdef enum:
     INLINE_LIMIT = 4096
     MESSAGE_LIMIT = 64 << 20  # of the small arrays and the pickle; beyond it they take a block of a pool
-    LONGEST_SCALAR = 65536
     MARSHAL_VERSION = 2  # the same in every Python 3, and without the cost of tracking references
     PICKLE_MARK = 0x80
 
@@ -30,11 +29,6 @@ INLINE_BYTES, MESSAGE_BYTES = INLINE_LIMIT, MESSAGE_LIMIT
 READ_ONLY = Reference.__new__(Reference)
 
 
-cdef inline bint is_scalar(obj) noexcept:
-    cdef type cls = type(obj)
-    return cls is int or cls is float or cls is bool or obj is None or (cls is str and len(<str>obj) < LONGEST_SCALAR)
-
-
 class _Pickler(Pickler):
     __slots__ = ("parcel",)
 
@@ -44,14 +38,16 @@ class _Pickler(Pickler):
             return None
         cdef int kind = kind_of_type(cls)
         cdef Parcel parcel = self.parcel
-        return None if kind <= SPECIAL or (kind > REFERENCE and parcel.reducer is not None) else parcel.add(obj, kind)
+        if kind <= SPECIAL or (parcel.mover is not None and kind > REFERENCE and kind != TORCH):
+            return None
+        return parcel.add(obj, kind)
 
     def reducer_override(self, obj):
         cdef int kind = kind_of_type(type(obj))
         cdef Parcel parcel = self.parcel
         if kind != SPECIAL and kind != TORCH:
             return NotImplemented
-        return arrays.reduce_special(obj) if parcel.reducer is None else parcel.reducer(obj)
+        return arrays.reduce_special(obj) if parcel.mover is None else parcel.mover.reduce(obj)
 
 
 class _MultiprocessingPickler(_Pickler):
@@ -66,12 +62,16 @@ class _MultiprocessingPickler(_Pickler):
 cdef class Parcel:
     """Pickles the object at once. Before it can travel, `place` must have copied what is not in a pool.
 
-    With a `reducer`, the object is pickled as multiprocessing would, and that decides what becomes of tensors.
-    A `snapshot` copies the arrays that live in a pool too.
+    A `snapshot` copies the arrays that live in a pool too. With a `mover`, the object is pickled as multiprocessing
+    would, and that decides what becomes of tensors.
     """
 
     cdef Session session
-    cdef object reducer
+    cdef object mover
+    cdef readonly object order  # None for every stream, or until it is chosen
+    cdef bint is_named  # the order is the caller's
+    cdef bint is_wide  # what it copies rules out any other order
+    cdef bint awaits_download  # into a host array that it copies, perhaps
     cdef readonly list references
     cdef dict places  # of the references
     cdef list parts  # rows of the table, and `Part`s until they have their place
@@ -84,14 +84,20 @@ cdef class Parcel:
     cdef bint snapshot
     cdef readonly bint copying  # the GPU may still be at work on a copy
 
-    def __cinit__(self, Session session, obj, reducer=None, bint snapshot=False):
+    def __cinit__(self, Session session, obj, stream=None, bint snapshot=False, mover=None):
         cdef int kind = kind_of_type(type(obj))
-        self.session, self.reducer, self.references, self.parts = session, reducer, [], []
+        self.session, self.mover, self.references, self.parts = session, mover, [], []
         self.sizes.spilled, self.snapshot = -1, snapshot
-        if kind > SPECIAL and reducer is None and self.add_part(obj, kind) is not None:
+        if stream is not None:
+            self.order = session.fences.order_on(stream)
+            self.is_named = self.order is not None
+        if kind > SPECIAL and (mover is None or kind == TORCH) and self.add_part(obj, kind) is not None:
             return
         self.seen, self.body = {}, []
-        if reducer is not None:
+        if mover is not None and is_builtin(obj):
+            self.write(dumps(obj))
+            return
+        elif mover is not None:
             pickler = _MultiprocessingPickler(self)
         elif type(obj) is dict and self.add_flat(obj):
             return
@@ -111,6 +117,8 @@ cdef class Parcel:
         """Returns whether the pickler's buffer stays in the pickle."""
         cdef Part part = bytes_part(buffer.raw())
         if part.nbytes <= INLINE_LIMIT:
+            if is_page_locked(part.address):
+                (self.order or self.session.fences.every_stream()).finish()
             return True
         self.admit(part)
         return False
@@ -144,11 +152,25 @@ cdef class Parcel:
         cdef Part part
         if kind == BUFFER or kind == REFERENCE:
             return self.add_reference(obj, kind)
+        if self.mover is not None:
+            return self.add_moved(obj)
         if kind == NUMPY:
             part = numpy_part(obj)
         else:
-            part = torch_part(self.session, obj) if kind == TORCH else described_part(self.session, obj, kind)
+            part = torch_part(obj) if kind == TORCH else described_part(obj, kind)
         return None if part is None else self.admit(part)
+
+    # A tensor that is all of its storage needs no pickle.
+    cdef add_moved(self, tensor):
+        cdef tuple layout = whole_layout(tensor)
+        cdef Buffer buffer = None if layout is None else self.mover.find(tensor, layout)
+        if buffer is None or buffer._reference.session is not self.session or buffer.nbytes != layout[2]:
+            return None
+        self.parts.append((
+            TORCH | SHARED_STORAGE, self.place_of(buffer._reference), layout[0], layout[1], buffer._offset, None,
+            buffer.readonly, None,
+        ))
+        return len(self.parts) - 1
 
     cdef add_reference(self, obj, int kind):
         cdef Buffer buffer = <Buffer>obj if kind == BUFFER else None
@@ -170,6 +192,8 @@ cdef class Parcel:
     cdef admit(self, Part part):
         if self.snapshot or not part.find_in_pool(self.session):
             self.private = appended(self.private, part)
+            part.on_streams = part.device >= 0 or (part.nbytes > 0 and is_page_locked(part.address))
+            self.awaits_download |= part.on_streams and part.device < 0
         elif part.kind == TORCH:
             self.pooled_tensors = appended(self.pooled_tensors, part)
         self.parts.append(part)
@@ -191,14 +215,14 @@ cdef class Parcel:
         return self.private is not None or self.sizes.body_size > MESSAGE_LIMIT
 
     cpdef bint plan(self, Pool chosen, bint together=False, bint stay=False, uint64_t room=MESSAGE_LIMIT) except -1:
-        """Decides where each private array goes, and returns whether any needs a block.
+        """Decides where each private array goes, and returns whether `place` has work to do.
 
         With `together` they share one, and none rides along. With `stay`, `chosen` takes no array off its GPU. The
         pickle and the small arrays get a block too if they need more than `room`.
         """
         cdef Piece piece
         if self.pieces is not None:
-            return len(self.pieces) > 0
+            return len(self.pieces) > 0 or self.awaits_download
         if self.private is None and self.sizes.body_size <= room:
             return False
         cdef list pieces = [], riders = []
@@ -220,21 +244,32 @@ cdef class Parcel:
             piece.pool = placing.pool_for_pickle(self.session, chosen if room == MESSAGE_LIMIT else None, piece.nbytes)
             pieces.append(piece)
         self.pieces, self.riders, self.sizes.inline_size, self.together = pieces, riders, inline_size, together
-        return len(pieces) > 0
+        if torch_streams.has_joined_nccl and not self.is_named:
+            self.choose_order()
+        return len(pieces) > 0 or self.awaits_download
+
+    cdef choose_order(self):
+        cdef Part part
+        cdef list parts = [row for row in self.parts if type(row) is Part]
+        if sources := [part.owner for part in parts if part.on_streams]:
+            references = self.references + [part.reference for part in parts if part.reference is not None]
+            order = self.session.fences.order_for(references, sources)
+            self.order, self.is_wide = None if order.is_wide else order, order.is_wide
 
     # The chosen pool, unless an array could not keep its type there.
     cdef Pool destination(self, Piece piece, Pool chosen):
         if chosen is not None and not (piece.has(NUMPY) or piece.has(BYTES) if chosen.is_device else piece.has(CUPY)):
             return chosen
         pool = self.session.built_in_pools.get(piece.device)
-        if pool is None:
-            pool = self.session.built_in_pools[piece.device] = pools.built_in_pool(self.session, piece.device)
-        return pool
+        return pools.built_in_pool(self.session, piece.device) if pool is None else pool
 
     cpdef place(self, double until):
         """Allocates and copies as `plan` has decided. After PoolExhausted it holds nothing, and can be tried again."""
         cdef Piece piece, spilled = None
         cdef list pieces = self.pieces
+        if self.awaits_download:
+            (self.order or self.session.fences.every_stream()).finish()
+            self.awaits_download = False
         if not pieces:
             return
         self.session.check_alive()
@@ -246,7 +281,7 @@ cdef class Parcel:
             for piece in pieces:
                 piece.start += piece.padding
                 piece.locate_members(piece.reference, piece.start, False)
-            self.copying = copy_into_pool(self.session, pieces)
+            self.copying = copy_into_pool(self.session, pieces, self.order)
             if spilled is not None:
                 self.write_data(bytes_of(spilled.reference) + spilled.start)
                 self.sizes.spilled = self.place_of(spilled.reference)
@@ -271,6 +306,8 @@ cdef class Parcel:
                 (<Part>piece.members[0]).storage = start, piece.nbytes
                 start += piece.nbytes
             rows = [self.row_of(row) if type(row) is Part else row for row in self.parts]
+            if self.is_named:
+                self.references = [self.order.fenced(reference) for reference in self.references]
             for row in rows:
                 plain &= len(<tuple>row) == 2 or type((<tuple>row)[3]) is str
             if plain:
@@ -304,7 +341,7 @@ cdef class Parcel:
                 memcpy(target, <void*>piece.source, piece.nbytes)
             else:
                 piece.target, piece.target_device = <uintptr_t>target, -1
-                copying.copy_and_wait(self.session, [piece])
+                copying.pack_on_host(piece)
             target += piece.nbytes
         for chunk in () if self.body is None else self.body:
             copy_bytes(target, <char*>chunk, len(chunk))

@@ -15,6 +15,7 @@ cdef enum:
     KIND_BITS = 7
     REQUIRES_GRAD = 8
     PARAMETER = 16
+    SHARED_STORAGE = 32  # with torch's meaning
 
 cdef dict kinds = {}  # by type
 cdef dict torch_dtypes = {}  # to what `look_up_dtype` gives
@@ -46,6 +47,7 @@ cdef class Part:
     cdef tuple strides  # None for C order
     cdef object wire_dtype
     cdef bint readonly
+    cdef bint on_streams  # it is private, and GPU work may be writing it
     # Where a receiver finds it: in a block, or if there is none among the bytes that ride in the message.
     cdef Reference reference
     cdef int64_t offset
@@ -109,15 +111,15 @@ cdef Part bytes_part(memoryview raw):
     return part
 
 
-cdef Part described_part(Session session, array, int kind):
-    found = arrays.layout_of(session, array, kind)
+cdef Part described_part(array, int kind):
+    found = arrays.layout_of(array, kind)
     if found is None:
         return None
     device = -1 if found.device is None else found.device
     return new_part(kind, found.owner, found.address, device, found.shape, found.strides, look_up_dtype(found.dtype))
 
 
-cdef Part torch_part(Session session, tensor):
+cdef Part torch_part(tensor):
     if tensor.__dict__:
         return None
     load_torch()
@@ -126,7 +128,7 @@ cdef Part torch_part(Session session, tensor):
         tensor = tensor.detach()  # or the copy would keep its graph alive
     cdef Part part = exchanged_part(tensor)
     if part is None:
-        part = described_part(session, tensor, TORCH)
+        part = described_part(tensor, TORCH)
     if part is None:
         return None
     part.flags, part.base = flags, part.address - <int64_t>part.owner.storage_offset() * part.itemsize
@@ -163,6 +165,19 @@ cdef Part exchanged_part(tensor):
         tuple([found.shape[i] for i in range(found.ndim)]),
         None if contiguous else tuple([found.strides[i] * (found.bits // 8) for i in range(found.ndim)]), dtype,
     )
+
+
+# The shape, dtype and size of a plain tensor in C order; None for any other.
+cdef tuple whole_layout(tensor):
+    load_torch()
+    if type(tensor) is not tensor_type or tensor.requires_grad or tensor.ndim > MAX_DIMENSIONS:
+        return None
+    cdef Part part = exchanged_part(tensor)
+    if part is None or part.strides is not None or not part.nbytes or type(part.wire_dtype) is not str:
+        return None
+    if 1 in part.shape and tensor.stride() != packed_strides(part.shape, 1):
+        return None
+    return part.shape, part.wire_dtype, part.nbytes
 
 
 def reducer_override(pickler, obj):

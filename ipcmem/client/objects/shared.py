@@ -17,10 +17,17 @@ class Shared:
     __module__ = "ipcmem"
 
     def __init__(
-        self, session: Session, obj: object, pool: Pool | None, timeout: float | None, *, from_worker: bool = False
+        self,
+        session: Session,
+        obj: object,
+        pool: Pool | None,
+        timeout: float | None,
+        *,
+        stream: object = None,
+        from_worker: bool = False,
     ) -> None:
         """A batch `from_worker` leaves GPU arrays on their GPU, and its tickets die with this process."""
-        until, parcel = native.deadline(timeout), native.Parcel(session, obj)
+        until, parcel = native.deadline(timeout), native.Parcel(session, obj, stream)
         parcel.plan(pool, stay=from_worker, room=_PIPE_BYTES)
         parcel.place(until)
         self._session, self._pool = session, pool

@@ -35,9 +35,17 @@ class Store(MutableMapping[str, Any]):
     def __init__(self, session: Session) -> None:
         self._session = session
 
-    def put(self, name: str, obj: object, *, pool: Pool | str | None = None, timeout: float | None = 0) -> int:
+    def put(
+        self,
+        name: str,
+        obj: object,
+        *,
+        pool: Pool | str | None = None,
+        timeout: float | None = 0,
+        stream: object = None,
+    ) -> int:
         """Replaces the value in one step, once the new one is complete, and returns its version."""
-        return self._put(name, obj, pool, timeout)[0]
+        return self._put(name, obj, pool, timeout, stream=stream)[0]
 
     def _put(
         self,
@@ -46,6 +54,7 @@ class Store(MutableMapping[str, Any]):
         pool: Pool | str | None,
         timeout: float | None,
         *,
+        stream: object = None,
         replace: bool = True,
         snapshot: bool = False,
     ) -> tuple[int, bool]:
@@ -53,7 +62,7 @@ class Store(MutableMapping[str, Any]):
         session = self._session
         check_name(name, "value")
         with memory_limit(timeout):
-            until, parcel = native.deadline(timeout), native.Parcel(session, obj, None, snapshot)
+            until, parcel = native.deadline(timeout), native.Parcel(session, obj, stream, snapshot)
             # One block per pool, so that a reader maps it at once and every array of it can be written to.
             parcel.plan(chosen_pool(session, pool), together=True)
             parcel.place(until)

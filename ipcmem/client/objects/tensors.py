@@ -1,6 +1,7 @@
 """Tensors in a multiprocessing pickle. One whose storage lives in a pool goes by reference, with torch's meaning."""
 
 import contextlib
+import functools
 import os
 import sys
 import threading
@@ -11,6 +12,7 @@ from typing import Any, TypeAlias
 from ipcmem.client import native
 from ipcmem.client.memory.buffer import Buffer
 from ipcmem.interop import libraries
+from ipcmem.interop.importing import after_import
 from ipcmem.interop.torch import is_strided
 
 # Given a tensor or a bare storage, it returns the buffer that has, or will have, the storage's bytes; or None.
@@ -19,7 +21,7 @@ Finder: TypeAlias = Callable[[Any], Buffer | None]
 _sending = threading.local()
 
 # By address and size. As with torch, a storage that arrives twice is one storage, or torch could not see overlaps.
-_storages: "weakref.WeakValueDictionary[tuple[int, int], Any]" = weakref.WeakValueDictionary()
+_storages: "dict[tuple[int, int], weakref.ref[Any]]" = {}
 
 
 def storage_of(obj: Any) -> Any:
@@ -44,7 +46,14 @@ def _yes() -> bool:
 def mark_shared(storage: Any) -> None:
     """Otherwise `share_memory_()` would move it into torch's own shared memory, away from those who have it."""
     storage.is_shared, storage.share_memory_ = _yes, weakref.ref(storage)  # which returns the storage, as it should
-    _storages[storage.data_ptr(), storage.nbytes()] = storage
+    key = storage.data_ptr(), storage.nbytes()
+    _storages[key] = weakref.ref(storage, functools.partial(_storages.pop, key))  # no Python code runs as it ends
+
+
+def _known_storage(address: int, size: int) -> Any:
+    alive = _storages.get((address, size))
+    storage = None if alive is None else alive()
+    return storage if storage is not None and storage.data_ptr() == address else None
 
 
 def reduce(obj: Any, find: Finder) -> Any:
@@ -61,7 +70,7 @@ def reduce(obj: Any, find: Finder) -> Any:
         return NotImplemented
     if obj.requires_grad:
         torch.utils.hooks.warn_if_has_hooks(obj)
-    return _load_tensor, (obj.untyped_storage(), layout_of(obj), type(obj) is not torch.Tensor, obj.requires_grad)
+    return _load_tensor, (obj.untyped_storage(), layout_of(obj), type(obj) is torch.nn.Parameter, obj.requires_grad)
 
 
 def layout_of(tensor: Any) -> tuple[Any, ...]:
@@ -79,12 +88,20 @@ def tensor_over(storage: Any, layout: tuple[Any, ...]) -> Any:
 
 
 def _load_storage(buffer: Buffer) -> Any:
-    address = buffer.ptr  # which waits for the sender's GPU work
-    storage = _storages.get((address, buffer.nbytes))
-    if storage is None or storage.data_ptr() != address:
+    storage = _known_storage(buffer._address, buffer.nbytes)  # which waits for the sender's GPU work
+    if storage is None:
         storage = buffer.torch().untyped_storage()
         mark_shared(storage)
     return storage
+
+
+def with_shared_storage(tensor: Any) -> Any:
+    """For a new tensor that is all of its storage."""
+    storage = tensor.untyped_storage()
+    if (known := _known_storage(storage.data_ptr(), storage.nbytes())) is not None:
+        return tensor_over(known, layout_of(tensor))
+    mark_shared(storage)
+    return tensor
 
 
 def _load_tensor(storage: Any, layout: tuple[Any, ...], is_parameter: bool, requires_grad: bool) -> Any:
@@ -108,3 +125,22 @@ def finding_with(find: Finder) -> Iterator[None]:
 def reduce_for_multiprocessing(obj: Any) -> Any:
     pid, find = getattr(_sending, "find", None) or (0, None)
     return reduce(obj, find if find and pid == os.getpid() else find_in_pool)
+
+
+def _explain_torchs_handles() -> None:
+    """torch's own would fail with "invalid argument"."""
+    storages = sys.modules["torch"].UntypedStorage
+    share = storages._share_cuda_
+
+    def _share_cuda_(storage: Any, *arguments: Any, **options: Any) -> Any:
+        if storage.nbytes() and native.locate(storage.data_ptr()):
+            raise RuntimeError(
+                "this tensor lives in an ipcmem pool, for which torch cannot make a CUDA IPC handle. Pickle it with "
+                "multiprocessing's ForkingPickler, which sends it by reference, or call reduce_tensor on a clone()"
+            )
+        return share(storage, *arguments, **options)
+
+    storages._share_cuda_ = _share_cuda_
+
+
+after_import("torch", _explain_torchs_handles)

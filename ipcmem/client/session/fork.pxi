@@ -98,10 +98,13 @@ cdef class Heir:
         for i, page in enumerate(pages):
             self.bequest.pages[i] = page % PAGES
         # To the child, a fork is a send.
+        by_fencer = {}
         for reference in references_of(session) if session.fencers else ():
-            fencer = reference.fencer()
-            if fencer is not None and not reference.ref.needs_cuda and fencer not in self.fences:
-                self.fences[fencer] = fencer.fence_to_send()
+            if reference.fencer() is not None and not reference.ref.needs_cuda:
+                by_fencer.setdefault(reference.fencer(), []).append(reference)
+        self.fences = {fencer: session.fences.cover(references) for fencer, references in by_fencer.items()}
+        if self.fences and is_idle():  # this process may end before its thread has looked
+            session.watcher.poll()
         self.session, self.bequest.heir = session, <PyObject*>self
         self.bequest.t, self.bequest.refs = session.t, &session.refs
         self.bequest.thread, self.bequest.record_count = pthread_self(), len(pages) * PAGE_RECORDS
@@ -121,13 +124,12 @@ cdef class Heir:
         cdef Reference reference
         cdef list references = references_of(self.session)  # none may end before the new lists are in place
         for reference in references:
-            fence = self.fences.get(reference.fencer())
-            if fence is not None:
-                reference.add_fences((fence,))
+            if fences := self.fences.get(reference.fencer()):
+                reference.add_fences(fences)
             reference.ref.record, reference.ref.owner = reference.ref.heir_record, incarnation
             if reference.ref.heir != incarnation:
                 let_go(reference, error)
-            reference.narrow, reference.mapped_by_user, reference.filled = None, False, 0
+            reference.narrow, reference.mapped_by_user, reference.filler = None, False, None
         start_afresh(self.session)
         self.session.add_pages(self.pages)
         setattr(self.session, "link", self.link)
@@ -165,7 +167,8 @@ cdef start_afresh(Session session):
     session.spare_count = session.ticket_count = session.record_count = session.draining = 0
     session.owner = incarnation
     never_destroyed.extend(session.fencers)  # each may be the last to hold a user's stream
-    session.fencer, session.fencers, session.claims, session.copiers, session.waits = None, [], [], {}, {}
+    session.fencer = session.watcher = None
+    session.fencers, session.claims, session.copiers, session.waits = [], [], {}, {}
     for key, mapping in list(session.mappings.items()):
         mapping.landing = mapping.registered = 0
         mapping.device_address, mapping.pinnable = 0, mapping.pinnable and not cuda_lost

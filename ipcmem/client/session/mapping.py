@@ -13,9 +13,12 @@ from ipcmem.backing.base import Region
 from ipcmem.client import native
 from ipcmem.client.fences.fences import Fences
 from ipcmem.client.link import Link
-from ipcmem.errors import BufferLost, DaemonUnavailable, IncompleteBuffer, IpcMemError, Unreachable
+from ipcmem.errors import BufferLost, DaemonUnavailable, IpcMemError, Unreachable
 
 log = logging.getLogger("ipcmem")
+
+_BUSY_SECONDS = 0.05  # between looks at whether the GPU is idle
+_PATIENT_TRIES = 10
 
 # Python ends a background thread that asks for the GIL during the exit, and inside cuda.core's C++ that aborts the
 # process. So the exit waits for an unmapping in progress, and lets no other begin.
@@ -30,7 +33,7 @@ class Mapping(native.Mapping):
         device, protected = -1 if on_gpu is None else on_gpu, readonly and BACKINGS[grant.pool.backing].maps_readonly
         super().__init__(region.address, grant.size, device, region.gpu is not None, protected)
         self.segment, self.region, self.kind, self.has_holes = segment, region, grant.pool.kind, grant.has_holes
-        self.pinned_on = 0
+        self.pinned_on, self.is_mempool = 0, grant.pool.backing == "mempool"
         self.second: Region | None = None  # see `Segments.land`
         self.pinnable = self.kind == "pinned" and region.gpu is None
 
@@ -46,11 +49,24 @@ class Mapping(native.Mapping):
     def _unregister(self) -> None:
         if self.registered:
             memfd.unpin(self.registered, self.pinned_on)
+            self.registered = 0
+
+    def leave_gpu(self) -> bool:
+        """Returns False, with nothing done, while closing it would hold up the program's kernels or ruin a capture."""
+        if self.registered and not self._try_unregistering():
+            return False
+        if self.is_mempool:
+            return native.is_idle()
+        return not self.needs_cuda or not native.capture_in_progress()
+
+    def _try_unregistering(self) -> bool:
+        with contextlib.suppress(IpcMemError):  # `close` meets it again
+            result = native.unregister_if_idle(self.pinned_on, self.registered)
+            self.registered *= result != 0
+            return result != driver.NOT_READY
+        return True
 
     def close(self) -> None:
-        # The driver waits for the GPU, which would ruin a capture.
-        while (self.device_address or self.registered) and native.capture_in_progress():
-            time.sleep(0.01)
         try:
             self._unregister()
             if self.second is not None:
@@ -66,7 +82,7 @@ class Segments:
         self._mappings: dict[int, Mapping] = session.mappings
         self._session, self._link, self._fences = session, link, fences
         self._turns: dict[int, native.Turn] = {}  # by segment, so that mapping a large one delays no other
-        self._retired: dict[int, int | None] = {}  # by segment: the fence to wait for before it is unmapped
+        self._retired: dict[int, tuple[int, float]] = {}  # by segment: the tries so far, and when the next is due
         self.pools: dict[int, protocol.PoolInfo] = {}  # a mapped buffer must know its pool even with no daemon
 
     def grant(self, segment: int, mapping: bool, registering: bool = False) -> tuple[protocol.SegmentGrant, int]:
@@ -104,7 +120,7 @@ class Segments:
         mapping = Mapping(key // 2, region, grant, readonly)
         if region.gpu is not None:
             try:
-                self._fences.wide(region.gpu)
+                self._fences.begin(region.gpu)
             except BaseException:
                 mapping.close()
                 raise
@@ -114,7 +130,7 @@ class Segments:
     def pin(self, mapping: Mapping) -> None:
         with self._turn(mapping.segment):
             if mapping.pinnable:
-                self._fences.wide(gpu := driver.current_device())
+                self._fences.begin(gpu := driver.current_device())
                 try:
                     mapping.device_address = mapping.device_address or mapping.register(mapping.address, gpu)
                 except IpcMemError as error:
@@ -145,24 +161,22 @@ class Segments:
                 log.warning("cannot pin a segment, so copies from a GPU into it will wait: %s", error)
 
     def unmap(self, segment: int) -> None:
-        """Nothing refers to a retired segment, so nobody can be mapping or using it. `tend` does the rest.
-
-        Unregistering holds up the process's launches until its kernels have ended. One that names streams may have a
-        kernel that runs for long beside them, so it first lets that end.
-        """
-        mappings = [self._mappings.get(key) for key in (2 * segment, 2 * segment + 1)]
-        wide, is_registered = self._session.fencer, any(mapping and mapping.registered for mapping in mappings)
-        self._retired[segment] = wide.fence() if wide and is_registered and len(self._session.fencers) > 1 else None
+        """Nothing refers to a retired segment, so nobody can be mapping or using it. `tend` does the rest."""
+        self._retired[segment] = 0, 0
 
     def tend(self) -> bool:
         """The background thread's round. Returns whether a segment still waits."""
-        for segment, fence in list(self._retired.items()):
-            with contextlib.suppress(IncompleteBuffer):
-                if fence is not None and not self._session.wait_for_fence(fence, 0):
-                    continue
-            for mapping in {self._mappings.pop(key, None) for key in (2 * segment, 2 * segment + 1)}:
-                if mapping is not None:
-                    mapping.close()
+        for segment, (tries, due) in list(self._retired.items()):
+            keys = 2 * segment, 2 * segment + 1
+            if time.monotonic() < due:
+                continue
+            if not all(self._mappings[key].leave_gpu() for key in keys if key in self._mappings):
+                self._retired[segment] = tries + 1, time.monotonic() + _BUSY_SECONDS
+                if tries == _PATIENT_TRIES:
+                    self._link.tell(protocol.StillBusy(segment))
+                continue
+            for mapping in {self._mappings.pop(key) for key in keys if key in self._mappings}:
+                mapping.close()
             del self._retired[segment]
             self._turns.pop(segment, None)
             self._link.tell(protocol.Unmapped(segment))
@@ -170,4 +184,7 @@ class Segments:
 
     def unmap_unused(self) -> None:
         for mapping in set(self._session.pop_unused_mappings()):
+            while not mapping.leave_gpu():
+                self._fences.tender.tend()
+                time.sleep(_BUSY_SECONDS)
             mapping.close()

@@ -31,7 +31,10 @@ cdef class Session:
     cdef bytes path
     cdef readonly dict mappings  # by 2 * segment + readonly
     cdef readonly list fencers
-    cdef public Fencer fencer  # the wide one, present before any mapping has a device address
+    # These two are present before any mapping has a device address.
+    cdef public Fencer fencer  # the wide one, for sends; it watches until it has a stream
+    cdef public Fencer watcher  # for releases
+    cdef dict beyond_torch  # by block: the generation whose address others than torch have had
     cdef public bint dead
     cdef public bint orphaned  # its daemon is known to have ended
     cdef public str failure  # why it is dead, if not because the daemon has stopped
@@ -39,10 +42,11 @@ cdef class Session:
     cdef readonly list parents  # in a forked child: the links and doorbells that are still to be closed
     cdef public bint dozing  # that thread waits with no timeout
     cdef readonly size_t draining  # releases and claims that wait for a fence
+    cdef public object fences
     cdef list claims
     cdef dict waits  # by the address of an End: how many of our threads and tasks wait there
     cdef dict copiers  # by GPU
-    cdef dict built_in_pools  # for copies: by GPU, and -1 for the host
+    cdef readonly dict built_in_pools  # for copies: by GPU, and -1 for the host
     cdef public uint64_t taker  # this client's number plus one
     cdef uint64_t owner  # the incarnation that the records belong to
     cdef Ref refs  # the head of a ring
@@ -56,7 +60,7 @@ cdef class Session:
         self.refs.before = self.refs.after = &self.refs
         self.owner = incarnation
         self.mappings, self.fencers, self.claims, self.doorbell = {}, [], [], -1
-        self.copiers, self.built_in_pools, self.waits, self.parents = {}, {}, {}, []
+        self.copiers, self.built_in_pools, self.waits, self.beyond_torch, self.parents = {}, {}, {}, {}, []
 
     def __init__(self, int ledger_fd, bytes identity, bytes path):
         if len(identity) != 16 or self.t:
@@ -208,10 +212,17 @@ cdef class Session:
     cpdef bint wait_for_fence(self, uint64_t fence, double until) except -1:
         cdef Outcome outcome = outcome_of(self.t, fence)
         cdef double started = monotonic()
+        cdef Fencer own
         while outcome == PENDING:
-            self.keep_own_promise(fence, until)
-            with nogil:
-                outcome = watch_fence(self.t, fence, started, min(until, monotonic() + 0.02))
+            own = self.keep_own_promise(fence, until)
+            if own is not None and own.watches:
+                own.poll()
+                if (outcome := outcome_of(self.t, fence)) == PENDING:
+                    with nogil:
+                        pause_after(monotonic() - started)
+            else:
+                with nogil:
+                    outcome = watch_fence(self.t, fence, started, min(until, monotonic() + 0.02))
             if outcome == PENDING:
                 self.check_alive()
                 PyErr_CheckSignals()
@@ -223,14 +234,29 @@ cdef class Session:
             )
         return True
 
-    cdef int keep_own_promise(self, uint64_t fence, double until) except -1:
+    # Returns the fence's fencer, if that is ours.
+    cdef Fencer keep_own_promise(self, uint64_t fence, double until):
         cdef Fencer fencer
         for fencer in self.fencers:
-            if fencer.index == fence >> COUNTER_SHIFT and value_of(fence) > fencer.issued:
-                fencer.flush()
+            if fencer.index == fence >> COUNTER_SHIFT:
+                if value_of(fence) > fencer.issued:
+                    fencer.flush()
                 if value_of(fence) > fencer.issued and until > monotonic() and thread_captures():
                     raise RuntimeError("cannot wait for this process's own GPU work during a graph capture")
-        return 0
+                return fencer
+        return None
+
+    # What covers a send that names no stream. The references are those of its whole item.
+    cdef tuple default_fences(self, list references, bint is_wide):
+        if in_stream_callback():
+            return ((self.watcher if self.fencer.watches else self.fencer).fence_to_send(),)
+        if torch_streams.has_joined_nccl and not is_wide:
+            order = self.fences.order_for(references)
+            if not order.is_wide:
+                return order.fences()
+        if self.fencer.watches:
+            self.fences.side_stream()
+        return (self.fencer.fence_to_send(),)
 
     def write_counter(self, uint32_t index, uint64_t promised, uint64_t reached):
         """Plays the GPU's part, for tests of the fence logic. Returns the fence for `promised`."""

@@ -110,7 +110,7 @@ class Session(native.Session):
             self._give_up(error)
         # The buffers in hand stay valid. Each segment goes when its last one does.
         while self.ref_count or self.draining or self.mappings:
-            self.fences.tend()
+            self.fences.tender.tend()
             self.segments.unmap_unused()
             if self.ref_count or self.draining:
                 time.sleep(0.01 if self.draining else 0.25)
@@ -124,7 +124,7 @@ class Session(native.Session):
         quiet = _QUIET_TICKS
         while True:
             self.dozing = quiet >= _QUIET_TICKS  # before looking for work, so that none slips in between
-            if self.fences.tend() | self.segments.tend():
+            if self.fences.tender.tend() | self.segments.tend():
                 self.dozing, quiet = False, 0
             quiet += 1
             for fd, _ in poller.poll(None if quiet > _QUIET_TICKS else _TICK_MILLISECONDS):
