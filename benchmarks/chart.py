@@ -1,7 +1,7 @@
 """Draws the 1 MiB hops, each beside its peer."""
 
 OURS, PEER = "#0b7285", "#adb5bd"
-FLOORS = "100 bytes", "floor", "pooled"  # drawn only for a path with no other peer
+FLOORS = "100 bytes", "floor", "pooled", "ipcmem queue"  # drawn only for a path with no other peer
 
 
 def draw(rows, path):

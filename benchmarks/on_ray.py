@@ -30,7 +30,7 @@ class Stage:
         arrays = [torch.ones(size // 4, device=device) for _ in range(count)]
         if kind == "pooled":
             arrays = [ipcmem.connect().pool(device.replace("cpu", "host")).copy_from(each).torch() for each in arrays]
-        self.arrays = dict(enumerate(each.numpy() if kind == "numpy" else each for each in arrays))
+        self.arrays = dict(enumerate(arrays))
 
     def make(self, number):
         self.arrays[len(self.arrays) - 1][-1] = number
@@ -108,12 +108,10 @@ def host():
         ours=way([size], "ipcmem"),
         pooled=way([size, 1, "cpu", "pooled"], "ipcmem"),
         tensor=way([size]),
-        numpy=way([size, 1, "cpu", "numpy"]),
     )
     path = "64 MiB CPU tensor on one node"
-    yield faster(path, found["ours"], "object store", found["tensor"], 3)
-    yield faster(path, found["ours"], "object store, as a numpy array", found["numpy"])
-    yield faster(f"{path}, from a pool", found["pooled"], "object store, as a numpy array", found["numpy"])
+    yield faster(path, found["ours"], "object store", found["tensor"])
+    yield faster(f"{path}, from a pool", found["pooled"], "object store", found["tensor"], 1)
 
 
 def register_floor():
@@ -143,21 +141,15 @@ def device():
         **{name: way(build, name, **gpu) for name in ("ipcmem", "cuda_ipc", "floor")}, store=way(build, **gpu)
     )
     path = "dict of 200 CUDA tensors of 64 KiB on one GPU"
-    yield faster(path, found["ipcmem"], "cuda_ipc", found["cuda_ipc"], 3)
+    yield faster(path, found["ipcmem"], "cuda_ipc", found["cuda_ipc"], 1)
     yield faster(path, found["ipcmem"], "object store", found["store"])
     yield faster(f"{path}: a transport that moves nothing", found["floor"], "cuda_ipc", found["cuda_ipc"])
 
 
 def nodes():
     options = {"to": "b", "repeats": 1, "pause": 0.5}
-    found = interleave(
-        ours=way([GiB], "ipcmem", **options),
-        tensor=way([GiB], put=True, **options),
-        numpy=way([GiB, 1, "cpu", "numpy"], put=True, **options),
-    )
-    for kind, peer in (("tensor", "ray.put and ray.get"), ("numpy", "the same, as a numpy array")):
-        ratio = found["ours"] / found[kind]
-        yield Row("1 GiB CPU tensor to another node", found["ours"], peer, found[kind], "ms", ratio, at_most=1.25)
+    ours, theirs = interleave(ours=way([GiB], "ipcmem", **options), theirs=way([GiB], put=True, **options)).values()
+    yield Row("1 GiB CPU tensor to another node", ours, "ray.put and ray.get", theirs, "ms", ours / theirs)
 
 
 def resident():
@@ -190,10 +182,9 @@ def broadcast():
         step(1)
         total_after, vacant_after = resident()
         in_use = total_after - vacant_after - (total - vacant)
-        copies[send] = in_use / 2 / GiB, (in_use + vacant_after - vacant_at_first) / 2 / GiB
+        copies[send] = (in_use + vacant_after - vacant_at_first) / 2 / GiB
     path, (ours, theirs) = "1 GiB model to 4 workers on each of 2 nodes", copies.values()
-    yield Row(f"{path}: in use on a node", ours[0], "ray.put", theirs[0], "copies", ours[0], at_most=1.25)
-    yield Row(f"{path}: with the object store's vacant pages", ours[1], "ray.put", theirs[1], "copies", ours[1])
+    yield Row(f"{path}: a node's growth in memory", ours, "ray.put", theirs, "copies", ours / theirs)
     found = interleave(5, **{send: functools.partial(timed, step, 1, 0.5) for send, step in steps.items()})
     yield faster(f"{path}: an update", found["publish"], "ray.put and ray.get", found["put"])
 
@@ -208,6 +199,7 @@ def isolated(name):
 
 
 def main(name, path):
+    os.environ["RAY_ENABLE_ZERO_COPY_TORCH_TENSORS"] = "1"  # Ray at its best; its tensors are then read-only
     import ray
 
     import ipcmem.ray

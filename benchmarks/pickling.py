@@ -1,6 +1,7 @@
-"""Buffers through multiprocessing.Queue, beside torch.multiprocessing and a 100-byte message."""
+"""Host arrays through multiprocessing.Queue and the drop-in, beside torch.multiprocessing and a 100-byte message."""
 
-import floors
+import os
+
 import payloads
 from harness import OverMultiprocessing, Row, contest
 from payloads import sized
@@ -23,35 +24,27 @@ class TorchHost(payloads.TorchHostTensor, OverMultiprocessing):
         super().open(side)
 
 
-class Device(payloads.DeviceBuffer, OverMultiprocessing):
-    pass
+class OverTheDropIn(OverMultiprocessing):
+    def __init__(self, client):
+        import ipcmem.torch.multiprocessing
+
+        os.environ["IPCMEM_ADDRESS"] = client.address
+        self.queues = [ipcmem.torch.multiprocessing.get_context("spawn").Queue() for _ in range(2)]
 
 
-class TorchDevice(payloads.TorchDeviceTensor, OverMultiprocessing):
+class DropInHost(payloads.TorchHostTensor, OverTheDropIn):
     pass
 
 
 def host(client):
-    sizes = 4 * KiB, MiB, 64 * MiB
+    sizes, peer = (4 * KiB, MiB, 64 * MiB), "torch.multiprocessing"
     ways = {size: sized(Host(), size, client.pool("host")) for size in sizes}
-    hop, _ = contest({**ways, "small": Small(), "torch": sized(TorchHost(), MiB)})
+    others = {"small": Small(), "torch": sized(TorchHost(), MiB), "drop-in": sized(DropInHost(client), MiB)}
+    hop, _ = contest(ways | others)
     for size in sizes:
         path = f"host {format_size(size)}, multiprocessing.Queue, hop"
         yield Row(path, hop[size], "100 bytes", hop["small"], "us", hop[size] / hop["small"], at_most=1.6)
     path = "host 1 MiB, multiprocessing.Queue, hop"
-    yield Row(path, hop[MiB], "torch.multiprocessing", hop["torch"], "us", hop["torch"] / hop[MiB], at_least=20)
-
-
-def device(client):
-    ways = {"floor": floors.Announced(client)}
-    for size in (MiB, 64 * MiB):
-        ways["ours", size] = sized(Device(), size, client.pool("cuda:0"))
-        ways["torch", size] = sized(TorchDevice(), size)
-    hop, rate = contest(ways)
-    for size in (MiB, 64 * MiB):
-        path, peer = f"device {format_size(size)}, multiprocessing.Queue", "torch.multiprocessing"
-        ours, torch = ("ours", size), ("torch", size)
-        yield Row(f"{path}, hop", hop[ours], peer, hop[torch], "us", hop[torch] / hop[ours], at_least=5)
-        yield Row(f"{path}, streaming", rate[ours], peer, rate[torch], "/s", rate[ours] / rate[torch], at_least=5)
-    ours, floor = hop["ours", MiB], hop["floor"]
-    yield Row("device 1 MiB, multiprocessing.Queue, hop", ours, "floor", floor, "us", ours / floor)
+    yield Row(path, hop[MiB], peer, hop["torch"], "us", hop["torch"] / hop[MiB], at_least=20)
+    path = "CPU tensor 1 MiB, the drop-in, hop"
+    yield Row(path, hop["drop-in"], peer, hop["torch"], "us", hop["torch"] / hop["drop-in"], at_least=10)

@@ -1,14 +1,12 @@
-"""ipcmem's queues and topics, beside iceoryx2, the GPU's floor, and multiprocessing."""
+"""ipcmem's queues and topics, beside iceoryx2 and multiprocessing."""
 
 import ctypes
 import os
 import time
 import uuid
 
-import floors
 import numpy as np
 import payloads
-import pickling
 from harness import Row, Way, contest, interleave, join_all, spawn
 from payloads import sized
 
@@ -38,10 +36,6 @@ class Dict(payloads.HostBuffer, OverQueues):
     def check(self, message, number):
         array = message["frame"]
         assert array[0] == array[-1] == number & 255 and message["id"] == number
-
-
-class Device(payloads.DeviceBuffer, OverQueues):
-    pass
 
 
 class Iceoryx(Way):
@@ -100,18 +94,6 @@ def host(client):
         path = f"{label}, ipcmem queue"
         yield Row(f"{path}, hop", hop[ours], "iceoryx2", hop[peer], "us", hop[ours] / hop[peer], at_most=slowest)
         yield Row(f"{path}, streaming", rate[ours], "iceoryx2", rate[peer], "/s", rate[ours] / rate[peer], least)
-
-
-def device(client):
-    ways = {"floor": floors.Bare(client)}
-    for size in (MiB, 64 * MiB):
-        ways[size] = sized(Device(client), size, client.pool("cuda:0"))
-        ways["torch", size] = sized(pickling.TorchDevice(), size)
-    hop, rate = contest(ways)
-    for size in (MiB, 64 * MiB):
-        path, torch = f"device {format_size(size)}, ipcmem queue", rate["torch", size]
-        yield Row(f"{path}, hop", hop[size], "floor", hop["floor"], "us", hop[size] / hop["floor"], at_most=1.25)
-        yield Row(f"{path}, streaming", rate[size], "torch.multiprocessing", torch, "/s", rate[size] / torch, 12)
 
 
 def _produce(start, channel, pool, count):

@@ -4,16 +4,16 @@ import contextlib
 import os
 import signal
 import statistics
-import subprocess
 import sys
 import time
+import timeit
 from pathlib import Path
 
 from harness import Row, in_a_fresh_process, interleave
 from memory import pids_of, resident_mebibytes
 
 import ipcmem
-from ipcmem import driver
+from ipcmem import driver, protocol
 from ipcmem.sizes import KiB
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent / "tests"))
@@ -87,44 +87,22 @@ def restart(_client):
     )
 
 
-# Each side is a process with a daemon of its own release. It times the statements that it is sent.
-_SIDE = """
-import statistics, sys, timeit, ipcmem
-with ipcmem.Daemon() as daemon:
-    client = ipcmem.connect(daemon.address)
+def requests(client):
+    """Calls that the daemon answers, beside a request that asks it for nothing."""
     store, pool = client.store, client.pool("host")
     store["name"], buffer = 1, pool.empty(1)
-    for statement in sys.stdin:
-        print(statistics.median(timeit.repeat(statement, number=1, repeat=300, globals=globals())) * 1e6, flush=True)
-"""
-_REQUESTS = {
-    "look a name up": '"name" in store',
-    "replace a stored value": 'store["name"] = 1',
-    "store and delete a value": 'store["other"] = 1; del store["other"]',
-    "a pool's stats": "pool.stats()",
-    "an allocation handle": "buffer.allocation_handle().close()",
-}
+    calls = {
+        "a ping": lambda: client._session.link.call(protocol.Ping()),
+        "look a name up": lambda: "name" in store,
+        "replace a stored value": lambda: store.put("name", 1),
+        "a pool's stats": pool.stats,
+        "an allocation handle": lambda: buffer.allocation_handle().close(),
+    }
 
+    def microseconds(call):
+        return lambda: statistics.median(timeit.repeat(call, number=1, repeat=300)) * 1e6
 
-def requests(_client):
-    """Beside the release that is built in the directory $IPCMEM_BASELINE."""
-    places = {"ours": Path(ipcmem.__file__).parent.parent, "theirs": os.environ["IPCMEM_BASELINE"]}
-    with contextlib.ExitStack() as stack:
-        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-        sides = {
-            name: stack.enter_context(subprocess.Popen([sys.executable, "-c", _SIDE], cwd=place, **pipes))
-            for name, place in places.items()
-        }
-
-        def timer(side, statement):
-            def microseconds():
-                print(statement, file=side.stdin, flush=True)
-                return float(side.stdout.readline())
-
-            return microseconds
-
-        for path, statement in _REQUESTS.items():
-            found = interleave(15, **{name: timer(side, statement) for name, side in sides.items()})
-            yield Row(
-                path, found["ours"], "baseline", found["theirs"], "us", found["ours"] / found["theirs"], None, 1.2
-            )
+    found = interleave(**{path: microseconds(call) for path, call in calls.items()})
+    ping = found.pop("a ping")
+    for path, took in found.items():
+        yield Row(path, took, "a ping", ping, "us", took / ping)

@@ -13,6 +13,8 @@ import sys
 from pathlib import Path
 
 import chart
+import drop_in
+import gpu_hops
 import memory
 import on_ray
 import pickling
@@ -21,6 +23,7 @@ import queues
 import restarting
 import scaling
 import sizes
+import streams
 import tensors
 import training
 from rich.console import Console
@@ -36,23 +39,27 @@ BENCHMARKS = {
     "sizes-host": (sizes.host, []),
     "sizes-device": (sizes.device, ["gpu", "torch"]),
     "pickle-host": (pickling.host, ["torch"]),
-    "pickle-device": (pickling.device, ["gpu", "torch"]),
+    "gpu-hops": (gpu_hops.hops, ["gpu", "torch"]),
     "pinned": (memory.pinned, ["gpu"]),
     "queue-host": (queues.host, ["iceoryx2"]),
-    "queue-device": (queues.device, ["gpu", "torch"]),
     "batches": (pipelines.batches, []),
     "wait": (pipelines.wait, []),
     "asyncio": (pipelines.on_a_loop, []),
-    "tensor-host": (tensors.host, ["torch"]),
-    "tensor-device": (tensors.device, ["gpu", "torch"]),
+    "pool-map": (drop_in.pool_map, ["torch"]),
+    "first-send-host": (drop_in.first_send("cpu"), ["torch"]),
+    "first-send-device": (drop_in.first_send("cuda"), ["gpu", "torch"]),
+    "upload": (streams.upload, ["gpu", "torch"]),
+    "threads": (streams.threads, ["gpu", "torch"]),
+    "two-kernels": (streams.two_kernels, ["gpu", "torch"]),
     "tensor-calls": (tensors.calls, ["gpu", "torch"]),
     "tensor-copies": (tensors.copies, ["gpu", "torch"]),
     "many": (queues.many, []),
     "crowded": (queues.crowded, []),
     "growth": (scaling.growth, []),
     "restart": (restarting.restart, []),
-    "requests": (restarting.requests, ["IPCMEM_BASELINE"]),
+    "requests": (restarting.requests, []),
     "weights": (training.weights, ["gpu", "torch", "safetensors"]),
+    "loader-jpeg": (training.jpeg_loader, ["gpu", "torch", "PIL", "skimage"]),
     "loader": (training.loader, ["gpu", "torch"]),
     "ray-host": (on_ray.isolated("host"), ["torch", "ray", "namespace"]),
     "ray-device": (on_ray.isolated("device"), ["gpu", "torch", "ray", "namespace"]),
@@ -62,8 +69,6 @@ BENCHMARKS = {
 
 
 def has(need):
-    if need.isupper():
-        return need in os.environ
     if need == "namespace":
         return not on_ray.two_nodes.why_no_namespace()
     if need != "gpu":

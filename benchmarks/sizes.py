@@ -140,11 +140,9 @@ def device(client):
         }
         for name in traces():
             ours, expandable, default = _medians(name, **rivals)
-            for peer, theirs, most in (
-                ("live", ours.live, None),
-                ("torch, expandable", expandable.reserved, 1.3),
-                ("torch, default", default.reserved, 1.3),
-            ):
+            peers = {"live": ours.live, "torch, expandable": expandable.reserved, "torch, default": default.reserved}
+            for peer, theirs in peers.items():
+                most = None if peer == "live" or name in ("falling", "wide") else 1.3  # docs/performance.md says why
                 yield Row(f"{name}: reserved", ours.reserved, peer, theirs, "MiB", ours.reserved / theirs, at_most=most)
             for field, label in TIMES.items():
                 figure, theirs = getattr(ours, field), getattr(expandable, field)

@@ -1,76 +1,14 @@
-"""Tensors that torch has just allocated, sent as they are, beside torch.multiprocessing."""
+"""What it costs to copy tensors that torch has allocated into a pool."""
 
 import ctypes
-import os
 import time
 
-import payloads
-import pickling
-import queues
-from harness import OverMultiprocessing, Row, contest, in_a_fresh_process, interleave
-from payloads import sized
+from harness import Row, in_a_fresh_process, interleave
 
 from ipcmem.client import native
 from ipcmem.sizes import KiB, MiB, format_size
 
-PEER = "torch.multiprocessing"
 STORED, STORED_BYTES = 581, 5 * MiB + 112 * KiB  # 2.9 GiB in all
-
-
-class OverTheDropIn(OverMultiprocessing):
-    def __init__(self, client):
-        import ipcmem.torch.multiprocessing
-
-        os.environ["IPCMEM_ADDRESS"] = client.address
-        self.queues = [ipcmem.torch.multiprocessing.get_context("spawn").Queue() for _ in range(2)]
-
-
-class Device(payloads.TorchDeviceTensor, queues.OverQueues):
-    pass
-
-
-class DeviceDict(payloads.TorchDeviceDict, queues.OverQueues):
-    pass
-
-
-class TorchDeviceDict(payloads.TorchDeviceDict, OverMultiprocessing):
-    pass
-
-
-class DropInDevice(payloads.TorchDeviceTensor, OverTheDropIn):
-    streams = False
-
-
-class DropInHost(payloads.TorchHostTensor, OverTheDropIn):
-    pass
-
-
-def faster(path, ours, theirs, at_least):
-    return Row(f"{path}, hop", ours, PEER, theirs, "us", theirs / ours, at_least)
-
-
-def host(client):
-    hop, _ = contest({"ours": sized(DropInHost(client), MiB), "torch": sized(pickling.TorchHost(), MiB)})
-    yield faster("CPU tensor 1 MiB, the drop-in", hop["ours"], hop["torch"], 10)
-
-
-def device(client):
-    ways = {
-        "pooled": sized(queues.Device(client), MiB, client.pool("cuda:0")),
-        "drop-in": sized(DropInDevice(client), MiB),
-        "dict": sized(DeviceDict(client), 64 * KiB),
-        "torch dict": sized(TorchDeviceDict(), 64 * KiB),
-    }
-    for size in (MiB, 64 * MiB):
-        ways[size], ways["torch", size] = sized(Device(client), size), sized(pickling.TorchDevice(), size)
-    hop, rate = contest(ways)
-    for size, least in ((MiB, 3), (64 * MiB, 2.3)):
-        yield faster(f"CUDA tensor {format_size(size)}, ipcmem queue", hop[size], hop["torch", size], least)
-    path, ours, theirs = "CUDA tensor 1 MiB, ipcmem queue", rate[MiB], rate["torch", MiB]
-    yield Row(f"{path}, hop", hop[MiB], "pooled", hop["pooled"], "us", hop[MiB] / hop["pooled"], at_most=1.4)
-    yield Row(f"{path}, streaming", ours, PEER, theirs, "/s", ours / theirs, at_least=6)
-    yield faster("dict of 200 CUDA tensors of 64 KiB, ipcmem queue", hop["dict"], hop["torch dict"], 5)
-    yield faster("CUDA tensor 1 MiB, the drop-in", hop["drop-in"], hop["torch", MiB], 2.5)
 
 
 def milliseconds(work):
@@ -148,31 +86,14 @@ def _time_copies(client, results):
         assert torch.equal(torch.stack(targets), torch.stack(sources))
         return took
 
-    queue, pooled = client.queue(), buffers[0]
-
-    def two_streams(item):
-        def work():
-            torch.cuda._sleep(10_000_000)
-            queue.put(item)
-            with torch.cuda.stream(stream):
-                torch.cuda._sleep(10_000_000)
-
-        took = milliseconds(work)
-        queue.get()
-        return took
-
     results.put(
         interleave(
             ours=lambda: checked(lambda: native.copy_into_pool(client._session, copies)),
             driver=lambda: checked(lambda: driver_batch(*batch, *rest)),
-            private=lambda: two_streams(sources[0]),
-            pooled=lambda: two_streams(pooled),
         )
     )
 
 
 def copies(client):
-    took = in_a_fresh_process(_time_copies, client)
-    ours, driver, private, pooled = (took[name] for name in ("ours", "driver", "private", "pooled"))
+    ours, driver = in_a_fresh_process(_time_copies, client).values()
     yield Row("copy 200 arrays of 64 KiB", ours, "cuMemcpyBatchAsync", driver, "ms", driver / ours)
-    yield Row("a put between kernels on two streams", private, "of a pooled buffer", pooled, "ms", private / pooled)
