@@ -245,6 +245,7 @@ class Pools:
         """Stops at the first shortage. The client then asks for room, block by block, and hears why there is none."""
         pool = self[pool_id]
         self._require_memory(pool)
+        demands = [Demand(max(demand.size, ledger.class_size(0)), demand.blocks) for demand in demands]
         left = sum(demand.size * demand.blocks for demand in demands)
         if left > pool.info.capacity or any(not 0 < demand.size <= pool.info.largest_buffer for demand in demands):
             return
