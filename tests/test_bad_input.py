@@ -107,7 +107,7 @@ def test_every_request_with_wild_values_gets_an_answer(start):
     kept, queue = target.client.pool("host").copy_from(pattern(2)), target.client.queue()
     queue.put(kept)
     raw, answers = Raw(target), set()
-    for number, request in enumerate(wild_requests(2, 2000, without=[p.DeleteChannel, p.GrantPages])):
+    for number, request in enumerate(wild_requests(4, 2000, without=[p.DeleteChannel, p.GrantPages])):
         raw.dealer.send(raw.encode(request))
         answers.add(answer(raw.dealer))
         if number % 500 == 0:
