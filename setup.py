@@ -19,6 +19,7 @@ def extension(module: str) -> Extension:
         define_macros=[("NPY_NO_DEPRECATED_API", "NPY_2_0_API_VERSION")],
         extra_compile_args=[
             *([] if "CFLAGS" in os.environ else ["-O2", "-g0"]),
+            "-fno-plt",
             "-Werror=implicit-function-declaration",
         ],
         libraries=["dl", "pthread"],
