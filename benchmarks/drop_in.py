@@ -58,7 +58,7 @@ def _send_first(module, device, environment, pipe):
     (queue := module.get_context("fork").SimpleQueue()).put(tensor)
     pipe.send((time.perf_counter() - started) * 1e3)
     assert not queue.empty() and tensor.sum() == MiB // 4
-    if "XDG_RUNTIME_DIR" in environment:
+    if "IPCMEM_TMPDIR" in environment:
         ipcmem.connect()._session.link.call(protocol.Stop())
 
 
@@ -79,7 +79,7 @@ def _time_first_sends(address, device, results):
 
     def starting_the_daemon():
         with tempfile.TemporaryDirectory(dir="/tmp", ignore_cleanup_errors=True) as directory:
-            return in_a_new_process(ipcmem.torch.multiprocessing, XDG_RUNTIME_DIR=directory)
+            return in_a_new_process(ipcmem.torch.multiprocessing, IPCMEM_TMPDIR=directory)
 
     results.put(
         interleave(

@@ -27,7 +27,7 @@ from soak_worker import PATIENCE, TICKET_TTL, TRANSPORTS, Board, Failure, Tally,
 
 import ipcmem
 from ipcmem import linux
-from ipcmem.protocol import MESSAGE_POOL
+from ipcmem.protocol import MESSAGE_POOL, Collect
 from ipcmem.sizes import MiB, format_size
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent / "tests"))
@@ -187,6 +187,10 @@ class Supervisor:
         self.client.store.clear()
         self.wait(self.unexplained, "buffers leaked in living workers")
         self.dismiss()
+        with contextlib.suppress(BlockingIOError):
+            while self.wire[1].recv(1 << 16, socket.MSG_DONTWAIT):
+                pass
+        self.client._session.link.call(Collect(0))  # unloaded pickles stay while their pool has room
         self.wait(lambda: {pool.name: used for pool in self.pools if (used := pool.stats().used)}, "bytes leaked")
         self.trim()
         self.pool.empty(MiB)  # a server starts CUDA for its first segment, and is measured with what that takes

@@ -14,6 +14,7 @@ import sys
 import time
 import traceback
 import zlib
+from multiprocessing.reduction import ForkingPickler
 from pathlib import Path
 
 import numpy as np
@@ -81,7 +82,7 @@ class Worker:
         self.subscription = None
         self.resubscribe()
         self.kept = [self.make()]
-        self.check(*pickle.loads(pickle.dumps(self.kept[0])))  # does the lazy imports before Ctrl-C can hit them
+        self.check(*pickle.loads(ForkingPickler.dumps(self.kept[0])))  # the lazy imports, before Ctrl-C can hit them
 
     def run(self):
         signal.signal(signal.SIGINT, self.interrupt)
@@ -262,9 +263,9 @@ class Worker:
             del self.store[self.random.choice("abcd")]
 
     def send_pickle(self):
-        data = pickle.dumps(self.outgoing())
+        data = bytes(ForkingPickler.dumps(self.outgoing()))
         with contextlib.suppress(BlockingIOError):
-            if self.random.random() > 0.02:  # the rest are lost, and must expire
+            if self.random.random() > 0.02:  # the rest are lost
                 self.wire[0].send(data, socket.MSG_DONTWAIT)
 
     def load_pickle(self):

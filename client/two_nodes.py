@@ -59,7 +59,7 @@ def run_isolated(command, **options):
         try:
             return subprocess.run([*UNSHARE, *command], env=env, **options)
         finally:
-            for listener in Path(home).glob("*/ipcmem/*.fd"):
+            for listener in Path(home).glob("*/ipcmem-*/*.fd"):
                 address = str(listener).removesuffix(".fd")
                 subprocess.run([sys.executable, "-m", "ipcmem", "stop", "--address", address], capture_output=True)
 
@@ -78,12 +78,12 @@ class Nodes(contextlib.AbstractContextManager):
         # Ray would take 15 s to notice a dead node.
         self.add("a", **head, _system_config={"health_check_initial_delay_ms": 0, "health_check_period_ms": 300})
         self.add("b")
-        os.environ.update(XDG_RUNTIME_DIR=str(Path.home() / "a"), RAY_ADDRESS=self.cluster.address)
+        os.environ.update(IPCMEM_TMPDIR=str(Path.home() / "a"), RAY_ADDRESS=self.cluster.address)
 
     def add(self, name, **options):
         """A node's daemon is the user's own, whose socket is under this variable. It starts when it is needed."""
         (runtime := Path.home() / name).mkdir(exist_ok=True)
-        options = {**self.options, "resources": {name: 100}, "env_vars": {"XDG_RUNTIME_DIR": str(runtime)}, **options}
+        options = {**self.options, "resources": {name: 100}, "env_vars": {"IPCMEM_TMPDIR": str(runtime)}, **options}
         self.nodes[name] = self.cluster.add_node(**options)
 
     def kill(self, name):
@@ -91,7 +91,7 @@ class Nodes(contextlib.AbstractContextManager):
 
     def address(self, name):
         """Of that node's daemon."""
-        return f"ipc://{Path.home() / name}/ipcmem/ctl"
+        return f"ipc://{Path.home() / name}/ipcmem-{os.geteuid()}/ctl"
 
     def __exit__(self, *exception):
         import ray

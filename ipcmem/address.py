@@ -11,6 +11,7 @@ from ipcmem.errors import AccessDenied
 AddressLike: TypeAlias = "str | os.PathLike[str]"
 
 ENVIRONMENT_VARIABLE = "IPCMEM_ADDRESS"
+BASE_VARIABLE = "IPCMEM_TMPDIR"
 _JOB_VARIABLES = ("SLURM_JOB_ID", "PBS_JOBID", "LSB_JOBID")
 _SCHEME = "ipc://"
 _SUFFIX = ".fd"
@@ -36,14 +37,19 @@ class Address:
 
     @classmethod
     def per_user(cls) -> Self:
-        runtime = os.environ.get("XDG_RUNTIME_DIR", "")
-        # su and sudo pass on the variable of the user who ran them.
-        if os.path.isabs(runtime) and os.path.isdir(runtime) and os.stat(runtime).st_uid == os.geteuid():
-            address = cls.parse(os.path.join(runtime, "ipcmem", _socket_name()))
-        else:
-            address = cls(f"/tmp/ipcmem-{os.geteuid()}/{_socket_name()}")
+        """It does not depend on the login: cron has no $XDG_RUNTIME_DIR, and the last logout removes that folder."""
+        base = os.environ.get(BASE_VARIABLE) or "/tmp"
+        if not os.path.isabs(base := os.path.expanduser(base)) or not os.path.isdir(base):
+            raise ValueError(f"{BASE_VARIABLE} must be the absolute path of a directory that exists, not {base!r}")
+        address = cls.parse(os.path.join(base, f"ipcmem-{os.geteuid()}", _socket_name()))
         _make_private(os.path.dirname(address.path))
         return address
+
+    @classmethod
+    def former(cls) -> Self:
+        """Where release 0.1 put the user's own daemon. `ipcmem restart` moves it from there."""
+        runtime = os.environ.get("XDG_RUNTIME_DIR") or f"/run/user/{os.geteuid()}"
+        return cls(os.path.abspath(os.path.join(runtime, "ipcmem", _socket_name())))
 
     @classmethod
     def given(cls, address: "AddressLike | None") -> Self | None:

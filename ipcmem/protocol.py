@@ -13,7 +13,7 @@ from msgspec import Meta, Struct
 
 from ipcmem import errors
 
-VERSION = 7  # of the messages
+VERSION = 8  # of the messages
 OLDEST_SERVED = 5  # clients that are connected when this release takes over may speak any version from this one on
 FORMAT = 1  # of the ledger, the payloads and the journal, which two releases must share for one to take over
 RESTART_VERSION = 0  # that of `Restart` and its answers in every release, since a new one asks an old one
@@ -248,7 +248,7 @@ class QueueStatus(Struct):
     name: str | None
     id: str
     owner: Process | None
-    dead_letter: str | None  # that queue's id
+    dead_letter: str | None  # that queue's id, unless they are its own
     maxsize: int
     waiting: int
     claimed: int
@@ -262,6 +262,8 @@ class QueueStatus(Struct):
     claims: list[ClaimStats]
     waiting_to_get: list[Process]
     waiting_to_put: list[Process]
+    dead_letters: int = 0  # of its own, which are not listed as a queue
+    dead_letter_bytes: int = 0
 
 
 class TopicStatus(Struct):
@@ -333,7 +335,7 @@ class Trim(Request[int]):
 class MakeRoom(Request[Room]):
     pool: Index
     size: Count
-    explain: bool  # the client will give up if there is none
+    explain: bool  # why there is none, since the client will give up or has waited long
     urgent: bool = False  # it has waited for a while
 
 
@@ -412,6 +414,20 @@ class MoveDeadLetters(Request[None]):
     pass
 
 
+class DiscardLetters(Request[int]):
+    """That queue's own. The reply says how many."""
+
+    block: Index
+    generation: Count
+
+
+class CheckLetters(Request[None]):
+    """Raises NeverFits if unread dead letters leave no room for so many bytes."""
+
+    pool: Index
+    size: Count
+
+
 class GetQueueStatus(Request[QueueStatus]):
     block: Index
     generation: Count
@@ -427,6 +443,12 @@ class GetAudit(Request[Audit]):
 
 class Collect(Request[Collected]):
     older_than: Seconds
+
+
+class Move(Request[None]):
+    """To the address of the user's own daemon, which only the user's command knows for certain."""
+
+    path: str
 
 
 class Stop(Request[None]):

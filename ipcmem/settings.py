@@ -54,6 +54,12 @@ def check_flag(flag: object, what: str) -> bool:
     return flag
 
 
+def check_writable(writable: object) -> bool | None:
+    if not isinstance(writable, bool | None):
+        raise TypeError(f"writable must be None, True or False, not {writable!r}")
+    return writable
+
+
 def check_overflow(overflow: object) -> str:
     if not isinstance(overflow, str) or overflow not in ("block", "drop_oldest"):
         raise ValueError(f'overflow must be "block" or "drop_oldest", not {overflow!r}')

@@ -20,6 +20,8 @@ from support import Children, MiB, assert_nothing_leaked, assert_nothing_repaire
 
 import ipcmem
 from ipcmem import driver
+from ipcmem.client.fences import captures
+from ipcmem.interop import torch_streams
 from ipcmem.settings import is_built_in
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
@@ -47,9 +49,18 @@ def pytest_addoption(parser):
     parser.addoption("--offline", action="store_true", help="build models from their config, not from the hub")
 
 
-def pytest_collection_modifyitems(items):
-    """The long ones first, so that no worker is left with them at the end."""
-    items.sort(key=lambda item: item.get_closest_marker("timeout") is None)
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(config, items):
+    """Each of xdist's workers starts with one stretch of the list. Those begin with the long tests, longest first."""
+    limits = {item: marker.args[0] for item in items if (marker := item.get_closest_marker("timeout"))}
+    long = sorted(limits, key=lambda item: (item.get_closest_marker("gpu") is not None, -limits[item]))
+    short, workers = [item for item in items if item not in limits], getattr(config, "workerinput", {})
+    count, dealt = workers.get("workercount", 1), []
+    for worker in range(count):
+        own = long[worker::count]
+        room = max((len(items) - len(dealt)) // (count - worker) - len(own), 0)
+        dealt, short = [*dealt, *own, *short[:room]], short[room:]
+    items[:] = dealt + short
 
 
 @pytest.hookimpl(wrapper=True)
@@ -94,10 +105,17 @@ def pytest_runtest_makereport(item, call):
 def private_runtime_directory():
     """Keeps every test away from the daemon of the user who runs them."""
     with pytest.MonkeyPatch.context() as patch, tempfile.TemporaryDirectory(dir="/tmp") as directory:
-        patch.setenv("XDG_RUNTIME_DIR", directory)
+        for name in ("IPCMEM_TMPDIR", "XDG_RUNTIME_DIR"):
+            patch.setenv(name, directory)
         for name in ("IPCMEM_ADDRESS", "SLURM_JOB_ID", "PBS_JOBID", "LSB_JOBID"):
             patch.delenv(name, raising=False)
         yield
+
+
+@pytest.fixture(autouse=True)
+def forget_earlier_gpu_work():
+    """After a graph capture, or work on another library's stream, a process's tensors would move no more."""
+    captures.torch_has_captured = torch_streams.has_unseen_work = False
 
 
 @pytest.fixture

@@ -7,7 +7,7 @@ import os
 import pickle
 import queue
 
-from support import KiB, fill, holds, pattern, start_lending, wait_until
+from support import KiB, dumps, fill, holds, pattern, start_lending, wait_until
 
 import ipcmem
 from ipcmem import protocol
@@ -91,7 +91,7 @@ class Pickle(Case):
         self.buffers = [self.pool.copy_from(pattern(1))]
 
     def act(self, say):
-        say(pickle.dumps(self.buffers.pop()))
+        say(dumps(self.buffers.pop()))
 
     def check(self, said, killed):
         assert all(holds(pickle.loads(ticket), 1) for ticket in said)
@@ -100,7 +100,7 @@ class Pickle(Case):
 
 class Unpickle(Case):
     def set_up(self):
-        self.ticket = pickle.dumps(self.pool.copy_from(pattern(1)))
+        self.ticket = dumps(self.pool.copy_from(pattern(1)))
 
     def act(self, say):
         buffer = pickle.loads(self.ticket)
@@ -250,6 +250,45 @@ class DeadLetter(Case):
     def check(self, said, killed):
         assert drain(self.queue) + drain(self.failed) == [1] and not self.queue.full()
         self.failed.put("it is still there")
+
+
+class OwnLetters(DeadLetter):
+    """The item fails among the queue's own dead letters too, and goes to their end."""
+
+    def set_up(self):
+        self.queue = self.client.queue(maxsize=1, max_deliveries=1)
+        self.failed = self.queue.dead_letter
+        self.queue.put(self.item(1))
+        for source in (self.queue, self.failed, self.failed):
+            with contextlib.suppress(ZeroDivisionError), source.claim(0):
+                raise ZeroDivisionError
+
+    def act(self, say):
+        self.client.queue(maxsize=1)
+        with contextlib.suppress(ZeroDivisionError), self.failed.claim(0):
+            raise ZeroDivisionError
+
+
+class LastReader(Case):
+    """Two readers of one `Shared` write to what they get, and either may be the last."""
+
+    def set_up(self):
+        shared = self.client.share(pattern(1, 8 * KiB))
+        self.pickles = [pickle.dumps(shared), pickle.dumps(shared)]
+
+    def read(self, number):
+        array = pickle.loads(self.pickles[number])
+        assert (array == pattern(1, 8 * KiB)).all(), "a wrong byte"
+        array[:] = number
+
+    def act(self, say):
+        self.read(0)
+
+    def meanwhile(self):
+        self.read(1)
+
+    def check(self, said, killed):
+        self.client._session.link.call(protocol.Collect(0))
 
 
 class OwnedDeadLetter(DeadLetter):
@@ -442,6 +481,8 @@ CASES += [
     Batch,
     FailedBatch,
     DeadLetter,
+    OwnLetters,
+    LastReader,
     OwnedDeadLetter,
     DropOldest,
     Ring,

@@ -12,7 +12,7 @@ import cupy
 import kernels
 import numpy as np
 import torch
-from support import KiB, MiB, in_a_child, succeeds, wait_until
+from support import KiB, MiB, dumps, in_a_child, succeeds, wait_until
 
 import ipcmem
 import ipcmem.torch
@@ -93,7 +93,7 @@ class Calls:
 
     def share_and_pickle(self):
         self._check(pickle.loads(pickle.dumps(self._client.share(self._item(7), **self._named))), 7)
-        arrived = pickle.loads(pickle.dumps(self._buffer(8)))
+        arrived = pickle.loads(dumps(self._buffer(8)))
         assert arrived.wait() and arrived.ready
         check(arrived.torch(), 8)
 

@@ -250,7 +250,7 @@ def test_a_driver_with_a_daemon_of_its_own_takes_part(nodes, workers, name, own_
     version = broadcast(name, filled(1))
     assert latest(nodes, "a", name) == latest(nodes, "b", name) == (version, number_in(ipcmem.connect().store[name]))
     result = get(workers["a1"].make.remote(lambda: torch.arange(MiB)))
-    assert ipcmem.buffer_of(result).pool is ipcmem.connect().pool("host") and torch.equal(result, torch.arange(MiB))
+    assert ipcmem.connect().pool("host").stats().used > result.nbytes and torch.equal(result, torch.arange(MiB))
 
 
 def test_a_retired_agent_stays_away_until_the_next_broadcast(nodes, name):

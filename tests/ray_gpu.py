@@ -37,11 +37,6 @@ def facts(tensor):
     return tensor.device.type, tensor.min().item(), tensor.max().item()
 
 
-def place_of(tensor):
-    reference = ipcmem.buffer_of(tensor)._reference
-    return reference.session.identity, reference.name
-
-
 def mixed():
     base = torch.arange(1 << 16, device="cuda").reshape(256, 256)
     many = {number: torch.full((1000,), number, device="cuda", dtype=torch.bfloat16) for number in range(200)}
@@ -63,11 +58,11 @@ def test_a_receiver_waits_for_the_senders_kernels(nodes, workers, receiver):
     assert run(workers[receiver], facts, workers["a1"].make.remote(slowly, 2, 80 * MiB)) == ("cuda", 2, 2)
 
 
-def test_one_gpu_has_one_copy_on_each_node(nodes, workers):
+def test_a_result_crosses_once_and_each_receivers_writes_are_its_own(nodes, workers):
     wire, result = Wire(nodes, "b"), workers["a1"].make.remote(slowly, 3)
-    a2, b1, b2 = (run(workers[name], place_of, result) for name in ("a2", "b1", "b2"))
-    assert a2 == place_of(get(result)) != b1 == b2
-    assert used(nodes, "a", "cuda:0") == used(nodes, "b", "cuda:0") == sum(wire.pieces()) == MiB
+    for name in ("a1", "a2", "a2", "b1", "b2"):
+        assert run(workers[name], lambda tensor: facts(tensor.add_(1)), result) == ("cuda", 4, 4)
+    wait_until(lambda: used(nodes, "a", "cuda:0") == used(nodes, "b", "cuda:0") == sum(wire.pieces()) == MiB)
 
 
 def test_a_receiver_that_sees_no_gpu_gets_host_tensors(nodes, workers):
@@ -115,8 +110,8 @@ def test_200_updates_of_a_module_leave_the_gpus_memory_flat(nodes, workers):
 
 
 def test_a_node_without_a_gpu_holds_a_broadcast_on_the_host_and_can_pass_it_on(nodes, workers):
-    runtime = nodes.address("c").removeprefix("ipc://").removesuffix("/ipcmem/ctl")
-    nodes.add("c", num_gpus=0, env_vars={"XDG_RUNTIME_DIR": runtime, "CUDA_VISIBLE_DEVICES": ""})
+    runtime = nodes.address("c").removeprefix("ipc://").rsplit("/", 2)[0]
+    nodes.add("c", num_gpus=0, env_vars={"IPCMEM_TMPDIR": runtime, "CUDA_VISIBLE_DEVICES": ""})
     run(workers["a1"], lambda: broadcast("weights", slowly(7)))
     assert facts(client_of(nodes, "c").store["weights"]) == ("cpu", 7, 7)
     for node in "ab":

@@ -8,7 +8,7 @@ import ray
 import torch
 from ray.exceptions import GetTimeoutError, RayError
 from ray_support import Wire, client_of, get, in_agent, kill_process, run, used
-from support import MiB, is_running, status_of, wait_until
+from support import KiB, MiB, is_running, status_of, wait_until
 
 import ipcmem
 
@@ -78,12 +78,12 @@ def test_a_result_needs_no_block(nodes, workers, value):
     assert run(workers["b1"], repr, workers["a1"].make.remote(lambda: value)) == repr(value)
 
 
-def test_receivers_on_the_senders_node_get_the_same_bytes(nodes, workers):
-    result = workers["a1"].make.remote(numbers, 1)
-    assert run(workers["a2"], place_of, result) == run(workers["a2"], place_of, result) == place_of(get(result))
-    assert used(nodes, "a") == MiB
-    run(workers["a2"], lambda tensor: int(tensor.add_(1)[0]), result)
-    assert is_right(get(result), 2)
+@pytest.mark.parametrize("size", [KiB, MiB, 8 * MiB])
+def test_each_receivers_writes_are_its_own(nodes, workers, size):
+    result = workers["a1"].make.remote(numbers, 1, size)
+    for name in ("a2", "a2", "a1", "a1", "b1", "b2"):
+        assert run(workers[name], lambda tensor: is_right(tensor.add_(1), 2, size), result)
+    assert is_right(get(result), 1, size) and used(nodes, "a") <= size
 
 
 def test_a_tensor_from_a_pool_is_not_copied_even_when_it_is_passed_on(nodes, workers):
@@ -103,13 +103,14 @@ def test_a_private_tensor_arrives_as_it_was_when_it_was_returned(nodes, workers)
 
     result = workers["a1"].make.remote(make)
     run(workers["a1"], lambda: vars(sys).pop("weights").zero_().numel())
-    assert run(workers["a2"], is_right, result, 4) and run(workers["b1"], is_right, result, 4)
+    assert all(run(workers[name], is_right, result, 4) for name in ("a1", "a2", "b1"))
+    own = ray.put(mine := numbers(4), _tensor_transport="ipcmem")
+    assert not mine.zero_().any() and is_right(get(own), 4)
 
 
 def test_another_node_gets_one_transfer_for_all_its_receivers(nodes, workers):
     wire, result = Wire(nodes, "b"), workers["a1"].make.remote(numbers, 5, 256 * MiB)  # more than the object store
-    places = get([workers[name].run.remote(place_of, result) for name in ("b1", "b2", "b1")])
-    assert len(set(places)) == 1 and places[0][0] == client_of(nodes, "b")._session.identity
+    assert get([workers[name].run.remote(len, result) for name in ("b1", "b2", "b1")]) == [32 * MiB] * 3
     assert run(workers["b2"], is_right, result, 5, 256 * MiB)
     assert sum(wire.pieces()) == used(nodes, "b") == 256 * MiB
     assert not in_agent(nodes, "b", lambda: "torch" in sys.modules)
@@ -124,14 +125,14 @@ def test_a_view_of_a_large_buffer_crosses_alone(nodes, workers):
 
 
 def test_a_result_is_freed_with_its_reference_and_a_receiver_keeps_what_it_has(nodes, workers):
-    result = workers["a1"].make.remote(lambda: [numbers(6), numbers(7)])
+    result = workers["a1"].make.remote(lambda: [numbers(6, 4 * MiB), numbers(7, 4 * MiB)])
     get([workers[name].keep.remote("pair", result) for name in ("a2", "b1")])
     del result
     for name in ("a2", "b1"):
         second = workers[name].take.remote("pair", lambda pair: vars(sys).update(first=pair[0]))
         get(second)
-        wait_until(lambda name=name: used(nodes, name[0]) == MiB)
-        assert run(workers[name], lambda: is_right(vars(sys).pop("first"), 6))
+        wait_until(lambda name=name: used(nodes, name[0]) == 4 * MiB)
+        assert run(workers[name], lambda: is_right(vars(sys).pop("first"), 6, 4 * MiB))
 
 
 def test_the_driver_can_put_and_get_into_tensors_of_its_own(nodes, workers):

@@ -95,6 +95,7 @@ def cluster(private_runtime_directory, request):
 
     # Ray's reports and monitors would take a good part of a small machine.
     os.environ.update(RAY_enable_metrics_collection="0", RAY_task_events_report_interval_ms="0")
+    os.environ.update(RAY_worker_niceness="0")  # or the other tests would starve its workers
     gpus = int(request.config.getoption("--require-gpu"))
     with Nodes(gpus=gpus, no_monitor=True, include_log_monitor=False) as nodes:
         ray.init(log_to_driver=False)

@@ -25,6 +25,7 @@ from support import (
     MiB,
     churn,
     descriptors,
+    dumps,
     fill,
     holds,
     in_a_child,
@@ -296,7 +297,7 @@ class Death(Case):
             self.client.queue(self.name, owned=True).put(self.item(4))
             with self.jobs.claim(), self.topic.subscribe(maxsize=1):
                 self.topic.publish(held := self.item(2))
-                spoken.send_bytes(pickle.dumps(self.item(3)))
+                spoken.send_bytes(dumps(self.item(3)))
                 time.sleep(60 * bool(held))
 
         self.worker, self.ticket = in_a_child(work), heard.recv_bytes()
@@ -314,7 +315,7 @@ class Death(Case):
 
 
 class LastDelivery(Death):
-    """Its item is dropped, and its pickle collected."""
+    """Its item becomes a dead letter, and its pickle collected."""
 
     def set_up(self):
         super().set_up()
@@ -339,6 +340,7 @@ class LastDelivery(Death):
         with contextlib.suppress(queue.Empty):
             self.jobs.get_nowait()
             raise AssertionError("the item came once too often")
+        assert holds(self.jobs.dead_letter.get(timeout=60), 1) and self.jobs.dead_letter.empty(), "not exactly once"
 
 
 class DeadLetters(Case):

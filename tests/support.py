@@ -13,6 +13,7 @@ import subprocess
 import sys
 import time
 import traceback
+from multiprocessing.reduction import ForkingPickler
 from pathlib import Path
 
 import numpy as np
@@ -27,6 +28,7 @@ from ipcmem.sizes import GiB, KiB, MiB
 __all__ = ["GiB", "KiB", "MiB"]
 
 ROOT = Path(__file__).parent.parent
+OWN_FOLDER = f"ipcmem-{os.geteuid()}"  # in $IPCMEM_TMPDIR
 PATIENCE = 60  # seconds; no test depends on anything being faster
 spawn = multiprocessing.get_context("spawn")
 # A process that has inherited nothing from the test. Where CUDA could tell the difference, it is a whole new one.
@@ -40,6 +42,11 @@ def wait_until(condition, seconds=PATIENCE):
         assert time.monotonic() < deadline, "the condition never came true"
         time.sleep(0.005)
     return result
+
+
+def dumps(obj, protocol=None):
+    """As multiprocessing pickles it, so with a ticket for each buffer."""
+    return bytes(ForkingPickler.dumps(obj, protocol))
 
 
 def pattern(seed, size=4 * KiB):
@@ -187,8 +194,8 @@ def pid_at(*arguments, **options):
 
 
 def stop_all_under(directory):
-    """The user's own daemons, for whom that is $XDG_RUNTIME_DIR."""
-    for path in list(Path(directory).glob("ipcmem/*.fd")):
+    """The user's own daemons, for whom that is $IPCMEM_TMPDIR."""
+    for path in list(Path(directory).glob("ipcmem*/*.fd")):
         with contextlib.suppress(DaemonUnavailable):
             pid = status_of(str(path).removesuffix(".fd")).pid
             os.kill(pid, signal.SIGTERM)

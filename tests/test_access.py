@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 import zmq
-from support import PATIENCE, MiB, cli, finish, holds, pattern, receive, run, serving, wait_until
+from support import OWN_FOLDER, PATIENCE, MiB, cli, dumps, finish, holds, pattern, receive, run, serving, wait_until
 
 import ipcmem
 from ipcmem import protocol
@@ -153,7 +153,7 @@ def test_a_guest_cannot_use_another_users_token(as_user, address):
 
 
 def load_and_look(data, runtime):
-    os.environ["XDG_RUNTIME_DIR"] = runtime
+    os.environ["IPCMEM_TMPDIR"] = runtime
     buffer = pickle.loads(data)
     with pytest.raises(ipcmem.AccessDenied):
         buffer.numpy()
@@ -164,7 +164,7 @@ def test_a_pickle_gives_a_stranger_nothing(as_user, address, short_path):
     runtime.mkdir()
     os.chown(runtime, STRANGER, STRANGER)
     with serving(address, "--allow-uid", str(GUEST)):
-        data = pickle.dumps(ipcmem.connect(address).pool("host").copy_from(pattern(3)))
+        data = dumps(ipcmem.connect(address).pool("host").copy_from(pattern(3)))
         as_user(STRANGER, load_and_look, data, str(runtime))
         assert holds(pickle.loads(data), 3)
 
@@ -174,8 +174,8 @@ def test_a_pickle_gives_a_stranger_nothing(as_user, address, short_path):
 
 @pytest.fixture
 def default_directory(short_path, monkeypatch):
-    monkeypatch.setenv("XDG_RUNTIME_DIR", short_path)
-    return Path(short_path, "ipcmem")
+    monkeypatch.setenv("IPCMEM_TMPDIR", short_path)
+    return Path(short_path, OWN_FOLDER)
 
 
 def test_the_default_directory_and_its_sockets_are_private_whatever_the_umask(default_directory):
@@ -188,7 +188,7 @@ def test_the_default_directory_and_its_sockets_are_private_whatever_the_umask(de
             }
         finally:
             daemon.kill()
-    assert modes == {"ipcmem": 0o700, "ctl": 0o600, "ctl.fd": 0o600}
+    assert modes == {OWN_FOLDER: 0o700, "ctl": 0o600, "ctl.fd": 0o600}
 
 
 def test_a_default_directory_left_open_is_made_private(default_directory):
@@ -225,7 +225,7 @@ NAMESPACES = ["pid", "ipc", "mnt", "net"]
 UNSHARE = ["unshare", "--pid", "--ipc", "--mount", "--net", "--fork", "--kill-child", "--mount-proc"]
 MOVE_DIRECTORY = 'mount --bind "$1" "$2" && mount -t tmpfs none "$1" && mount -t tmpfs none /dev/shm && shift 2 && "$@"'
 WORKER = """
-import os, pickle, sys, ipcmem
+import multiprocessing.reduction, os, pickle, sys, ipcmem
 buffer, queue, hidden = pickle.load(sys.stdin.buffer)
 assert not os.listdir(hidden)
 own = buffer.pool.empty(1 << 20)
@@ -233,7 +233,7 @@ own.numpy()[:4096] = buffer.numpy()
 buffer.numpy()[:] = 7
 with queue.claim():
     spaces = {name: os.readlink(f"/proc/self/ns/{name}") for name in os.listdir("/proc/self/ns") if "_" not in name}
-    pickle.dump((spaces, own[:4096]), sys.stdout.buffer)
+    multiprocessing.reduction.dump((spaces, own[:4096]), sys.stdout.buffer)
     sys.stdout.flush()
     sys.stdin.read()
 """
@@ -273,7 +273,7 @@ def holders(address):
 def test_a_worker_in_a_container_shares_is_listed_and_is_reaped(container, daemon, client, host):
     buffer, queue, worker = host.copy_from(pattern(4)), client.queue(), container("-c", WORKER)
     queue.put("claimed")
-    pickle.dump((buffer, queue, os.path.dirname(Address.parse(daemon.address).path)), worker.stdin)
+    worker.stdin.write(dumps((buffer, queue, os.path.dirname(Address.parse(daemon.address).path))))
     worker.stdin.flush()
     spaces, answer = pickle.load(worker.stdout)
     assert all(spaces[name] != os.readlink(f"/proc/self/ns/{name}") for name in NAMESPACES)
@@ -295,7 +295,7 @@ HOLD = "import ipcmem, sys; held = ipcmem.connect(sys.argv[1]).pool('host').empt
 
 
 def test_a_daemon_in_a_container_reaps_a_worker_that_it_cannot_see(container):
-    address = f"ipc://{os.environ['XDG_RUNTIME_DIR']}/contained"
+    address = f"ipc://{os.environ['IPCMEM_TMPDIR']}/contained"
     container("-m", "ipcmem", "serve", "--address", address)
     pool = ipcmem.connect(address, timeout=PATIENCE).pool("host")
     command = [sys.executable, "-c", HOLD, address]

@@ -21,6 +21,7 @@ from support import PATIENCE, KiB, MiB, descriptors, finish, holds, pattern, sus
 import ipcmem
 from ipcmem import linux
 from ipcmem import protocol as p
+from ipcmem.client import native
 from ipcmem.server import keeper
 from ipcmem.server.service import AnyRequest
 
@@ -318,7 +319,7 @@ def load_mangled_tickets(address):
     rng, outcomes = random.Random(6), set()
     buffer = ipcmem.connect(address).pool("host").copy_from(pattern(3))
     for number in range(5000):
-        load, (ticket, *view) = buffer.__reduce_ex__(5)
+        load, (ticket, *view) = native.reduce_buffer(buffer)
         # An unknown identity sends the loader to the ticket's path, so that must stay our own daemon's.
         if number % 100 == 0:
             mangled = rng.randbytes(16) + ticket[16:]
@@ -338,7 +339,7 @@ def load_mangled_tickets(address):
         with pytest.raises(TypeError):
             loaded.numpy()
     for shape, offset, strides in ((8 * KiB,), 0, None), ((1,), -1, None), ((2,), 0, (1 << 62,)), ((2,), 0, (-1,)):
-        loaded = ipcmem._load(buffer.__reduce_ex__(5)[1][0], shape, "uint8", offset, strides)
+        loaded = ipcmem._load(native.reduce_buffer(buffer)[1][0], shape, "uint8", offset, strides)
         with pytest.raises(ValueError, match="outside its buffer"):
             loaded.numpy()
     assert holds(buffer, 3)

@@ -1,6 +1,7 @@
 """Arguments, dtypes and the cost of holding buffers, on host memory."""
 
 import array
+import operator
 import pickle
 import sys
 import weakref
@@ -8,7 +9,7 @@ import weakref
 import ml_dtypes
 import numpy as np
 import pytest
-from support import assert_nothing_leaked, descriptors, holds, pattern, python
+from support import assert_nothing_leaked, descriptors, dumps, holds, pattern, python
 
 import ipcmem
 
@@ -61,7 +62,7 @@ def test_every_fixed_size_dtype_travels_bit_for_bit(host, dtype):
     buffer = host.empty((4, 8), dtype)
     bits = pattern(1, buffer.nbytes)
     buffer.numpy().reshape(-1).view("u1")[:] = bits
-    arrived = pickle.loads(pickle.dumps(buffer))
+    arrived = pickle.loads(dumps(buffer))
     assert arrived.dtype == np.dtype(dtype) and arrived.dtype.metadata == np.dtype(dtype).metadata
     assert arrived.numpy().tobytes() == bits.tobytes()
     host.zeros((4, 8), dtype)  # the copy gets this block, which must not hold the right bytes by chance
@@ -77,7 +78,7 @@ def test_torch_dtypes_go_in_and_out_bit_for_bit(pool, torch, name):
     bits = torch.from_numpy(pattern(2) % 2 if name == "bool" else pattern(2))
     buffer = pool.copy_from(bits.view(getattr(torch, name)))
     assert buffer.dtype.name == pool.empty(1, getattr(torch, name)).dtype.name == name
-    tensor = pickle.loads(pickle.dumps(buffer)).torch()
+    tensor = pickle.loads(dumps(buffer)).torch()
     assert tensor.dtype == getattr(torch, name)
     assert torch.equal(tensor.view(torch.uint8).cpu(), bits)
 
@@ -131,7 +132,15 @@ def test_one_element_converts_and_compares_by_its_value(pool):
     digits = pool.copy_from(np.array([49, 55, 0], "uint8"))  # as text, "1" and "7"
     assert (int(digits[0]), float(digits[1]), complex(digits[1])) == (49, 55.0, 55)
     assert digits[0] == 49 and digits[0] != 1 and [bool(digit) for digit in digits] == [True, True, False]
-    assert digits == digits and digits != 49 and digits in {digits} and digits[:0]
+    assert digits == digits and digits != digits[:] and digits in {digits} and digits[:0]
+    assert digits[0] == pool.copy_from([49.0])[0] != digits[1] and 0 in digits
+    assert digits[2] < digits[0] <= 49 < digits[1] and max(digits) == 55
+    for number in (49, 0.5, np.uint8(49), digits[0]):
+        for relation in (operator.eq, operator.ne, operator.lt):
+            with pytest.raises(TypeError, match="not one number"):
+                relation(digits, number)
+    with pytest.raises(TypeError, match="cannot be a key"):
+        set(digits)
     for convert in (int, float, complex):
         with pytest.raises(TypeError, match="not one number"):
             convert(digits[:2])
@@ -154,10 +163,10 @@ def test_a_buffer_goes_with_its_last_reference(host):
 
 
 def test_views_and_pickles_leak_no_python_references(host):
-    buffer = pickle.loads(pickle.dumps(host.empty(8, "float32")))
+    buffer = pickle.loads(dumps(host.empty(8, "float32")))
     before = sys.getrefcount(buffer), sys.getrefcount(buffer._reference), sys.getrefcount(buffer.dtype)
     for _ in range(100):
-        pickle.loads(pickle.dumps(buffer)).numpy()
+        pickle.loads(dumps(buffer)).numpy()
         buffer.numpy()
     assert (sys.getrefcount(buffer), sys.getrefcount(buffer._reference), sys.getrefcount(buffer.dtype)) == before
 
@@ -169,7 +178,7 @@ def test_ten_thousand_buffers_take_no_descriptor_or_mapping_each(host):
 
     host.zeros(1)
     before = descriptors(), mappings()
-    buffers = [pickle.loads(pickle.dumps(host.empty(1, "int64"))) for _ in range(10_000)]
+    buffers = [pickle.loads(dumps(host.empty(1, "int64"))) for _ in range(10_000)]
     for number, buffer in enumerate(buffers):
         buffer.numpy()[0] = number
     assert descriptors() - before[0] < 10 and mappings() - before[1] < 10
@@ -186,7 +195,8 @@ def test_the_leak_check_notices_a_leak(client, host):
 def test_importing_and_using_host_memory_loads_neither_cuda_nor_torch(daemon):
     code = """
 import pickle, sys, ipcmem
-pickle.loads(pickle.dumps(ipcmem.connect(sys.argv[1]).pool("host").zeros(4))).numpy()
+client = ipcmem.connect(sys.argv[1])
+pickle.loads(pickle.dumps(client.share(client.pool("host").zeros(4)))).numpy()
 ipcmem.synchronize()
 print([name for name in sys.modules if name.split(".")[0] in ("cuda", "torch", "cupy")])
 print("libcuda" in open("/proc/self/maps").read())

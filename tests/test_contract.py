@@ -9,7 +9,7 @@ import threading
 
 import numpy as np
 import pytest
-from support import KiB, MiB, churn, finish, holds, kill, linger, pattern, receive, spawn, wait_until
+from support import KiB, MiB, churn, dumps, finish, holds, kill, linger, pattern, receive, spawn, wait_until
 
 import ipcmem
 
@@ -43,7 +43,7 @@ def test_zeros_clears_a_recycled_block(make_pool):
 @pytest.mark.parametrize("shape", [(), (0,), (1, 0), (2, 3)])
 def test_odd_shapes_keep_their_shape_and_values(pool, shape):
     array = np.full(shape, 7, "int16")
-    result = pickle.loads(pickle.dumps(pool.copy_from(array))).copy_to_host()
+    result = pickle.loads(dumps(pool.copy_from(array))).copy_to_host()
     assert result.shape == shape
     assert np.array_equal(result, array)
     assert np.array_equal(pool.zeros(shape, "int16").copy_to_host(), array * 0)
@@ -65,7 +65,7 @@ def test_deepcopy_copies_the_bytes_and_copy_does_not(pool):
 def test_stats_follow_the_buffers(pool):
     assert pool.stats() == ipcmem.PoolStats(64 * MiB, 0, 0, 0, 0)
     buffers = [pool.empty(MiB), pool.empty(1000)]
-    ticket = pickle.dumps(buffers[0])
+    ticket = dumps(buffers[0])
     stats = pool.stats()
     assert (stats.used, stats.buffers, stats.in_transit) == (MiB + KiB, 2, 1)
     assert stats.used <= stats.reserved <= stats.capacity
@@ -88,7 +88,7 @@ def test_an_empty_pool_serves_its_whole_capacity(make_pool, capacity):
 
 def test_a_full_pool_says_who_holds_it(make_pool):
     pool = make_pool(capacity=4 * MiB)
-    held, ticket = pool.empty(2 * MiB), pickle.dumps(pool.empty(2 * MiB))
+    held, ticket = pool.empty(2 * MiB), dumps(pool.empty(2 * MiB))
     with pytest.raises(ipcmem.PoolExhausted) as caught:
         pool.empty(2 * MiB)
     assert f"4 MiB of 4 MiB in use (pid {os.getpid()} holds 2 MiB; 2 MiB is in pickles" in str(caught.value)
@@ -114,7 +114,7 @@ def keep_mapped(pipe, buffer_pickle):
 
 
 def test_trim_gives_back_what_every_client_has_unmapped(pool, children):
-    _, pipe = children.talk(keep_mapped, pickle.dumps(pool.copy_from(pattern(6, 16 * MiB))))
+    _, pipe = children.talk(keep_mapped, dumps(pool.copy_from(pattern(6, 16 * MiB))))
     kept = pool.copy_from(pattern(7, 9 * MiB))
     assert receive(pipe)
     wait_until(lambda: pool.stats().buffers == 1)
@@ -229,7 +229,7 @@ def test_a_pool_with_buffers_cannot_be_removed(client, pool):
 
 
 def test_a_uuid_registered_again_is_new_memory(client, pool, backing):
-    ticket = pickle.dumps(pool.copy_from(pattern(14)))
+    ticket = dumps(pool.copy_from(pattern(14)))
     assert holds(pickle.loads(ticket), 14)
     client.remove_pool(pool)
     again = client.register_pool(pool.name, kind=backing[0], backing=backing[1], uuid=pool.uuid)

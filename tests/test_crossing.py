@@ -11,7 +11,9 @@ from support import KiB, MiB, assert_nothing_leaked, churn, holds, pattern, rest
 
 import ipcmem
 from ipcmem import protocol
+from ipcmem.client import native
 from ipcmem.client.objects import crossing
+from ipcmem.protocol import MESSAGE_POOL
 
 
 @pytest.fixture
@@ -22,9 +24,10 @@ def far(own_daemon):
 
 
 def manifest_of(client, obj):
-    client.store["sent"] = obj
-    contents = crossing.open_message(client._session, client._session.look_up("store", "sent")[0].name)
-    del client.store["sent"]
+    (parcel := native.Parcel(client._session, obj)).plan(None)
+    parcel.place(0)
+    message = native.write_message(client.pool(MESSAGE_POOL), parcel, 0)
+    contents = crossing.open_message(client._session, message.name)
     return contents, crossing.describe(contents)
 
 
@@ -37,7 +40,7 @@ def cross(client, far, obj, piece_bytes=100_000, pool="host"):
     assert set(sizes[:-1]) <= {piece_bytes}
     for piece in reversed(pieces):
         arrival.write(piece, crossing.read(client._session, piece))
-    return arrival.finish().load(False), sum(sizes)
+    return arrival.finish().load(native.Access.LAST), sum(sizes)
 
 
 def test_a_buffer_of_any_backing_crosses_to_the_host_and_back(client, far, pool):

@@ -12,7 +12,20 @@ from pathlib import Path
 
 import pytest
 import zmq
-from support import MiB, cli, holds, is_running, pattern, pid_at, python, server_of, serving, status_of, wait_until
+from support import (
+    OWN_FOLDER,
+    MiB,
+    cli,
+    holds,
+    is_running,
+    pattern,
+    pid_at,
+    python,
+    server_of,
+    serving,
+    status_of,
+    wait_until,
+)
 
 import ipcmem
 from ipcmem import protocol
@@ -77,8 +90,8 @@ def test_a_successor_replaces_the_leftover_sockets_and_old_pickles_are_stale(add
     options = "--pool", f"name=frames,kind=host,capacity=4KiB,uuid={uuid.uuid4()}"
     with serving(address, *options):
         old = ipcmem.connect(address)
-        code = "import ipcmem, pickle, sys; pool = ipcmem.connect(sys.argv[1]).pool('frames')\n"
-        code += "pickle.dump(pool.zeros(4096), sys.stdout.buffer)"
+        code = "import ipcmem, pickle, sys; client = ipcmem.connect(sys.argv[1])\n"
+        code += "pickle.dump(client.share(client.pool('frames').zeros(4096)), sys.stdout.buffer)"
         ticket = python(code, address, text=False).stdout
     with serving(address, *options):
         new = ipcmem.connect(address)
@@ -137,7 +150,7 @@ USE_OWN = "import ipcmem, pickle, sys; print(ipcmem.connect().pool('host').uuid)
 
 
 def test_racing_programs_start_one_daemon_that_keeps_none_of_their_pipes(short_path):
-    env = {**os.environ, "XDG_RUNTIME_DIR": short_path, "CUDA_VISIBLE_DEVICES": "3"}
+    env = {**os.environ, "IPCMEM_TMPDIR": short_path, "CUDA_VISIBLE_DEVICES": "3"}
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
     programs = [subprocess.Popen([sys.executable, "-c", USE_OWN], env=env, **pipes) for _ in range(3)]
     try:
@@ -145,18 +158,19 @@ def test_racing_programs_start_one_daemon_that_keeps_none_of_their_pipes(short_p
         assert len(outputs) == 1 and {program.returncode for program in programs} == {0}
         pid = pid_at(env=env)
         assert b"CUDA_VISIBLE_DEVICES" not in Path(f"/proc/{pid}/environ").read_bytes()
-        assert Path(short_path, "ipcmem").stat().st_mode & 0o777 == 0o700
+        assert Path(short_path, OWN_FOLDER).stat().st_mode & 0o777 == 0o700
     finally:
         cli("stop", env=env)
     wait_until(lambda: not is_running(pid))
 
 
 def test_the_users_daemon_stops_once_it_is_empty_and_unused(short_path):
-    env = {"XDG_RUNTIME_DIR": short_path}
+    env = {"IPCMEM_TMPDIR": short_path}
     code = """
 import pickle, sys, ipcmem, ipcmem.launch
 ipcmem.launch.IDLE_SECONDS = 1
-pickle.dump(ipcmem.connect().pool("host").copy_from(b"kept"), sys.stdout.buffer)
+client = ipcmem.connect()
+pickle.dump(client.share(client.pool("host").copy_from(b"kept")), sys.stdout.buffer)
 """
     ticket = python(code, env=env, text=False).stdout
     pid = pid_at(env=env)

@@ -12,6 +12,7 @@ from pathlib import Path
 
 import pytest
 from support import (
+    OWN_FOLDER,
     PATIENCE,
     MiB,
     cli,
@@ -72,6 +73,16 @@ def test_a_daemon_that_nobody_can_reach_ends_with_its_last_client(short_path, ch
     assert not os.listdir(short_path)
 
 
+def test_a_daemon_that_nobody_can_reach_keeps_its_values_until_somebody_can(short_path):
+    with serving(address := f"ipc://{short_path}/gone/run/ctl") as daemon:
+        python("import ipcmem, sys; ipcmem.connect(sys.argv[1]).store['kept'] = 5", address)
+        shutil.rmtree(f"{short_path}/gone")
+        assert any("cannot be bound again" in line for line in daemon.stderr)
+        time.sleep(1)
+        os.mkdir(f"{short_path}/gone")
+        assert ipcmem.connect(address, timeout=PATIENCE).store["kept"] == 5
+
+
 def test_a_daemon_under_nohup_outlives_a_hang_up(address):
     with serving(address, preexec_fn=lambda: signal.signal(signal.SIGHUP, signal.SIG_IGN)) as daemon:
         daemon.send_signal(signal.SIGHUP)
@@ -110,7 +121,7 @@ def test_stopping_a_busy_daemon_prints_no_traceback(address):
 @pytest.fixture
 def own(short_path):
     """The environment of a user with no daemon yet."""
-    yield {"XDG_RUNTIME_DIR": short_path}
+    yield {"IPCMEM_TMPDIR": short_path}
     stop_all_under(short_path)
 
 
@@ -139,7 +150,7 @@ def test_the_users_daemon_is_found_again_after_its_directory_was_cleaned(own, sh
     code = (
         "import shutil, sys, ipcmem.client; shutil.rmtree(sys.argv[1]); print(ipcmem.connect(timeout=60).store['kept'])"
     )
-    assert python(code, f"{short_path}/ipcmem", env=own).stdout == "5\n"
+    assert python(code, f"{short_path}/{OWN_FOLDER}", env=own).stdout == "5\n"
 
 
 ODD_STARTER = """
@@ -155,7 +166,7 @@ ipcmem.connect().pool("host").zeros(4 << 20)
 
 def test_the_users_daemon_keeps_none_of_its_starters_limits_or_signal_mask(own):
     python(ODD_STARTER, env=own)
-    status = status_of(f"{own['XDG_RUNTIME_DIR']}/ipcmem/ctl")
+    status = status_of(f"{own['IPCMEM_TMPDIR']}/{OWN_FOLDER}/ctl")
     for pid in (status.pid, status.server_pid):
         limits = [resource.prlimit(pid, getattr(resource, f"RLIMIT_{name}")) for name in ("FSIZE", "CPU", "AS")]
         assert all(soft == hard for soft, hard in limits)
@@ -169,7 +180,7 @@ def test_each_batch_job_has_a_daemon_of_its_own(own, short_path):
     jobs = [{"SLURM_JOB_ID": "17"}, {"SLURM_JOB_ID": "17"}, {"PBS_JOBID": "18[2].head/../x"}, {}]
     addresses = [python(code, env=own | job).stdout.strip() for job in jobs]
     assert addresses[0] == addresses[1] and len(set(addresses)) == 3
-    assert {os.path.dirname(address) for address in addresses} == {f"ipc://{short_path}/ipcmem"}
+    assert {os.path.dirname(address) for address in addresses} == {f"ipc://{short_path}/{OWN_FOLDER}"}
     assert pid_at(env=own | jobs[0]) == status_of(addresses[0]).pid != status_of(addresses[3]).pid
 
 

@@ -99,7 +99,7 @@ def test_a_documented_block_prints_what_its_comments_say(code, short_path, tmp_p
         if library in code and importlib.util.find_spec(library) is None:
             pytest.skip(f"needs {library}")
     (tmp_path / "block.py").write_text(code)
-    env = {"XDG_RUNTIME_DIR": short_path, "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
+    env = {"IPCMEM_TMPDIR": short_path, "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
     try:
         output = run(sys.executable, tmp_path / "block.py", env=env).stdout
     finally:

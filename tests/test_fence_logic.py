@@ -7,7 +7,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from support import MiB, holds, is_stopped, kill, pattern, python, receive, wait_until
+from support import MiB, dumps, holds, is_stopped, kill, pattern, python, receive, wait_until
 
 import ipcmem
 from ipcmem import protocol
@@ -56,16 +56,16 @@ def test_the_first_access_waits_for_the_fence(pool, children):
 def test_a_pending_fence_is_forwarded_and_a_passed_one_is_not(pool, children):
     sender = Sender(children, pool)
     buffer = sender.send(1, 0)
-    assert not pickle.loads(pickle.dumps(buffer)).ready
+    assert not pickle.loads(dumps(buffer)).ready
     sender.send(1, 1)
-    assert pickle.loads(pickle.dumps(buffer))._reference.fences is None
+    assert pickle.loads(dumps(buffer))._reference.fences is None
 
 
 def test_a_death_fails_only_the_fences_that_were_pending(pool, children):
     sender = Sender(children, pool)
     done, cut_short = sender.send(1, 0), sender.send(2, 1)
     kill(sender.process)
-    for buffer in (cut_short, cut_short, pickle.loads(pickle.dumps(cut_short))):
+    for buffer in (cut_short, cut_short, pickle.loads(dumps(cut_short))):
         with pytest.raises(ipcmem.IncompleteBuffer):
             buffer.numpy()
     assert holds(done, 1)
@@ -111,7 +111,7 @@ try:
 except KeyboardInterrupt:
     print("interrupted")
 """
-    assert python(code, input=pickle.dumps(buffer), text=False).stdout == b"interrupted\n"
+    assert python(code, input=dumps(buffer), text=False).stdout == b"interrupted\n"
 
 
 def bind_fenced(buffer, fence):

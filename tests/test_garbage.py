@@ -3,7 +3,6 @@
 import contextlib
 import mmap
 import os
-import pickle
 import random
 import signal
 import socket
@@ -11,7 +10,7 @@ import socket
 import numpy as np
 import pytest
 from raw_clients import Raw
-from support import KiB, MiB, is_running, receive, wait_until
+from support import KiB, MiB, dumps, is_running, receive, wait_until
 
 import ipcmem
 from ipcmem import protocol as p
@@ -44,7 +43,7 @@ def scribble(rng, words, share):
 def hold_some_of_everything(pipe, address):
     client = ipcmem.connect(address)
     buffers = [client.pool("host").empty(size) for size in (1, 4 * KiB, 64 * KiB) for _ in range(20)]
-    held = [pickle.dumps(buffer) for buffer in buffers[::4]]
+    held = [dumps(buffer) for buffer in buffers[::4]]
     for number in range(8):
         name = f"{os.getpid()} {number}"
         queue, topic = client.queue(name, dead_letter="failed"), client.topic(name)

@@ -16,6 +16,7 @@ from support import (
     KiB,
     MiB,
     cli,
+    dumps,
     fill,
     finish,
     holds,
@@ -135,7 +136,7 @@ def test_a_loan_counts_and_travels_as_its_own_size_and_its_tail_serves_others(ma
     for seed, other in enumerate(others):
         assert holds(other, seed)
         if pool.kind != "device":  # the loan's addresses end where it does
-            assert holds(pickle.loads(pickle.dumps(ipcmem.buffer_of(other.numpy()))), seed)
+            assert holds(pickle.loads(dumps(ipcmem.buffer_of(other.numpy()))), seed)
     del loan, other
     assert len(fill(lambda seed: pool.zeros(KiB))) == 9
     assert all(holds(other, seed) for seed, other in enumerate(others))

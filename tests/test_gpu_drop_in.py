@@ -11,8 +11,7 @@ from support import KiB, finish, wait_until
 import ipcmem
 
 torch = pytest.importorskip("torch")
-from ipcmem.interop import torch_streams  # noqa: E402
-from ipcmem.torch import _moving, multiprocessing, share_memory_  # noqa: E402
+from ipcmem.torch import multiprocessing, share_memory_  # noqa: E402
 
 pytestmark = pytest.mark.gpu
 
@@ -20,8 +19,6 @@ pytestmark = pytest.mark.gpu
 @pytest.fixture
 def queue(client, monkeypatch):
     monkeypatch.setenv("IPCMEM_ADDRESS", client.address)
-    monkeypatch.setattr(_moving.captures, "torch_has_captured", False)  # as other tests have
-    monkeypatch.setattr(torch_streams, "has_unseen_work", False)
     kernels.sleep(0), fresh(0).add_(1)  # the first launch of any kernel waits for the GPU
     torch.cuda.synchronize()
     yield (queue := multiprocessing.get_context("spawn").Queue())

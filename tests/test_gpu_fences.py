@@ -9,7 +9,7 @@ import time
 import kernels
 import numpy as np
 import pytest
-from support import KiB, MiB, finish, is_running, kill, linger, pattern, receive, spawn, wait_until
+from support import KiB, MiB, dumps, finish, is_running, kill, linger, pattern, receive, spawn, wait_until
 
 import ipcmem
 
@@ -38,7 +38,7 @@ def test_the_receiver_sees_what_a_slow_side_stream_writes(gpu_pool, children):
 def test_loading_and_forwarding_do_not_wait_but_looking_does(gpu_pool):
     buffer = gpu_pool.zeros(SIZE)
     stream = kernels.fill_late(buffer, 8, seconds=2)
-    forwarded = pickle.loads(pickle.dumps(pickle.loads(pickle.dumps(buffer))))
+    forwarded = pickle.loads(dumps(pickle.loads(dumps(buffer))))
     assert not forwarded.ready and kernels.is_busy(stream)
     assert all_are(forwarded, 8)
 
@@ -161,7 +161,7 @@ def test_a_named_stream_fences_only_that_stream(device):
     buffer, other = device.zeros(SIZE, stream=quick), device.zeros(SIZE)
     slow = kernels.fill_late(other, 1, seconds=4)
     kernels.fill_late(buffer, 5, seconds=0.3, stream=quick)
-    arrived = pickle.loads(pickle.dumps(buffer))
+    arrived = pickle.loads(dumps(buffer))
     arrived.use_stream(quick)
     assert all_are(arrived, 5)
     del buffer, arrived
@@ -174,7 +174,7 @@ def test_work_on_an_earlier_named_stream_stays_covered(device):
     buffer = device.zeros(SIZE, stream=first)
     kernels.fill_late(buffer, 6, seconds=1, stream=first)
     buffer.use_stream(second)
-    assert all_are(pickle.loads(pickle.dumps(buffer)), 6)
+    assert all_are(pickle.loads(dumps(buffer)), 6)
 
 
 @pytest.mark.parametrize("where", ["this thread", "another thread"])
@@ -184,7 +184,7 @@ def test_a_torch_graph_capture_survives_a_drop_and_a_send(device, torch, where, 
     total, graph = torch.zeros(4, device="cuda"), torch.cuda.CUDAGraph()
 
     def drop_and_send():
-        tickets.append(pickle.dumps(buffers.pop()))
+        tickets.append(dumps(buffers.pop()))
         buffers.clear()
 
     with torch.cuda.graph(graph, stream=torch.cuda.Stream() if own_stream else None):
@@ -249,7 +249,7 @@ def test_a_graph_capture_survives_a_wait_for_a_sender(device, children, torch):
 def test_capturing_postpones_fences_until_it_ends(device):
     buffer = device.zeros(SIZE)
     with ipcmem.capturing():
-        arrived = pickle.loads(pickle.dumps(buffer))
+        arrived = pickle.loads(dumps(buffer))
         assert not arrived.wait(0.1)
         with pytest.raises(RuntimeError, match="capture"):
             ipcmem.synchronize()
@@ -259,7 +259,7 @@ def test_capturing_postpones_fences_until_it_ends(device):
 def test_a_view_of_a_block_that_two_references_use_on_different_streams_is_fenced_for_both(client, device, torch):
     first, second = kernels.side_stream(), kernels.side_stream()
     q, one = client.queue(), device.zeros(SIZE, stream=first)
-    other = pickle.loads(pickle.dumps(one))
+    other = pickle.loads(dumps(one))
     other.use_stream(second)
     for value, (buffer, stream) in enumerate([(one, first), (other, second)], 1):
         views = one.torch(), other.torch()
@@ -277,7 +277,7 @@ def test_work_on_a_named_stream_stays_covered_after_the_stream_is_closed(make_gp
     successors = [kernels.side_stream() for _ in range(4)]  # one may get its handle
     if sent:
         assert buffer.__cuda_array_interface__["stream"] is None
-        assert all_are(pickle.loads(pickle.dumps(buffer)), 6)
+        assert all_are(pickle.loads(dumps(buffer)), 6)
     del buffer
     reused = pool.zeros(SIZE, stream=successors[0])
     ipcmem.synchronize()
@@ -326,7 +326,7 @@ def compile_beside_a_sender(device):
 
     def send_and_drop():
         while not stop.wait(0.0005):
-            sent.append(pickle.loads(pickle.dumps(buffer)).nbytes)
+            sent.append(pickle.loads(dumps(buffer)).nbytes)
 
     @torch.library.custom_op("test::dawdle", mutates_args=())
     def dawdle(x: torch.Tensor) -> torch.Tensor:

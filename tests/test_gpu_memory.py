@@ -14,6 +14,7 @@ from support import (
     KiB,
     MiB,
     churn,
+    dumps,
     finish,
     holds,
     open_files,
@@ -126,7 +127,7 @@ def test_a_receiver_finds_the_gpu_by_its_uuid_or_names_it(device):
     gpu, buffer = driver.uuid_of(0), device.copy_from(pattern(5))
 
     def look(visible):
-        return python(LOOK, input=pickle.dumps(buffer), text=False, env={"CUDA_VISIBLE_DEVICES": visible}).stdout
+        return python(LOOK, input=dumps(buffer), text=False, env={"CUDA_VISIBLE_DEVICES": visible}).stdout
 
     assert look(gpu).decode() == f"cuda:0 {pattern(5).sum()}\n"
     assert f"cannot reach {gpu} (CUDA_VISIBLE_DEVICES is '')" in look("").decode()
@@ -146,7 +147,7 @@ import pickle, sys, ipcmem
 buffer = ipcmem.connect(sys.argv[1]).pool("pinned").empty(1000)
 buffer.numpy()[:] = 3
 assert "libcuda" not in open("/proc/self/maps").read()
-pickle.dump(buffer, sys.stdout.buffer)
+pickle.dump(ipcmem.connect(sys.argv[1]).share(buffer), sys.stdout.buffer)
 """
     buffer = pickle.loads(python(code, client.address, text=False, env={"CUDA_VISIBLE_DEVICES": ""}).stdout)
     result = client.pool("cuda:0").zeros(1000)

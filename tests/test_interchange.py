@@ -8,7 +8,7 @@ import signal
 import kernels
 import numpy as np
 import pytest
-from support import KiB, churn, holds, pattern, python, wait_until
+from support import KiB, churn, dumps, holds, pattern, python, wait_until
 
 import ipcmem
 
@@ -23,7 +23,7 @@ INDICES = [
 @pytest.mark.parametrize("index", INDICES, ids=str)
 def test_a_slice_is_an_alias_that_travels(host, index):
     buffer = host.copy_from(VALUES)
-    alias = pickle.loads(pickle.dumps(buffer[index]))
+    alias = pickle.loads(dumps(buffer[index]))
     assert alias.shape == VALUES[index].shape and np.array_equal(alias.numpy(), VALUES[index])
     alias.numpy()[...] = -1
     assert (buffer.numpy() == -1).sum() == VALUES[index].size
@@ -32,7 +32,7 @@ def test_a_slice_is_an_alias_that_travels(host, index):
 def test_strided_aliases_work_on_every_backing(pool, torch):
     buffer = pool.copy_from(VALUES)
     for index in INDICES:
-        alias = pickle.loads(pickle.dumps(buffer[index]))
+        alias = pickle.loads(dumps(buffer[index]))
         assert np.array_equal(alias.copy_to_host(), VALUES[index])
         assert np.array_equal(pool.copy_from(alias).copy_to_host(), VALUES[index])
         if min(alias.strides, default=0) < 0:
@@ -61,7 +61,7 @@ def test_view_changes_dtype_and_shape_without_a_copy(host):
 
 def test_read_only_travels_and_is_kept_by_aliases(pool):
     buffer = pool.copy_from(VALUES)
-    protected = pickle.loads(pickle.dumps(buffer.as_readonly()))[1:].view("int32")
+    protected = pickle.loads(dumps(buffer.as_readonly()))[1:].view("int32")
     assert protected.readonly and not buffer.readonly
     assert np.array_equal(protected.copy_to_host(), VALUES[1:].view("int32"))
     if pool.kind != "device":
@@ -76,7 +76,7 @@ def test_read_only_travels_and_is_kept_by_aliases(pool):
 def test_the_mapping_enforces_read_only_against_torch(client, torch, name):
     buffer = client.pool(name).copy_from(pattern(1))
     code = "import pickle, sys; t = pickle.load(sys.stdin.buffer).torch(); print(t.sum().item(), flush=True)\n"
-    done = python(code + "t.zero_().sum().item()", input=pickle.dumps(buffer.as_readonly()), text=False, check=False)
+    done = python(code + "t.zero_().sum().item()", input=dumps(buffer.as_readonly()), text=False, check=False)
     assert int(done.stdout) == pattern(1).sum()
     assert b"CUDA error" in done.stderr if name == "cuda:0" else done.returncode == -signal.SIGSEGV
     assert holds(buffer, 1)
@@ -91,7 +91,7 @@ def test_buffer_of_finds_the_buffer_under_any_view(pool, torch):
         views.append(buffer.cupy().transpose(2, 0, 1)[1:])
         assert ipcmem.buffer_of(buffer.cuda_core()).ptr == buffer.ptr
     for view in views:
-        found = pickle.loads(pickle.dumps(ipcmem.buffer_of(view)))
+        found = pickle.loads(dumps(ipcmem.buffer_of(view)))
         assert found.ptr == buffer.ptr + 4 and np.array_equal(found.copy_to_host(), VALUES.transpose(2, 0, 1)[1:])
     with pytest.raises(ValueError, match="does not view"):
         ipcmem.buffer_of(VALUES)
@@ -251,7 +251,7 @@ def test_a_memory_resource_allocates_from_the_pool(pool):
         ctypes.memset(int(raw.handle), 6, raw.size)
     else:
         raw.fill(6, stream=stream)
-    buffer = pickle.loads(pickle.dumps(ipcmem.buffer_of(raw)))
+    buffer = pickle.loads(dumps(ipcmem.buffer_of(raw)))
     raw.close()
     churn(pool)
     assert (buffer.copy_to_host() == 6).all()

@@ -24,8 +24,8 @@ MEMBERS = {
     "Daemon": "address pid",
     "Pool": "capacity copy_from empty kind memory_resource name stats trim uuid zeros",
     "PoolStats": "buffers capacity in_transit reserved used",
-    "Queue": "aclaim aclaim_batch aget aget_batch aput claim claim_batch delete dropped empty full get get_batch "
-    "get_nowait maxsize name put put_nowait qsize shutdown stats",
+    "Queue": "aclaim aclaim_batch aget aget_batch aput claim claim_batch dead_letter delete dropped empty full get "
+    "get_batch get_nowait maxsize name put put_nowait qsize shutdown stats",
     "QueueStats": "claims dropped gets items nbytes oldest_age puts redeliveries waiting_to_get waiting_to_put",
     "Shared": "load",
     "Store": "await_value awatch get put wait watch",

@@ -11,11 +11,13 @@ import time
 
 import pytest
 from support import (
+    PATIENCE,
     KiB,
     MiB,
     churn,
     cli,
     descriptors,
+    dumps,
     finish,
     holds,
     is_stopped,
@@ -25,6 +27,7 @@ from support import (
     python,
     receive,
     server_of,
+    status_of,
     suspend,
     wait_until,
 )
@@ -103,7 +106,7 @@ def test_others_are_served_while_a_large_holder_is_cleaned_up(client, host, chil
 
 
 def test_a_discarded_pickle_shows_in_ls_and_goes_with_gc(daemon, host):
-    ticket = pickle.dumps(host.empty(MiB))
+    ticket = dumps(host.empty(MiB))
     (holder,) = json.loads(cli("ls", "--json", "--address", daemon.address).stdout)["holders"]
     assert (holder["pid"], holder["pickles"], holder["pickled_bytes"]) == (os.getpid(), 1, MiB)
     assert "collected 0" in cli("gc", "--older-than", "10 Min", "--address", daemon.address).stdout
@@ -114,31 +117,44 @@ def test_a_discarded_pickle_shows_in_ls_and_goes_with_gc(daemon, host):
 
 
 def pickle_and_wait(pipe, *pools):
-    pipe.send([pickle.dumps(pool.copy_from(pattern(2))) for pool in pools])
+    pipe.send([dumps(pool.copy_from(pattern(2))) for pool in pools])
     linger()
 
 
-def test_a_ticket_expires_only_after_its_senders_death(client, children):
-    brief = client.register_pool("brief", kind="host", ticket_ttl=0)
-    patient = client.register_pool("patient", kind="host")
+def test_expired_tickets_go_with_the_last_client(own_daemon):
+    code = """
+import pickle, sys, ipcmem
+client = ipcmem.connect(sys.argv[1])
+pickle.dumps(client.share([client.register_pool(str(ttl), kind="host", ticket_ttl=ttl).empty(1) for ttl in (0, 600)]))
+"""
+    python(code, own_daemon.address)
+    wait_until(lambda: [pool.stats.buffers for pool in status_of(own_daemon.address).pools[:2]] == [0, 1])
+
+
+def test_a_ticket_expires_only_after_its_senders_death_and_in_a_pool_that_is_short(client, children):
+    brief, roomy = (client.register_pool(name, kind="host", capacity=8 * KiB, ticket_ttl=0) for name in "ab")
+    patient = client.register_pool("patient", kind="host", capacity=4 * KiB)
     living, pipe = children.talk(pickle_and_wait, brief)
     (kept,) = receive(pipe)
-    doomed, pipe = children.talk(pickle_and_wait, brief, patient)
-    expired, waiting = receive(pipe)
+    doomed, pipe = children.talk(pickle_and_wait, brief, roomy, patient)
+    expired, *waiting = receive(pipe)
     kill(doomed)
-    wait_until(lambda: brief.stats().buffers == 1)
-    assert living.is_alive() and holds(pickle.loads(kept), 2) and holds(pickle.loads(waiting), 2)
+    taken = [brief.empty(4 * KiB, timeout=PATIENCE), roomy.empty(4 * KiB)]
+    for pool in (brief, patient):
+        with pytest.raises(ipcmem.PoolExhausted, match="pickles"):
+            pool.empty(4 * KiB, timeout=0.7)  # longer than the daemon's round
+    assert living.is_alive() and all(holds(pickle.loads(ticket), 2) for ticket in (kept, *waiting)) and taken
     with pytest.raises(ipcmem.StaleBuffer, match="expires"):
         pickle.loads(expired).numpy()
 
 
 def test_one_pickle_loads_many_times_from_many_threads(host):
     buffer = host.copy_from(pattern(3))
-    ticket, results = pickle.dumps(buffer), []
+    ticket, results = dumps(buffer), []
 
     def load_twice():
         for _ in range(300):
-            first, second = pickle.loads(ticket), pickle.loads(pickle.dumps(pickle.loads(ticket)))
+            first, second = pickle.loads(ticket), pickle.loads(dumps(pickle.loads(ticket)))
             del first
             churn(host, count=2)
             results.append(holds(second, 3))
@@ -169,7 +185,7 @@ def test_a_fanned_out_block_waits_for_its_slowest_reader(client, children):
 
 def test_a_used_pickle_never_gives_the_blocks_next_life(client):
     pool = client.register_pool("one block", kind="host", capacity=4 * KiB)
-    ticket = pickle.dumps(pool.empty(4 * KiB))
+    ticket = dumps(pool.empty(4 * KiB))
     address = pickle.loads(ticket).ptr
     successor = pool.copy_from(pattern(5))
     assert successor.ptr == address
@@ -214,9 +230,10 @@ def echo_copies(pipe, pool):
 def test_ctrl_c_leaks_no_reference(daemon):
     code = """
 import pickle, signal, sys, ipcmem
+from multiprocessing.reduction import ForkingPickler
 pool = ipcmem.connect(sys.argv[1]).pool("host")
 kept = pool.zeros(100)
-ticket = pickle.dumps(kept)
+ticket = bytes(ForkingPickler.dumps(kept))
 pickle.loads(ticket)
 signal.signal(signal.SIGALRM, signal.default_int_handler)
 for _ in range(1000):
@@ -252,7 +269,7 @@ def test_held_buffers_outlive_the_daemon_and_waits_end(own_daemon):
     assert len(outcome) == 1
     with pytest.raises(ConnectionError, match="has stopped"):
         pool.stats()
-    assert holds(buffer, 6) and holds(pickle.loads(pickle.dumps(buffer)), 6)
+    assert holds(buffer, 6) and holds(pickle.loads(dumps(buffer)), 6)
 
     address = f"{buffer.ptr:x}-"
     del buffer

@@ -6,7 +6,7 @@ import types
 import pytest
 from conftest import gpu
 from raw_clients import launch_holder
-from support import KiB, MiB, cli, finish, holds, kill_server, pattern, status_of, wait_until
+from support import KiB, MiB, cli, dumps, finish, holds, kill_server, pattern, status_of, wait_until
 
 import ipcmem
 
@@ -48,7 +48,7 @@ def load_fresh(ticket):
 def test_mapped_buffers_stay_valid_and_any_other_use_names_the_cause(lent, children, how):
     pool, other = lent.pool, lent.client.pool("host").copy_from(pattern(9))
     held, spare = pool.copy_from(pattern(1)), pool.copy_from(pattern(2))
-    ticket = pickle.dumps(held)
+    ticket = dumps(held)
     kill_server(lent) if how == "crash" else cli("restart", "--force", "--address", lent.address)
     assert pool.stats().buffers == 2 and lent.client.pool("lent").uuid == pool.uuid
     assert holds(spare, 2)
@@ -63,7 +63,7 @@ def test_mapped_buffers_stay_valid_and_any_other_use_names_the_cause(lent, child
     assert holds(held, 1) and holds(other, 9)
     del held, use
     wait_until(lambda: not pool.stats().buffers)
-    finish(children.start(load_fresh, pickle.dumps(pool.copy_from(pattern(3)))))
+    finish(children.start(load_fresh, dumps(pool.copy_from(pattern(3)))))
 
 
 def test_restart_refuses_while_it_has_buffers_and_renews_it_otherwise(lent, children):
@@ -74,9 +74,9 @@ def test_restart_refuses_while_it_has_buffers_and_renews_it_otherwise(lent, chil
     del held
     wait_until(lambda: not lent.pool.stats().buffers)
     cli("restart", "--address", lent.address)
-    finish(children.start(load_fresh, pickle.dumps(lent.pool.copy_from(pattern(3)))))
+    finish(children.start(load_fresh, dumps(lent.pool.copy_from(pattern(3)))))
     wait_until(lambda: not lent.pool.stats().buffers)
     kill_server(lent)  # it has free blocks this time, and no buffer
     assert status_of(lent.address).restarts == 2
-    finish(children.start(load_fresh, pickle.dumps(lent.pool.copy_from(pattern(3)))))
+    finish(children.start(load_fresh, dumps(lent.pool.copy_from(pattern(3)))))
     lent.client.remove_pool(lent.pool)

@@ -18,7 +18,7 @@ from hypothesis.stateful import (
     rule,
     run_state_machine_as_test,
 )
-from support import Children, KiB, MiB, pattern, receive, wait_until
+from support import PATIENCE, Children, KiB, MiB, dumps, pattern, receive, wait_until
 
 import ipcmem
 from ipcmem.client.native import INLINE_BYTES
@@ -92,14 +92,14 @@ class Program(RuleBasedStateMachine):
         self.queue, self.topic = client.queue(maxsize=QUEUE_SIZE, max_deliveries=DELIVERIES), client.topic()
         self.blocks = itertools.count()
         self.held = []  # (buffer, window)
-        self.tickets, self.items, self.subscribers, self.stored = [], [], [], {}
+        self.tickets, self.items, self.letters, self.subscribers, self.stored = [], [], [], [], {}
         self.pipe, self.taken = None, []  # the worker, and its windows
 
     def living(self):
         windows = [
             *(window for _, window in self.held),
             *(ticket.window for ticket in self.tickets if not ticket.loaded),
-            *(item.window for item in self.items),
+            *(item.window for item in self.items + self.letters),
             *(window for subscriber in self.subscribers for window in subscriber.waiting),
             *self.stored.values(),
             *self.taken,
@@ -162,7 +162,7 @@ class Program(RuleBasedStateMachine):
     @rule(pick=picks)
     def dump(self, pick):
         buffer, window = self.outgoing(pick)
-        self.tickets.append(Ticket(pickle.dumps(buffer), window))
+        self.tickets.append(Ticket(dumps(buffer), window))
 
     @precondition(lambda self: self.tickets)
     @rule(pick=picks)
@@ -214,6 +214,12 @@ class Program(RuleBasedStateMachine):
         item.claimed, item.failures = False, item.failures + 1
         if item.failures == DELIVERIES:
             self.items.remove(item)
+            self.letters.append(item)
+
+    @precondition(lambda self: self.letters)
+    @rule()
+    def get_a_dead_letter(self):
+        self.hold(self.queue.dead_letter.get(timeout=PATIENCE), self.letters.pop(0).window)
 
     @rule(pick=picks)
     def put(self, pick):
@@ -337,7 +343,7 @@ class Program(RuleBasedStateMachine):
     @invariant()
     def the_counts_agree(self):
         assert self.pool.stats().buffers == len(self.living())
-        assert self.queue.qsize() == len(self.waiting())
+        assert (self.queue.qsize(), self.queue.dead_letter.qsize()) == (len(self.waiting()), len(self.letters))
         for subscriber in self.subscribers:
             assert subscriber.subscription.qsize() == len(subscriber.waiting)
 
@@ -347,6 +353,8 @@ class Program(RuleBasedStateMachine):
                 self.kill()
             while self.items:
                 self.get()
+            while self.letters:
+                self.get_a_dead_letter()
             while self.subscribers:
                 while self.subscribers[-1].waiting:
                     self.read(0)

@@ -2,7 +2,6 @@
 
 import json
 import os
-import pickle
 import pty
 import select
 import signal
@@ -10,7 +9,7 @@ import subprocess
 import sys
 
 import pytest
-from support import ROOT, MiB, cli, free_port, hold, kill, receive, scrape, serving, wait_until
+from support import ROOT, MiB, cli, dumps, free_port, hold, kill, receive, scrape, serving, wait_until
 
 import ipcmem
 from ipcmem.server.config import options
@@ -89,7 +88,7 @@ def busy(client):
     subscription = client.topic("news").subscribe(maxsize=1, overflow="drop_oldest")
     for number in range(3):
         client.topic("news").publish(number)
-    return subscription, pool.empty(2 * MiB), pickle.dumps(pool.empty(MiB))
+    return subscription, pool.empty(2 * MiB), dumps(pool.empty(MiB))
 
 
 def test_ls_shows_holders_names_depths_and_drops(own_daemon):

@@ -68,7 +68,7 @@ def test_an_item_that_uses_up_its_deliveries_is_in_the_dead_letter_queue(client,
     failed.delete()
 
 
-@pytest.mark.parametrize(("dead_letter", "fate"), [(None, "dropped"), ("failed", "sends its dead-letter queue")])
+@pytest.mark.parametrize(("dead_letter", "fate"), [(False, "dropped"), (None, "keeps as dead letters")])
 def test_the_log_says_what_became_of_an_item_whose_last_consumer_died(address, children, dead_letter, fate):
     with serving(address) as daemon:
         (q := ipcmem.connect(address).queue("jobs", max_deliveries=1, dead_letter=dead_letter)).put("poison")

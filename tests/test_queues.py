@@ -184,8 +184,8 @@ def test_a_copy_of_something_that_holds_a_queue_reaches_that_queue(client):
     assert q.get_nowait() == 1
 
 
-def test_a_claim_that_raises_is_delivered_again_then_dropped(client, host, caplog):
-    q = client.queue(max_deliveries=2)
+def test_without_dead_letters_a_claim_that_keeps_raising_is_dropped(client, host, caplog):
+    q = client.queue(max_deliveries=2, dead_letter=False)
     q.put(host.copy_from(pattern(3)))
     q.put("next")
     for _ in range(2):
@@ -195,7 +195,8 @@ def test_a_claim_that_raises_is_delivered_again_then_dropped(client, host, caplo
     del buffer
     with q.claim() as item:
         assert item == "next"
-    assert q.empty() and q.dropped == 1 and "used up its deliveries" in caplog.text and host.stats().used == 0
+    assert q.empty() and q.dropped == 1 and "dropped an item" in caplog.text and host.stats().used == 0
+    assert q.dead_letter is None
 
 
 def test_ctrl_c_does_not_count_against_an_item(client):

@@ -124,7 +124,7 @@ def test_a_result_serves_many_receivers_until_it_is_collected_or_its_sender_dies
     sender, pipe = children.talk(send, os.environ["IPCMEM_ADDRESS"])
     first, second, again = pickle.loads(receive(pipe))
     assert again == second and host.stats().used == 2 * MiB
-    assert recv(first)[0].data_ptr() == recv(first)[0].data_ptr() != recv(second)[0].data_ptr()
+    assert not recv(first)[0].zero_().any() and not recv(first)[1].zero_()  # each receiver's own
     assert recv(first)[0].equal(torch.arange(MiB // 8)) and recv(first)[1] == 5
     for result, end, left in ((first, lambda: pipe.send("first"), MiB), (second, lambda: kill(sender), 0)):
         end()

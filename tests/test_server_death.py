@@ -16,6 +16,7 @@ import pytest
 from msgspec.structs import replace
 from raw_clients import launch_holder
 from support import (
+    OWN_FOLDER,
     PATIENCE,
     KiB,
     MiB,
@@ -23,6 +24,7 @@ from support import (
     churn,
     cli,
     descriptors,
+    dumps,
     fill,
     finish,
     gap,
@@ -54,7 +56,7 @@ LASTING = ["host", *(pytest.param(kind, marks=pytest.mark.gpu) for kind in ("pin
 
 
 def write_ticket(pipe, pool):
-    pipe.send_bytes(pickle.dumps(pool.copy_from(pattern(3))))
+    pipe.send_bytes(dumps(pool.copy_from(pattern(3))))
 
 
 def read_everything(address, identity, tickets):
@@ -77,7 +79,7 @@ def ageless(status):
 def test_the_next_server_has_everything(mortal, children, kind, how):
     client = ipcmem.connect(mortal.address)
     pool, jobs = client.register_pool("frames", kind=kind, capacity="64MiB"), client.queue("jobs", maxsize=3)
-    held, tickets = pool.copy_from(pattern(1)), [pickle.dumps(pool.copy_from(pattern(2)))]
+    held, tickets = pool.copy_from(pattern(1)), [dumps(pool.copy_from(pattern(2)))]
     sender, pipe = children.talk(write_ticket, pool)
     tickets.append(pipe.recv_bytes())
     finish(sender)
@@ -264,12 +266,12 @@ def store_with_a_pending_fence(pipe, client):
 
 
 def test_a_dead_senders_ticket_still_expires(mortal, children):
-    pool = ipcmem.connect(mortal.address).register_pool("brief", kind="host", ticket_ttl=1)
+    pool = ipcmem.connect(mortal.address).register_pool("brief", kind="host", capacity=4 * KiB, ticket_ttl=1)
     sender, pipe = children.talk(write_ticket, pool, method="fork")
     pipe.recv_bytes()
     finish(sender)
     kill_server(mortal)
-    wait_until(lambda: pool.stats().used == 0)
+    assert pool.empty(4 * KiB, timeout=PATIENCE)
 
 
 def test_the_daemon_keeps_no_more_after_restarts_and_much_use_than_before(mortal):
@@ -317,7 +319,7 @@ def test_stop_ends_both_even_in_the_gap(mortal, monkeypatch):
 
 
 def test_the_users_own_daemon_has_a_holder_too(short_path):
-    env, address = {"XDG_RUNTIME_DIR": short_path}, f"{short_path}/ipcmem/ctl"
+    env, address = {"IPCMEM_TMPDIR": short_path}, f"{short_path}/{OWN_FOLDER}/ctl"
     python("import ipcmem; ipcmem.connect().store['kept'] = 5", env=env)
     before = status_of(address)
     try:

@@ -68,6 +68,7 @@ def test_a_private_array_is_copied_at_the_call(client):
     assert np.array_equal(pickle.loads(pickle.dumps(shared)), pattern(4, MiB))
 
 
+@pytest.mark.parametrize("carry", ["share", "queue", "topic"], indirect=True)
 def test_a_view_of_a_pool_goes_by_reference(carry, host):
     array = host.zeros((64, 64), "int32").numpy()
     got = carry({"view": array.T[3:, ::-2]})["view"]
@@ -78,6 +79,7 @@ def test_a_view_of_a_pool_goes_by_reference(carry, host):
     assert got.all()
 
 
+@pytest.mark.parametrize("carry", ["share", "queue", "topic"], indirect=True)
 def test_a_read_only_view_stays_read_only(carry, host):
     assert not carry(host.zeros(10).as_readonly().numpy()).flags.writeable
 

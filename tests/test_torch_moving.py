@@ -18,7 +18,6 @@ POOLS = {"cpu": "host", "cuda:0": "cuda:0"}
 @pytest.fixture(params=["as this torch can", "tensor by tensor"], autouse=True)
 def how(request, client, monkeypatch):
     monkeypatch.setenv("IPCMEM_ADDRESS", client.address)
-    monkeypatch.setattr(_moving.captures, "torch_has_captured", False)  # other tests' graphs know none of these
     if request.param == "tensor by tensor":
         monkeypatch.setattr(_moving, "CAN_SWAP", False)
 

@@ -31,7 +31,6 @@ KINDS = ["Queue", "SimpleQueue", "JoinableQueue"]
 @pytest.fixture(autouse=True)
 def default_daemon(client, monkeypatch):
     monkeypatch.setenv("IPCMEM_ADDRESS", client.address)
-    monkeypatch.setattr(_moving.captures, "torch_has_captured", False)  # other tests' graphs know none of these
 
 
 @pytest.fixture(params=["ipcmem", "torch"])

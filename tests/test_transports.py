@@ -6,7 +6,7 @@ import pickle
 import sys
 
 import pytest
-from support import PATIENCE, finish, holds, pattern, python
+from support import PATIENCE, dumps, finish, holds, pattern, python
 
 import ipcmem
 
@@ -82,23 +82,23 @@ def test_process_pool_executor(client, host, method):
 
 @pytest.mark.parametrize("protocol", range(pickle.HIGHEST_PROTOCOL + 1))
 def test_plain_pickle(client, host, protocol):
-    parcel = pickle.dumps((host.copy_from(pattern(1)), host, client), protocol)
+    parcel = dumps((host.copy_from(pattern(1)), host, client), protocol)
     check(answer(pickle.loads(parcel)), client, host)
 
 
 def test_a_pickle_is_small_whatever_the_size(host):
-    ticket = pickle.dumps(host.empty((1080, 1920, 3)))
+    ticket = dumps(host.empty((1080, 1920, 3)))
     assert len(ticket) < 150
     pickle.loads(ticket)
 
 
 def test_an_unrelated_program_needs_only_the_pickle(client, pool):
     code = """
-import pickle, sys
+import multiprocessing.reduction, pickle, sys
 buffer = pickle.load(sys.stdin.buffer)
-pickle.dump(buffer.pool.copy_from(buffer.copy_to_host()[::-1]), sys.stdout.buffer)
+multiprocessing.reduction.dump(buffer.pool.copy_from(buffer.copy_to_host()[::-1]), sys.stdout.buffer)
 """
-    reply = python(code, input=pickle.dumps(pool.copy_from(pattern(1)[::-1])), text=False).stdout
+    reply = python(code, input=dumps(pool.copy_from(pattern(1)[::-1])), text=False).stdout
     assert holds(pickle.loads(reply), 1)
 
 
@@ -107,7 +107,7 @@ def look(buffer):
 
 
 def test_a_stale_pickle_fails_its_task_and_does_not_hang_the_workers(host):
-    ticket = pickle.dumps(host.empty(10))
+    ticket = dumps(host.empty(10))
     pickle.loads(ticket)
     stale = pickle.loads(ticket)
     assert stale.shape == (10,) and stale.ready and "StaleBuffer" in repr(stale)
@@ -134,7 +134,7 @@ with multiprocessing.get_context({method!r}).Pool(1) as workers:
     workers.close()
     workers.join()
 assert "libcuda" not in open("/proc/self/maps").read()
-pickle.dump(reply, sys.stdout.buffer)
+multiprocessing.reduction.dump(reply, sys.stdout.buffer)
 """
-    reply = python(code, client.address, input=pickle.dumps(gpu_pool.copy_from(pattern(1))), text=False).stdout
+    reply = python(code, client.address, input=dumps(gpu_pool.copy_from(pattern(1))), text=False).stdout
     check(pickle.loads(reply), client, gpu_pool)

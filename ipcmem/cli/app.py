@@ -143,12 +143,18 @@ def rm(
     kind: Annotated[
         str | None, typer.Option("--type", metavar="TYPE", help="queue, topic or value, if several have that name.")
     ] = None,
+    dead_letters: Annotated[
+        bool, typer.Option("--dead-letters", help="Keep the queue, and discard only its own dead letters.")
+    ] = False,
     address: AddressOption = None,
 ) -> None:
     """Delete a queue with its items, a topic, or a stored value."""
     from ipcmem.cli import operate
 
-    operate.remove(address, name, kind)
+    if dead_letters:
+        operate.discard_letters(address, name)
+    else:
+        operate.remove(address, name, kind)
 
 
 @app.command()

@@ -75,7 +75,7 @@ def _share(client: "ipcmem.Client", kind: Any, backing: str) -> Finding:
         return Finding("note", subject, f"{error}. The default backing works without it")
     try:
         pool = client.register_pool(subject, kind=kind, backing=backing, capacity=8 * MiB)
-        ticket = pickle.dumps(pool.copy_from(data))
+        ticket = pickle.dumps(client.share(pool.copy_from(data)))
         done = subprocess.run([sys.executable, "-c", _READ_BACK], input=ticket, capture_output=True, timeout=120)
     except (ipcmem.IpcMemError, subprocess.TimeoutExpired) as error:
         return Finding("FAIL", subject, f"{error}. {advice}")

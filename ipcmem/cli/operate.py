@@ -15,7 +15,8 @@ from ipcmem.cli import tables
 from ipcmem.client.dialing import ask_for_restart
 from ipcmem.client.link import Link
 from ipcmem.durations import parse_duration
-from ipcmem.errors import DaemonUnavailable, IpcMemError
+from ipcmem.errors import DaemonUnavailable, IpcMemError, ProtocolError
+from ipcmem.launch import former_daemon, is_listening, refuse_beside_former_daemon
 from ipcmem.settings import check_name
 from ipcmem.sizes import format_size
 
@@ -27,7 +28,9 @@ _SPACES: dict[str, protocol.Space] = {"queue": "queue", "topic": "topic", "value
 
 def observe(address: str | None) -> "contextlib.closing[Link]":
     """Reaches a daemon without starting one, and without counting as its client."""
-    place = Address.given(address) or Address.per_user()
+    place = (given := Address.given(address)) or Address.per_user()
+    if not given and not is_listening(place):
+        refuse_beside_former_daemon()
     return contextlib.closing(Link(place, time.monotonic() + _ANSWER_SECONDS, protocol.Hello()))
 
 
@@ -72,6 +75,14 @@ def gc(address: str | None, older_than: str) -> None:
     print(f"collected {collected.pickles} unloaded pickle(s), which freed {format_size(collected.freed_bytes)}")
 
 
+def discard_letters(address: str | None, name: str) -> None:
+    with observe(address) as link:
+        if (named := link.call(protocol.LookUp("queue", check_name(name, "queue")))) is None:
+            raise IpcMemError(f'no queue is called "{name}": `ipcmem ls` lists the names')
+        count = link.call(protocol.DiscardLetters(named.block, named.generation))
+    print(f'discarded {count} dead letter(s) of the queue "{name}"')
+
+
 def remove(address: str | None, name: str, kind: str | None) -> None:
     kinds = list(_SPACES) if kind is None else [kind.strip().lower()]
     if kinds[0] not in _SPACES:
@@ -100,7 +111,26 @@ def remove(address: str | None, name: str, kind: str | None) -> None:
 
 
 def restart(address: str | None, force: bool) -> None:
-    place = Address.given(address) or Address.per_user()
+    place = (given := Address.given(address)) or Address.per_user()
+    former = None if given else former_daemon()
+    if former is None or is_listening(place):
+        _restart(place, force)
+        if former is None or _identity(former) == _identity(place):  # it has moved already
+            return
+    _restart(former, force)
+    with observe(former.path) as link:
+        link.call(protocol.Move(place.path))
+    print(f"it is your own daemon, and has moved to {place}")
+
+
+def _identity(place: Address) -> bytes | None:
+    """None for a daemon of another release."""
+    with contextlib.suppress(ProtocolError), observe(place.path) as link:
+        return link.welcome.identity
+    return None
+
+
+def _restart(place: Address, force: bool) -> None:
     done = ask_for_restart(place, force, time.monotonic() + _RESTART_SECONDS)
     print(f"restarted the daemon at {place}: its server is ipcmem {done.release}, pid {done.server_pid}")
     if done.trouble:

@@ -72,6 +72,9 @@ def summary(address: str, status: Status) -> Iterator[RenderableType]:
     ]
     unheard = [(topic.name, "topic, no subscribers") for topic in status.topics if not topic.subscribers]
     yield from _table("name,type,>waiting,>size,>oldest,>claimed,>puts,>gets,>again,>dropped", [*rows, *unheard])
+    failed = [(name, q) for name, _, q in _queues(status) if q.dead_letters]
+    letters = [(name, q.dead_letters, format_size(q.dead_letter_bytes)) for name, q in failed]
+    yield from _table("queue,>dead letters,>size", letters)
 
 
 def _activity(queue: QueueStatus) -> Iterator[tuple[Process, str]]:

@@ -1,7 +1,5 @@
 """A worker's side: the client, its pools and their buffers."""
 
-from multiprocessing.reduction import ForkingPickler
-
 from ipcmem.client import native as _native
 from ipcmem.client.channels.queue import Queue
 from ipcmem.client.channels.several import await_any, wait
@@ -15,6 +13,7 @@ from ipcmem.client.memory.handle import AllocationHandle
 from ipcmem.client.memory.pool import Pool
 from ipcmem.client.objects import arrays as _arrays
 from ipcmem.client.objects import placing as _placing
+from ipcmem.client.objects import standard as _standard
 from ipcmem.client.objects import tensors as _tensors
 from ipcmem.client.objects.shared import Shared
 from ipcmem.client.objects.store import Store
@@ -43,7 +42,7 @@ __all__ = [
 ]
 
 _native.install(Buffer, _session.find, _pool, _copying, _arrays, _placing, _tensors)
-ForkingPickler.reducer_override = _native.reducer_override  # type: ignore[method-assign]
+_standard.install()
 
 # Pickle imports a function's module by name, on both sides of every hop, and a short name is quicker.
 _load = _native.load_ticket

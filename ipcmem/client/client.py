@@ -15,7 +15,7 @@ from ipcmem.client.objects.shared import Shared
 from ipcmem.client.objects.store import Store
 from ipcmem.client.session.session import Session, open_session
 from ipcmem.errors import DaemonUnavailable
-from ipcmem.settings import check_name, explaining_default_kind, is_built_in, pool_settings
+from ipcmem.settings import check_name, check_writable, explaining_default_kind, is_built_in, pool_settings
 
 _REBIND_SECONDS = 2.0  # for a daemon that turned the new one away to bind its lost socket again
 
@@ -78,15 +78,22 @@ class Client:
         self._session.pools.pop(chosen._info.id, None)
 
     def share(
-        self, obj: object, *, pool: Pool | str | None = None, timeout: float | None = 0, stream: object = None
+        self,
+        obj: object,
+        *,
+        writable: bool | None = None,
+        pool: Pool | str | None = None,
+        timeout: float | None = 0,
+        stream: object = None,
     ) -> Shared:
         """Wraps any picklable object, so that it arrives as itself with its arrays in shared memory.
 
-        An array that lives in a pool travels by reference. Any other is copied now, into `pool` or the built-in
-        pool of its device.
+        Buffers and their views travel by reference. Any other array is copied now, into `pool` or the built-in pool
+        of its device. Each reader's writes to those are its own, unless `writable` is True or False.
         """
+        check_writable(writable)
         with memory_limit(timeout):
-            return Shared(self._session, obj, chosen_pool(self._session, pool), timeout, stream=stream)
+            return Shared(self._session, obj, chosen_pool(self._session, pool), timeout, stream, writable)
 
     @property
     def store(self) -> Store:
@@ -100,14 +107,14 @@ class Client:
         maxsize: int | None = None,
         pool: Pool | str | None = None,
         max_deliveries: int | None = None,
-        dead_letter: Queue | str | None = None,
+        dead_letter: Queue | str | Literal[False] | None = None,
         overflow: Literal["block", "drop_oldest"] | None = None,
         owned: bool | None = None,
     ) -> Queue:
         """The queue of that name, which lasts until `delete()`; or a new one that lasts while it is referred to.
 
         A setting that is omitted attaches to what exists. A new queue defaults to 8 items and 3 deliveries, blocks
-        when it is full, drops an item that has used up its deliveries, and is not `owned` by this process.
+        when it is full, keeps failed items in a `dead_letter` queue of its own, and is not `owned` by this process.
         """
         name = None if name is None else check_name(name, "queue")
         chosen = chosen_pool(self._session, pool)
@@ -143,11 +150,13 @@ def connect(address: "AddressLike | None" = None, *, timeout: float | None = 5) 
         try:
             return _client_of(open_session(place, max(until, time.monotonic() + 1)))
         except DaemonUnavailable as error:
-            if starts and isinstance(error, NoDaemon):
+            if starts and isinstance(error, NoDaemon) and not launch.former_daemon():
                 starts -= 1
                 launch.start_per_user(Address.per_user())  # which makes the directory again
                 until = max(until, time.monotonic() + _REBIND_SECONDS)
             elif time.monotonic() >= until:
+                if starts and isinstance(error, NoDaemon):  # only now, since a lost socket is soon bound again
+                    launch.refuse_beside_former_daemon()
                 raise DaemonUnavailable(str(error)) from None
             else:
                 time.sleep(0.02)

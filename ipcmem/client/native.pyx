@@ -9,18 +9,19 @@ reference back. The GIL guards the private state, so nothing here takes a lock.
 
 cimport cython
 cimport numpy as cnp
-from cpython.buffer cimport PyBUF_READ, PyObject_GetBuffer
+from cpython.buffer cimport PyBUF_READ, PyBuffer_FillInfo, PyObject_GetBuffer
 from cpython.bytearray cimport PyByteArray_FromStringAndSize
 from cpython.bytes cimport PyBytes_AS_STRING, PyBytes_FromStringAndSize
 from cpython.exc cimport PyErr_CheckSignals, PyErr_Clear
 from cpython.long cimport PyLong_AsLongLongAndOverflow
 from cpython.memoryview cimport PyMemoryView_FromMemory, PyMemoryView_GET_BUFFER
 from cpython.ref cimport Py_INCREF, Py_XDECREF, PyObject
+from libc.errno cimport errno as c_errno
 from libc.stdint cimport uintptr_t
 from libc.stdlib cimport calloc, free, malloc, realloc
 from libc.string cimport memcmp, memcpy, memset
-from posix.mman cimport MAP_ANONYMOUS, MAP_FAILED, MAP_PRIVATE, PROT_NONE, PROT_READ, PROT_WRITE
-from posix.mman cimport mmap, mprotect, munmap
+from posix.mman cimport MADV_DONTNEED, MAP_ANONYMOUS, MAP_FAILED, MAP_NORESERVE, MAP_PRIVATE, PROT_NONE, PROT_READ
+from posix.mman cimport PROT_WRITE, madvise, mmap, mprotect, munmap
 from posix.signal cimport SIG_SETMASK, sigfillset, sigset_t
 from posix.time cimport nanosleep, timespec
 from posix.unistd cimport close, write
@@ -50,6 +51,7 @@ from ipcmem.driver import USE_SPAWN
 from ipcmem.errors import CudaUnavailable, DaemonUnavailable, IncompleteBuffer, Overdue, PoolExhausted, ShutDown
 from ipcmem.errors import StaleBuffer, Unreachable
 from ipcmem.interop import capsule, dtypes, libraries, torch_streams
+from ipcmem.interop import cupy as interop_cupy
 from ipcmem.interop import torch as interop_torch
 from ipcmem.interop.strided import packed_strides
 
@@ -94,6 +96,8 @@ include "objects/builtin.pxi"
 include "objects/part.pxi"
 include "objects/pieces.pxi"
 include "objects/parcel.pxi"
+include "objects/table.pxi"
+include "objects/owning.pxi"
 include "objects/contents.pxi"
 include "objects/message.pxi"
 include "objects/store.pxi"

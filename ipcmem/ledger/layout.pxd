@@ -163,12 +163,17 @@ cdef inline uint64_t extent_of(Tables* t, uint32_t block, uint64_t generation, u
 
 
 # Messages, queues and topics are blocks of the daemon's own host pool. A block's tag says which it is:
-# {generation, type: 2}, written once its header is in place and void when the generation ends.
+# {generation, type: 2}, written once its header is in place and void when the generation ends. That of a block with a
+# value has no type, and its top two bits say whether a reader has been lent the bytes.
 
 cdef enum:
     MESSAGE = 1
     QUEUE = 2
     TOPIC = 3
+
+    LENDING_SHIFT = 62
+    LENT = 1
+    LENT_TO_WRITE = 2
 
     OPEN = 0
     CLOSED = 1  # takes no more items
@@ -186,6 +191,7 @@ cdef enum:
     FLAG_SHIFT = 35  # a waiting item has failed, and so comes alone; a taken one is in a batch
     SEQUENCE_SHIFT = 36
     COUNTED_SHIFT = 35
+    CLAIMED_SHIFT = 35
     CELL_BYTES = 24
 
 cdef struct Entry:
@@ -198,7 +204,8 @@ cdef struct Message:
     uint64_t fence_count
     uint64_t put_at  # in coarse milliseconds
 
-# Then `size` cells, as many words {sequence: 28, counted: 1, failures: 35}, and as many {sequence: 28, taken at: 36}.
+# Then `size` cells, as many words {sequence: 28, counted: 1, failures: 35}, and as many
+# {sequence: 28, claimed: 1, taken at: 35}.
 # A topic is the same header, and its cells name its subscribers' queues: {generation, block}.
 cdef struct QueueHeader:
     uint64_t size
@@ -208,9 +215,10 @@ cdef struct QueueHeader:
     uint64_t drop_oldest  # how many items may wait before the oldest goes, or 0
     uint64_t dead_letter  # {generation, block} of a queue that this one keeps alive, or 0
     uint64_t parked  # dead letters that the daemon keeps until there is room here
-    uint64_t padding
+    uint64_t source  # {generation, block} of the queue whose own dead letters these are, or 0
     uint64_t sequence  # of a topic: how many of its cells have ever been used
-    uint64_t more_padding[7]
+    uint64_t discarded  # items that its deletion has cost
+    uint64_t padding[6]
     # Each side's totals have a cache line that the other side leaves alone. A death can leave them one short.
     End items
     uint64_t puts
@@ -246,6 +254,13 @@ cdef inline bint is_flagged(uint64_t cell) noexcept nogil:
 
 cdef inline uint64_t limit_of(QueueHeader* queue, uint64_t size) noexcept nogil:
     return load(&queue.drop_oldest) or size
+
+cdef inline uint64_t name_of(uint32_t block, uint64_t generation) noexcept nogil:
+    return generation << KIND_SHIFT | block
+
+# A queue's own dead letters have nowhere else to go, so one that fails goes to their end.
+cdef inline bint keeps_failures(QueueHeader* queue) noexcept nogil:
+    return load(&queue.dead_letter) != 0 or load(&queue.source) != 0
 
 cdef inline bint is_waiting(uint64_t cell) noexcept nogil:
     return cell & (FILLED | TAKER_MASK) == FILLED

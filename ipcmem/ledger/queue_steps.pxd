@@ -47,11 +47,17 @@ cdef inline void subtract_message(
 cdef inline void subtract_queue(
     Tables* t, uint32_t block, uint64_t generation, QueueHeader* queue, uint64_t size
 ) noexcept nogil:
-    cdef uint64_t i
-    cdef bint empty = count_of(load(&t.blocks[block].word)) == 1 and not load(&queue.dead_letter)
+    cdef bint empty = count_of(load(&t.blocks[block].word)) == 1
+    cdef uint64_t i, letters = load(&queue.dead_letter)
     for i in range(size if empty else 0):
         empty &= not load(&cells_of(queue)[i]) & FILLED
-    subtract_one(t, block, generation, empty)
+    if subtract_one(t, block, generation, empty) and letters:
+        subtract_one(t, letters & BLOCK_MASK, letters >> KIND_SHIFT)
+
+# The count, then the name. The caller holds both queues. One that has dead letters already keeps those.
+cdef inline void adopt_letters(Tables* t, QueueHeader* queue, uint32_t block, uint64_t generation) noexcept nogil:
+    if add_one(t, block, generation) and not cas(&queue.dead_letter, 0, name_of(block, generation)):
+        subtract_one(t, block, generation)
 
 
 cdef inline int64_t find_empty(QueueHeader* queue, uint64_t size) noexcept nogil:
@@ -144,6 +150,7 @@ cdef inline bint find_next(QueueHeader* queue, uint64_t size, Found* found) noex
 # `found` is that of the last call, or has no index.
 cdef inline bint take(QueueHeader* queue, uint64_t size, uint64_t taker, Company company, Found* found) noexcept nogil:
     cdef bint newer
+    cdef uint64_t taken_at
     while True:
         newer = not find_next(queue, size, found) and find_oldest(queue, size, found)
         if found.index < 0:
@@ -153,11 +160,24 @@ cdef inline bint take(QueueHeader* queue, uint64_t size, uint64_t taker, Company
             found.index = COMES_ALONE
             return False
         elif cas(&cells_of(queue)[found.index], found.cell, as_taken(found.cell, taker, company)):
-            publish(&cells_of(queue)[2 * size + found.index], with_sequence(found.cell, coarse_milliseconds()))
+            taken_at = coarse_milliseconds() % bit(CLAIMED_SHIFT)
+            publish(&cells_of(queue)[2 * size + found.index], with_sequence(found.cell, taken_at))
             return True
 
 cdef inline uint64_t as_taken(uint64_t cell, uint64_t taker, Company company) noexcept nogil:
     return (cell & ~bit(FLAG_SHIFT) if company == ALONE else cell ^ bit(FLAG_SHIFT)) | taker
+
+# An item that a `get` is loading arrives although the queue is deleted. A claimed one may not, so that counts.
+cdef inline void note_claim(QueueHeader* queue, uint64_t size, uint64_t index) noexcept nogil:
+    fetch_or(&cells_of(queue)[2 * size + index], bit(CLAIMED_SHIFT))
+
+cdef inline bint is_claimed(QueueHeader* queue, uint64_t size, uint64_t index, uint64_t cell) noexcept nogil:
+    cdef uint64_t taken = load(&cells_of(queue)[2 * size + index])
+    return taken & bit(CLAIMED_SHIFT) != 0 and with_sequence(cell, taken) == taken
+
+cdef inline void count_discarded(QueueHeader* queue, int64_t items) noexcept nogil:
+    if items:
+        fetch_add(&queue.discarded, items)
 
 # From now on a failure counts against the item. Returns the cell.
 cdef inline uint64_t leave_batch(QueueHeader* queue, uint64_t index, uint64_t cell) noexcept nogil:
@@ -187,7 +207,7 @@ cdef inline bint give_back(Tables* t, QueueHeader* queue, uint64_t index, uint64
 
 # A doomed item never leaves its cell except through the daemon's hands, so no death can lose it.
 cdef inline bint drop_item(Tables* t, QueueHeader* queue, uint64_t index, uint64_t cell) noexcept nogil:
-    if load(&queue.dead_letter):
+    if keeps_failures(queue):
         if not cas(&cells_of(queue)[index], cell, cell & ~(<uint64_t>TAKER_MASK) | DOOMED):
             return False
         store(&t.has_doomed, 1)
@@ -239,16 +259,33 @@ cdef inline bint seal(QueueHeader* queue, uint64_t size) noexcept nogil:
             drained = False
     return drained
 
+# Whether `seal` would succeed.
+cdef inline bint has_run_dry(QueueHeader* queue, uint64_t size) noexcept nogil:
+    cdef uint64_t i
+    if not can_be_sealed(queue):
+        return False
+    for i in range(size):
+        if load(&cells_of(queue)[i]) not in (EMPTY, SEALED):
+            return False
+    return True
+
+# An item is counted before its cell is sealed, so that no reader finds the queue drained and nothing discarded.
 # A doomed item belongs to the dead-letter queue already.
 cdef inline void delete_queue(Tables* t, QueueHeader* queue, uint64_t size) noexcept nogil:
     cdef uint64_t i, cell, generation
+    cdef bint is_lost
+    if load(&queue.state) != DELETED:
+        count_discarded(queue, load(&queue.parked))
     store(&queue.state, DELETED)
     for i in range(size):
         while (cell := load(&cells_of(queue)[i])) & TAKER_MASK != DOOMED:
             generation = generation_of(load(&t.blocks[message_of(cell)].word))
+            is_lost = is_waiting(cell) or (cell & FILLED and is_claimed(queue, size, i, cell))
+            count_discarded(queue, is_lost)
             if cas(&cells_of(queue)[i], cell, SEALED):
                 if cell & FILLED:
                     subtract_one(t, message_of(cell), generation)
                 break
+            count_discarded(queue, -is_lost)
     rouse(t, &queue.items)
     rouse(t, &queue.room)

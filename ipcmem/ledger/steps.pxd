@@ -171,6 +171,31 @@ cdef inline bint subtract_one(
         announce_free(t, block, key)
     return count_of(word) == 1
 
+# Only if nobody else has a reference, in one step, so that nobody can take one in between.
+cdef inline bint free_if_last(Tables* t, uint32_t block, uint64_t generation) noexcept nogil:
+    cdef uint32_t key = load32(&t.blocks[block].key)
+    cdef uint64_t word = load(&t.blocks[block].word)
+    if generation_of(word) != generation or count_of(word) != 1:
+        return False
+    if not cas(&t.blocks[block].word, word, (word & ~(<uint64_t>MARK)) - 1):
+        return False
+    announce_free(t, block, key)
+    return True
+
+# 0, LENT or LENT_TO_WRITE.
+cdef inline uint64_t lending_of(Tables* t, uint32_t block, uint64_t generation) noexcept nogil:
+    cdef uint64_t tag = load(&t.blocks[block].tag)
+    return tag >> LENDING_SHIFT if tag % bit(LENDING_SHIFT) == generation << 2 else 0
+
+# Before the reader does anything that lets a later one come, which must then leave the bytes as they are.
+cdef inline void note_lent(Tables* t, uint32_t block, uint64_t generation, uint64_t lending) noexcept nogil:
+    cdef uint64_t tag
+    while True:
+        tag = load(&t.blocks[block].tag)
+        if lending_of(t, block, generation) >= lending:
+            return
+        cas(&t.blocks[block].tag, tag, lending << LENDING_SHIFT | generation << 2)
+
 # The record, then the count. Returns the record's word, or 0 if the block has moved on.
 cdef inline uint64_t acquire(
     Tables* t, uint32_t record, uint32_t kind, uint32_t block, uint64_t generation

@@ -15,6 +15,7 @@ def _parameters(function: Any) -> list[str]:
 def _checked_transport() -> type:
     """A difference would otherwise show only in an actor, in the middle of a transfer."""
     from ray.experimental import TensorTransportManager, register_tensor_transport
+    from ray.experimental.rdt.rdt_store import RDTStore
 
     from ipcmem.ray._transport import Transport
 
@@ -27,6 +28,8 @@ def _checked_transport() -> type:
     arguments = _parameters(register_tensor_transport)
     if arguments[:4] != ["transport_name", "devices", "transport_manager_class", "data_type"]:
         raise TypeError(f"register_tensor_transport takes ({', '.join(arguments)})")
+    if not isinstance(getattr(RDTStore(), "_rdt_store", None), dict):
+        raise TypeError("its store of results has another form")
     Transport().extract_tensor_transport_metadata("", [])  # which fills in Ray's own metadata
     return Transport
 

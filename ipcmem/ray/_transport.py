@@ -14,6 +14,7 @@ import time
 from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
+import ray
 from ray.experimental.rdt.tensor_transport_manager import (
     CommunicatorMetadata,
     FetchRequest,
@@ -71,7 +72,7 @@ def _wrap(session: Session, tensors: list[Any]) -> tuple[native.Reference, list[
 
 
 class _Receiving:
-    """By reference where that can be. Otherwise this node's agent makes a copy, which its other receivers share."""
+    """From the sender's message where that can be. Otherwise this node's agent makes one copy for its receivers."""
 
     def __init__(self, result: Result, targets: list[Any] | None) -> None:
         if result.error is not None:
@@ -105,7 +106,7 @@ class _Receiving:
         contents = self._contents(location, until)
         if not all(reference.wait(until) for reference in contents.references):
             raise TimeoutError("the sender's GPU work has not finished")
-        tensors: list[Any] = contents.load(False)
+        tensors: list[Any] = contents.load(native.Access.OWN if self._targets is None else native.Access.READ)
         if self._targets is None:
             return tensors
         for target, tensor in zip(self._targets, tensors, strict=True):
@@ -140,6 +141,30 @@ class _Missing(list[Any]):
         collection.daemon = True
         collection.start()
         raise super().__getitem__(index)
+
+
+class _PassedBack(list[Any]):
+    """The tensors that Ray keeps of a result. It would hand those very ones to their own process, as they are by then.
+
+    It takes each by its index once, and otherwise only iterates.
+    """
+
+    def __init__(self, tensors: list[Any], result: Result) -> None:
+        super().__init__(tensors)
+        self._result, self._reader = result, threading.local()
+
+    def __getitem__(self, index: Any) -> Any:
+        left = vars(self._reader).setdefault("left", {})
+        if index not in left:
+            left.update(enumerate(_Receiving(self._result, None).tensors(native.FOREVER)))
+        return left.pop(index)
+
+
+def _pass_back_as_values(obj_id: str, result: Result) -> None:
+    if ray.is_initialized():
+        store = ray._private.worker.global_worker.rdt_manager.rdt_store
+        for kept in store._rdt_store.get(obj_id, ()):
+            kept.data = _PassedBack(kept.data, result)
 
 
 class Transport(TensorTransportManager):  # type: ignore[misc]
@@ -180,6 +205,7 @@ class Transport(TensorTransportManager):  # type: ignore[misc]
         result.tensor_meta, result.tensor_device = meta, "cuda" if any(result.gpus) else "cpu"
         result.location = Location(Site.of(this_node(), session), message.name)
         self._sent[obj_id] = message, result
+        _pass_back_as_values(obj_id, result)
         return result
 
     def garbage_collect(self, obj_id: str, tensor_transport_meta: Result, tensors: list[Any]) -> None:

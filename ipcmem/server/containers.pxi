@@ -35,6 +35,4 @@ cdef int64_t reap_queue(Tables* t, QueueHeader* queue, uint64_t size, uint64_t t
             announce_empty(t, queue)
     for _, i, cell in sorted(claims):  # oldest first, since a reader may take each at once
         dropped += fail_delivery(t, queue, size, i, cell, True)
-    if load(&queue.owner) == taker or load(&queue.state) == DELETED:
-        delete_queue(t, queue, size)
     return dropped

@@ -42,6 +42,7 @@ cdef class Keeper:
     cdef dict named  # by block: how many of the daemon's names it has
     cdef Containers containers
     cdef uint32_t message_pool
+    cdef readonly bint has_queues_in_items  # as the last sweep saw; otherwise none can hold itself
     cdef readonly uint64_t swept_bytes  # freed by all sweeps so far
     cdef int64_t surplus  # counts that sweeps have wiped out, less the tickets that the daemon voided
     cdef uint64_t reaped  # records of dead clients
@@ -293,8 +294,17 @@ cdef class Keeper:
         self.swept_bytes += total
         return total
 
+    def void_queue_tickets(self, list pages, pools):
+        """Voids the pages' tickets of queues that nothing else refers to, and that hold memory of those pools."""
+        return void_queue_tickets(self, pages, pools)
+
+    def find_circles(self, list pages, dict parked):
+        """The block and generation of each queue that nobody can reach. `parked` is as `trace` takes it."""
+        return queues_in_circles(self, pages, parked)
+
 
 include "shelf.pxi"
 include "sweep.pxi"
+include "circles.pxi"
 include "queues.pxi"
 include "letters.pxi"

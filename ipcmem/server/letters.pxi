@@ -11,6 +11,8 @@ cdef class LetterSteps(Queues):
         """Oldest first, each such item's place, cell, message and dead-letter queue; the last two with generations."""
         cdef QueueHeader* queue = self.find(index, QUEUE)
         cdef uint64_t i, cell, generation, target = load(&queue.dead_letter) if queue else 0
+        if queue and load(&queue.source):
+            target = name_of(index, self.keeper.generation_at(index))
         found = []
         for i in range(self.size(index, queue) if target else 0):
             cell = load(&cells_of(queue)[i])
@@ -38,7 +40,10 @@ cdef class LetterSteps(Queues):
         for i in range(size):
             cell = load(&cells_of(queue)[i])
             is_there |= cell & TAKER_MASK == ARRIVING and message_of(cell) == message
-            sealed += cell == SEALED
+            if cell == SEALED and load(&queue.source) and load(&queue.state) != DELETED:
+                cas(&cells_of(queue)[i], SEALED, EMPTY)  # a queue's own dead letters refuse none
+            else:
+                sealed += cell == SEALED
         if not is_there and (empty := find_empty(queue, size)) >= 0:
             is_there = fill_cell(self.t, queue, empty, EMPTY, message, message_generation, ARRIVING)
         subtract_one(self.t, index, generation)
@@ -58,3 +63,35 @@ cdef class LetterSteps(Queues):
             store(&queue.parked, parked)
             rouse(self.t, &queue.items)
         subtract_one(self.t, index, generation)
+
+    def discard_waiting(self, uint32_t index, uint64_t generation):
+        """Returns how many."""
+        cdef QueueHeader* queue = self.enter(index, generation)
+        cdef uint64_t i, cell, count = 0
+        if queue:
+            for i in range(self.size(index, queue)):
+                cell = load(&cells_of(queue)[i])
+                count += is_waiting(cell) and acknowledge(self.t, queue, i, cell)
+            subtract_one(self.t, index, generation)
+        return count
+
+    def unread(self):
+        """For each dead-letter queue that nobody is reading: a source's block, and the messages in its cells.
+
+        One that a program has chosen is taken to have a reader if it ever had one.
+        """
+        cdef QueueHeader* source
+        cdef QueueHeader* queue
+        cdef uint64_t i, cell, name
+        found = {}
+        for index, generation in self.all():
+            source = self.find(index, QUEUE)
+            name = load(&source.dead_letter) if source else 0
+            queue = self.find(name & BLOCK_MASK, QUEUE) if name else NULL
+            if not queue or waiters_of(&queue.items) or (load(&queue.gets) and not load(&queue.source)):
+                continue
+            cells = [load(&cells_of(queue)[i]) for i in range(self.size(name & BLOCK_MASK, queue))]
+            filled = [cell for cell in cells if cell & FILLED]
+            if all([is_waiting(cell) for cell in filled]):
+                found[name & BLOCK_MASK, name >> KIND_SHIFT] = index, [message_of(cell) for cell in filled]
+        return found

@@ -5,8 +5,10 @@ it only after that, so a server that takes over can tell how far the last one ca
 """
 
 import asyncio
+import itertools
 import logging
 from collections import deque
+from collections.abc import Sequence
 
 from ipcmem.server.keeper import Keeper, LetterSteps
 from ipcmem.server.saved import Letter, Saved
@@ -35,6 +37,43 @@ class DeadLetters:
         """Their messages' blocks."""
         return [self._letters[key].message[0] for key in self._lines.get(queue, ())]
 
+    def delete_circles(self, pages: list[int]) -> bool:
+        """Deletes the queues that only hold each other, also through their dead letters. Returns whether any did."""
+        if not self._keeper.has_queues_in_items:
+            return False
+        found = self._keeper.find_circles(pages, {queue[0]: self.parked_for(queue) for queue in self._lines})
+        for queue in found:
+            self._steps.delete(*queue, topic=False)
+        if found:
+            self._collect()
+        return bool(found)
+
+    def unread(self, pool: int, others: Sequence[int] = ()) -> tuple[int, dict[int, int]]:
+        """The pool's bytes in dead letters that nobody is reading, and by source how many there are.
+
+        The bytes of the `others`, which are messages, count too.
+        """
+        found = {source: waiting + self.parked_for(queue) for queue, (source, waiting) in self._steps.unread().items()}
+        found = {source: messages for source, messages in found.items() if self._steps.weigh(messages, 0, pool)[0]}
+        nbytes, _ = self._steps.weigh([*others, *itertools.chain(*found.values())], 0, pool)
+        return nbytes, {source: len(messages) for source, messages in found.items()}
+
+    def discard(self, source: tuple[int, int]) -> int:
+        """That queue's own. Returns how many."""
+        self.tend()
+        if (queue := self._steps.own_letters(*source)) is None:
+            return 0
+        line = self._lines.pop(queue, deque())
+        for key in line:
+            self._forget(key)
+        self._steps.announce(*queue, parked=0, release=True)
+        return len(line) + self._steps.discard_waiting(*queue)
+
+    def _forget(self, key: str) -> None:
+        message = self._letters[key].message
+        del self._letters[key]
+        self._keeper.remove_name(*message)
+
     def tend(self) -> None:
         if self._steps.take_notice():
             self._collect()
@@ -56,17 +95,17 @@ class DeadLetters:
         """A reader that makes room does not call us, so we look until none is left."""
         if self._next_try is not None:
             self._next_try.cancel()
+        dropped = 0
         for queue, line in list(self._lines.items()):
             while line and (placed := self._steps.place(*queue, *self._letters[line[0]].message)) is not False:
-                if placed is None:
-                    log.warning("an item is dropped, because its dead-letter queue has ended")
-                message = self._letters[line[0]].message
-                del self._letters[line.popleft()]
-                self._keeper.remove_name(*message)
+                dropped += placed is None
+                self._forget(line.popleft())
                 self._steps.announce(*queue, len(line), True)
                 pause = _FIRST_PAUSE_SECONDS
             if not line:
                 del self._lines[queue]
+        if dropped:
+            log.warning("%d dead letter(s) are dropped, because their queue has ended", dropped)
         if self._lines:
             later = min(2 * pause, _LONGEST_PAUSE_SECONDS)
             self._next_try = asyncio.get_running_loop().call_later(pause, self._deliver, later)

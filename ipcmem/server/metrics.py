@@ -20,6 +20,8 @@ _QUEUE_GAUGES = {
     "nbytes": ("ipcmem_queue_bytes", "Of the items that wait."),
     "oldest_age": ("ipcmem_queue_oldest_age_seconds", "Since the oldest item that waits was put."),
     "claimed": ("ipcmem_queue_claims", "Items that are claimed."),
+    "dead_letters": ("ipcmem_queue_dead_letters", "Failed items that wait in the queue's own dead letters."),
+    "dead_letter_bytes": ("ipcmem_queue_dead_letter_bytes", "Of those."),
 }
 _QUEUE_COUNTERS = {
     "puts": ("ipcmem_queue_puts", "Items that were put."),

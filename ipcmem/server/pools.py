@@ -5,7 +5,7 @@ import copy
 import logging
 import time
 from collections import Counter
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 
 from ipcmem import driver
 from ipcmem.backing import BACKINGS
@@ -16,6 +16,8 @@ from ipcmem.server import keeper as ledger
 from ipcmem.server import registration
 from ipcmem.server.arena import Arena, Growth, Need
 from ipcmem.server.fdstore import DescriptorStore
+from ipcmem.server.holders import Holders
+from ipcmem.server.letters import DeadLetters
 from ipcmem.server.names import Names
 from ipcmem.server.options import PoolOptions
 from ipcmem.server.registry import Registry
@@ -36,10 +38,17 @@ _WORTH_A_WAIT = 16 * MiB
 
 class Pools:
     def __init__(
-        self, keeper: ledger.Keeper, roster: Roster, names: Names, saved: Saved, store: DescriptorStore
+        self,
+        keeper: ledger.Keeper,
+        roster: Roster,
+        names: Names,
+        letters: DeadLetters,
+        saved: Saved,
+        store: DescriptorStore,
     ) -> None:
         self.registry, self.supply = Registry(saved), Supply(keeper, roster, saved, store)
         self._keeper, self._roster, self._names, self._saved = keeper, roster, names, saved
+        self._letters, self.holders = letters, Holders(keeper, roster, names, letters)
         self._pools: dict[int, Pool] = {}
         self._shelves = Numbers(ledger.MAX_SHELVES, f"{ledger.MAX_SHELVES * 64:,} buffers")
         for info in self.registry:
@@ -56,9 +65,17 @@ class Pools:
     def __getitem__(self, pool_id: int) -> Pool:
         return self._pools[self.registry.get(pool_id).id]
 
-    def sweep(self) -> int:
+    def sweep(self, circles: bool = True) -> int:
+        """Looking for `circles` takes several times as long where items hold queues."""
         self._names.settle()
-        return self._keeper.sweep(self._roster.pages())
+        freed = self._keeper.sweep(pages := self._roster.pages())
+        return freed + (self._keeper.sweep(pages) if circles and self._letters.delete_circles(pages) else 0)
+
+    def expire_tickets(self, pools: Iterable[PoolInfo]) -> bool:
+        """Voids the tickets that have outlived their senders by those pools' `ticket_ttl`. Returns whether any had."""
+        if expired := self._roster.expire(pools, time.monotonic()):
+            log.warning("%d pickles expired unloaded, and %s came back", expired, format_size(self.sweep()))
+        return bool(expired)
 
     # Registration
 
@@ -110,7 +127,7 @@ class Pools:
             raise ValueError(f'"{pool.info.name}" is built in and cannot be removed: trim() gives its memory back')
         self.sweep()
         if not pool.arena.close(time.monotonic()):
-            raise PoolInUse(f'pool "{pool.info.name}" still has buffers: {self._describe_use(pool)}')
+            raise PoolInUse(f'pool "{pool.info.name}" still has buffers: {self.holders.describe(pool)}')
         self.supply.release(pool)
         with self._saved.journal:
             self.registry.remove(pool.info)
@@ -161,7 +178,7 @@ class Pools:
         """Says of each pool whose buffers a restart would cost what it has. `for_good` keeps the others empty."""
         self.sweep()
         return [
-            f'"{pool.info.name}" has {self._describe_use(pool)}'
+            f'"{pool.info.name}" has {self.holders.describe(pool)}'
             for pool in self._pools.values()
             if not pool.backing.outlives_server and not pool.is_lost
             if pool.arena.survey(time.monotonic()).buffers or (for_good and not self._empty(pool))
@@ -193,7 +210,15 @@ class Pools:
                     other.arena.give_way(now)
                     self.supply.release(other)
                     soon = soon or bool(other.leaving) or other.arena.has_promised(now)
-        return await self._refuse(pool, size, shortage, soon) if request.explain else Room(False)
+        rivals = [info for info in self.registry if info.device == pool.info.device] if shortage else [pool.info]
+        if self.expire_tickets(rivals):
+            return Room(False, soon=True)
+        self.holders.check_letters(pool, min(ledger.class_size(need.exact), pool.info.capacity))
+        is_stuck = request.urgent and self.holders.has_only_letters(pool)
+        room = await self._refuse(pool, size, shortage, soon) if request.explain or is_stuck else Room(False)
+        if is_stuck and not room.soon and not pool.leaving:
+            self.holders.check_letters(pool, size, self.holders.has_only_letters(pool))
+        return room
 
     async def _await_replaced(self, pool: Pool, need: Need) -> bool:
         """Whether a stored value's old block has come back. One that is replaced often would else take a new one."""
@@ -210,7 +235,7 @@ class Pools:
             self.registry.get(pool.info.id)
             # A block that a client has freed meanwhile is no reason not to grow: a pipeline that is just short
             # of blocks would be told so at every turn, and run at the pace of these requests.
-            if (self.sweep() or queued) and not need.blocks and arena.has_free(need):
+            if (self.sweep(circles=urgent) or queued) and not need.blocks and arena.has_free(need):
                 return 1
             if made := arena.carve(need, time.monotonic()):
                 return made
@@ -235,7 +260,7 @@ class Pools:
         soon = soon or pool.arena.unmade - pool.arena.awaited >= size
         why_not = (
             f'cannot allocate {format_size(size)} from "{pool.info.name}": {f"{shortage}; " if shortage else ""}'
-            f"live buffers have {self._describe_use(pool)}. {format_size(pool.reserved - found.used)} is idle, "
+            f"live buffers have {self.holders.describe(pool)}. {format_size(pool.reserved - found.used)} is idle, "
             f"and the largest size that would fit is {format_size(largest)}. "
             "Drop buffers, pass timeout=, or raise the capacity. `ipcmem ls` shows the holders."
         )
@@ -333,18 +358,3 @@ class Pools:
             in_transit = queued[pool_id] + (tickets[pool_id][0] if pool_id in tickets else 0)
             stats[pool_id] = PoolStats(pool.info.capacity, pool.reserved, found.used, found.buffers, in_transit)
         return stats
-
-    def _describe_use(self, pool: Pool) -> str:
-        holders = self._roster.holdings().get(pool.info.id, [])
-        parts = [f"pid {holder.pid} holds {format_size(holder.bytes)}" for holder in holders if holder.bytes][:3]
-        if pickled := sum(holder.pickled_bytes for holder in holders):
-            parts.append(f"{format_size(pickled)} is in pickles that nobody has loaded")
-        listed = (
-            size for blocks in self._keeper.listed().values() for pool_id, size in blocks if pool_id == pool.info.id
-        )
-        if in_messages := sum(listed):
-            parts.append(f"{format_size(in_messages)} is in queues and stored values")
-        if pool.leaving:
-            parts.append(f"{format_size(pool.leaving)} more waits for a client to unmap it")
-        use = f"{format_size(pool.arena.survey(time.monotonic()).used)} of {format_size(pool.info.capacity)} in use"
-        return f"{use} ({'; '.join(parts)})" if parts else use

@@ -49,15 +49,32 @@ cdef class Queues:
                 if load(&queue.owner) == number + 1:
                     owned.append(index)
                 if count := reap_queue(self.t, queue, self.size(index, queue), number + 1):
-                    dropped[index] = count, load(&queue.dead_letter) != 0
+                    dropped[index] = count, keeps_failures(queue)
+                if load(&queue.owner) == number + 1 or load(&queue.state) == DELETED:
+                    self.delete(index, generation, False)
                 subtract_one(self.t, index, generation)
         return dropped, owned
 
     def delete(self, uint32_t index, uint64_t generation, bint topic):
+        """A queue's own dead letters go with it."""
+        self.delete_one(index, generation, topic)
+        if letters := self.own_letters(index, generation):
+            self.delete_one(letters[0], letters[1], False)
+
+    cdef delete_one(self, uint32_t index, uint64_t generation, bint topic):
         cdef QueueHeader* queue = self.enter(index, generation, TOPIC if topic else QUEUE)
         if queue:
             delete_queue(self.t, queue, 0 if topic else self.size(index, queue))
             subtract_one(self.t, index, generation)
+
+    cpdef tuple own_letters(self, uint32_t index, uint64_t generation):
+        """The block and the generation of that queue's own dead letters, or None."""
+        cdef QueueHeader* queue = self.find(index, QUEUE)
+        cdef uint64_t name = load(&queue.dead_letter) if queue else 0
+        cdef QueueHeader* letters = self.find(name & BLOCK_MASK, QUEUE) if name else NULL
+        if letters and load(&letters.source) == name_of(index, generation):
+            return name & BLOCK_MASK, name >> KIND_SHIFT
+        return None
 
     def is_deleted(self, uint32_t index, bint topic):
         cdef QueueHeader* queue = self.find(index, TOPIC if topic else QUEUE)
@@ -87,7 +104,7 @@ cdef class Queues:
             if is_waiting(cell):
                 messages.append(message_of(cell))
             elif cell & FILLED and cell & TAKER_MASK < ARRIVING:
-                taken = with_sequence(0, coarse_milliseconds() - taken) * (with_sequence(cell, taken) == taken)
+                taken = (coarse_milliseconds() - taken) % bit(CLAIMED_SHIFT) * (with_sequence(cell, taken) == taken)
                 claims.append(((cell & TAKER_MASK) - 1, taken / 1000.0))
         nbytes, first_put = self.weigh(messages, now)
         return dict(
@@ -108,7 +125,8 @@ cdef class Queues:
         )
 
     # The bytes of those messages and of what they list, each block once, and the earliest time of a put.
-    cdef tuple weigh(self, list messages, uint64_t first_put):
+    # With a `pool`, only its bytes count.
+    cpdef tuple weigh(self, list messages, uint64_t first_put=0, uint32_t pool=0):
         cdef Keeper keeper = self.keeper
         cdef uint32_t index, block
         cdef uint64_t i, nbytes = 0
@@ -116,13 +134,13 @@ cdef class Queues:
         keeper.visit += 1
         for index in messages:
             if message := <Message*>self.find(index, MESSAGE):
-                nbytes += keeper.extent_at(index)
+                nbytes += keeper.extent_at(index) * (pool in (0, keeper.message_pool))
                 first_put = min(first_put, load(&message.put_at) or first_put)
                 for i in range(checked_list(message, keeper.keys[index >> 6])):
                     block = load(&entries_of(message)[i].index) & BLOCK_MASK
                     if keeper.exists(block) and keeper.visits[block] != keeper.visit:
                         keeper.visits[block] = keeper.visit
-                        nbytes += keeper.extent_at(block)
+                        nbytes += keeper.extent_at(block) * (pool in (0, keeper.keys[block >> 6] >> 8))
         return nbytes, first_put
 
 

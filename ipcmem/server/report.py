@@ -2,6 +2,7 @@
 
 import os
 import time
+from typing import Any
 
 from ipcmem import protocol as p
 from ipcmem.server.keeper import Keeper, Queues
@@ -20,10 +21,18 @@ class Report:
         member = self._roster.by_number.get(-1 if number is None else number)
         return None if member is None else p.Process(member.pid, member.name)
 
-    def queue(self, block: int, generation: int, name: str | None = None) -> p.QueueStatus | None:
-        found = self._queues.census(block, self._letters.parked_for((block, generation)))
-        if found is None:
+    def _census(self, queue: tuple[int, int]) -> dict[str, Any] | None:
+        return self._queues.census(queue[0], self._letters.parked_for(queue))
+
+    def _queue_names(self) -> dict[int, str]:
+        return {named.block: name for name, named in self._saved.names["queue"].items()}
+
+    def queue(self, block: int, generation: int, names: dict[int, str] | None = None) -> p.QueueStatus | None:
+        if (found := self._census((block, generation))) is None:
             return None
+        name = (self._queue_names() if names is None else names).get(block)
+        if (own := self._queues.own_letters(block, generation)) and (letters := self._census(own)):
+            found.update(dead_letter=None, dead_letters=letters["waiting"], dead_letter_bytes=letters["nbytes"])
         claims = [(self._process(number), age) for number, age in found["claims"]]
         found["claims"] = sorted(
             (p.ClaimStats(who.pid, who.name, age) for who, age in claims if who), key=_oldest_first
@@ -36,12 +45,13 @@ class Report:
     def status(self, pid: int) -> p.Status:
         saved, names = self._saved, self._saved.names
         stats, holdings, listed = self._pools.stats(), self._roster.holdings(), self._keeper.listed()
-        queue_names = {named.block: name for name, named in names["queue"].items()}
+        queue_names, found_queues = self._queue_names(), self._queues.all()
+        own_letters = {self._queues.own_letters(*queue) for queue in found_queues}
         queues = {
-            block: found
-            for block, generation in self._queues.all()
-            if not self._queues.is_deleted(block, False)
-            and (found := self.queue(block, generation, queue_names.get(block)))
+            queue[0]: found
+            for queue in found_queues
+            if queue not in own_letters and not self._queues.is_deleted(queue[0], False)
+            if (found := self.queue(*queue, queue_names))
         }
         topics = [
             p.TopicStatus(
@@ -55,7 +65,7 @@ class Report:
             restarts=saved.daemon.restarts,
             version=p.VERSION,
             uptime_seconds=time.monotonic() - saved.daemon.started,
-            clients=sum(member.has_process for member in self._roster.living.values()),
+            clients=self._roster.clients,
             reaped_bytes=saved.counts.get("reaped bytes", 0),
             pools=[p.PoolStatus(info, stats[info.id], holdings.get(info.id, [])) for info in self._pools.registry],
             values=[

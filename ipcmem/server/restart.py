@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import dataclasses
 import logging
 import os
 import socket
@@ -11,6 +12,7 @@ from collections.abc import Callable, Sequence
 from typing import NoReturn, TypeAlias
 
 from ipcmem import __version__, descriptors, holder, protocol
+from ipcmem.address import Address
 from ipcmem.backing import BACKINGS
 from ipcmem.errors import IpcMemError, PoolExhausted, PoolInUse
 from ipcmem.server import metrics, registration
@@ -18,7 +20,7 @@ from ipcmem.server.fdstore import CannotTakeOver, DescriptorStore
 from ipcmem.server.keeper import LEDGER_BYTES
 from ipcmem.server.options import Options
 from ipcmem.server.registry import Registry
-from ipcmem.server.saved import Saved
+from ipcmem.server.saved import Daemon, Saved
 from ipcmem.server.service import Service
 from ipcmem.settings import as_printable
 from ipcmem.sizes import format_size
@@ -42,16 +44,20 @@ def load(contents: Sequence[bytes]) -> Saved:
     return saved
 
 
-def check_address(former: Options, options: Options) -> None:
-    if options.address != former.address:
-        raise ValueError(f"the address cannot change from {former.address} to {options.address} without a stop")
+def at_same_address(daemon: Daemon, options: Options) -> Options:
+    """Those options, for a daemon that stays where it is. Raises if they name another address."""
+    old, new = daemon.options.address, options.address
+    is_own = (daemon.moved_from or old) == Address.former() and new == Address.per_user()  # whose default has changed
+    if new not in (old, daemon.moved_from) and not is_own:
+        raise ValueError(f"the address cannot change from {old} to {new} without a stop")
+    return dataclasses.replace(options, address=old)
 
 
 def check(snapshot: bytes, read_options: ReadOptions) -> None:
     """Runs in a process of the new release, on a copy of the journal. Raises what taking over would."""
     saved = load([snapshot])
     former = saved.daemon.options
-    check_address(former, options := read_options(former))
+    options = at_same_address(saved.daemon, read_options(former))
     metrics.check(options.metrics, former.metrics)
     registration.readjust(registry := Registry(saved), options.pools)
     for pool in options.pools:

@@ -1,5 +1,6 @@
 """The clients, living and dead, and the parts of the ledger that each was granted."""
 
+import time
 from collections.abc import Iterable, Iterator
 
 from ipcmem.errors import AccessDenied, PoolExhausted
@@ -15,7 +16,7 @@ _MAX_COUNTERS_EACH = 1024
 
 class Roster:
     def __init__(self, keeper: ledger.Keeper, saved: Saved) -> None:
-        self._keeper, self._members = keeper, saved.members
+        self._keeper, self._members, self._pools = keeper, saved.members, saved.pools
         self.living = {member.token: member for member in self if member.died is None}
         self._senders = [member for member in self if member.died is not None]  # with tickets still out
         self.by_number = {member.number: member for member in self.living.values()}
@@ -26,6 +27,15 @@ class Roster:
 
     def __iter__(self) -> Iterator[Member]:
         return iter(list(self._members.values()))
+
+    @property
+    def clients(self) -> int:
+        """Commands that only look are left out."""
+        return sum(member.has_process for member in self.living.values())
+
+    @property
+    def has_dead_senders(self) -> bool:
+        return bool(self._senders)
 
     def pages(self) -> list[int]:
         return [page for member in self for page in member.pages]
@@ -54,7 +64,11 @@ class Roster:
         return member
 
     def grant_pages(self, member: Member, count: int) -> list[int]:
-        pages = self._pages.take(count)
+        try:
+            pages = self._pages.take(count)
+        except PoolExhausted:
+            self.expire(self._pools.values(), time.monotonic())
+            pages = self._pages.take(count)
         member.pages += pages
         self.save(member)
         return pages
@@ -108,6 +122,7 @@ class Roster:
         for dead in self._senders:
             due = {pool for pool, ttl in ttls.items() if now - (dead.died or now) >= ttl}
             if due:
+                voided += self._keeper.void_queue_tickets(dead.pages, due)
                 voided += sum(self._keeper.void_tickets(page, due, 0) for page in dead.pages)
             if self._release_pages(dead):
                 self._save_dead(dead)

@@ -1,6 +1,7 @@
 """One server's life: it starts a daemon or takes one over, and serves until it is told to stop or to leave."""
 
 import asyncio
+import dataclasses
 import logging
 import os
 import signal
@@ -11,6 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from ipcmem import holder, linux
+from ipcmem.address import ENVIRONMENT_VARIABLE, Address
 from ipcmem.backing import memfd
 from ipcmem.errors import IpcMemError
 from ipcmem.server import metrics, restart
@@ -18,7 +20,7 @@ from ipcmem.server.control import Control
 from ipcmem.server.door import Door
 from ipcmem.server.fdstore import DescriptorStore
 from ipcmem.server.keeper import LEDGER_BYTES
-from ipcmem.server.listeners import Listeners
+from ipcmem.server.listeners import AddressInUse, Listeners
 from ipcmem.server.options import Options
 from ipcmem.server.saved import Daemon, Saved
 from ipcmem.server.service import Service
@@ -81,7 +83,7 @@ class Server:
         ready()
 
     def _set_up(self, saved: Saved, ledger_fd: int) -> None:
-        self._saved, self._service = saved, Service(saved, self._store, ledger_fd)
+        self._saved, self._service = saved, Service(saved, self._store, ledger_fd, self._move)
         self._metrics = metrics.Endpoint(self._service.status)
         self._restarts = restart.Restarts(self._service, saved, self._store)
         self._door = Door(self._service, saved, self._store, lambda *asked: self._spawn(self._restarts.attempt(*asked)))
@@ -146,11 +148,30 @@ class Server:
 
     async def _reload(self, former: Options) -> None:
         options = await asyncio.to_thread(self._read_options, former)
-        restart.check_address(former, options)
+        options = restart.at_same_address(self._saved.daemon, options)
         self._service.pools.reconfigure(options.pools)
         self._saved.amend(options=options)
         self._listeners.share(bool(options.guests))
         await self._configure(options)
+
+    def _move(self, address: Address) -> None:
+        """It goes on listening at the former address too, for the clients that it has."""
+        listeners, former = Listeners(self._store), self._saved.daemon.options
+        if address == former.address:
+            return
+        try:
+            sockets = listeners.open(address, bool(former.guests))
+        except AddressInUse:
+            raise AddressInUse(
+                f"another daemon of yours is at {address}, so this one stays where it is, with all it holds. "
+                f"To reach it, set {ENVIRONMENT_VARIABLE}={former.address}"
+            ) from None
+        options, first = dataclasses.replace(former, address=address), self._saved.daemon.moved_from or former.address
+        self._saved.amend(options=options, directory=listeners.directory, moved_from=first)
+        self._listeners = listeners
+        for listener in sockets:
+            self._accept(listener)
+        log.info("moved to %s", address)
 
     async def _configure(self, options: Options) -> None:
         await self._metrics.serve(options.metrics)
@@ -164,22 +185,22 @@ class Server:
             self._spawn(self._door.serve(listener))
 
     async def _stay_reachable(self) -> None:
-        """Binds the sockets again if a cleaner removes them. If it cannot, the daemon ends with its last client."""
-        listeners, failures = self._listeners, 0
+        """Binds the sockets again if a cleaner removes them. If it cannot, the daemon ends once it is empty."""
+        failures = 0
         while True:
             await asyncio.sleep(_LOOK_SECONDS)
-            listeners.dismiss_rivals()
-            if not listeners.lost():
+            self._listeners.dismiss_rivals()
+            if not self._listeners.lost():
                 continue
             await asyncio.sleep(_LOOK_SECONDS / 2)  # let it finish
             try:
-                for listener in listeners.bind_again():
+                for listener in self._listeners.bind_again():
                     self._accept(listener)
             except (IpcMemError, OSError) as error:
                 failures += 1
                 if failures == _TRIES_UNREACHABLE:
                     log.error("the socket was removed, and cannot be bound again: %s", error)
-                if failures >= _TRIES_UNREACHABLE and not self._service.roster.living:
+                if failures >= _TRIES_UNREACHABLE and self._service.is_empty():
                     log.error("stopping: nobody can reach this daemon")
                     self._service.stopping.set()
             else:

@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from msgspec import Raw, Struct, field
 from msgspec.structs import replace
 
+from ipcmem.address import Address
 from ipcmem.protocol import Named, PoolInfo, Space
 from ipcmem.server.demand import Demand
 from ipcmem.server.journal import Journal, Table
@@ -32,6 +33,7 @@ class Daemon(Struct):
     restarts: int = 0
     wants_reload: bool = False  # the last server left on purpose
     is_stopping: bool = False
+    moved_from: Address | None = None  # which its flags may still name
 
 
 class Member(Struct, eq=False, dict=True):

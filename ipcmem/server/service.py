@@ -5,12 +5,14 @@ import functools
 import logging
 import os
 import time
+from collections.abc import Callable
 from typing import Any, TypeAlias
 
 from msgspec.structs import astuple
 
 from ipcmem import protocol as p
-from ipcmem.errors import ProtocolError, StaleBuffer
+from ipcmem.address import Address
+from ipcmem.errors import AccessDenied, ProtocolError, StaleBuffer
 from ipcmem.server.fdstore import DescriptorStore
 from ipcmem.server.keeper import Keeper, Queues
 from ipcmem.server.letters import DeadLetters
@@ -46,10 +48,13 @@ AnyRequest: TypeAlias = (
     | p.ListNames
     | p.DeleteChannel
     | p.MoveDeadLetters
+    | p.DiscardLetters
+    | p.CheckLetters
     | p.GetQueueStatus
     | p.GetStatus
     | p.GetAudit
     | p.Collect
+    | p.Move
     | p.Stop
 )
 
@@ -64,19 +69,16 @@ _LONGEST_SETTLE_SECONDS = 0.02
 
 
 class Service:
-    def __init__(self, saved: Saved, store: DescriptorStore, ledger_fd: int) -> None:
-        self.ledger_fd, self._saved = ledger_fd, saved
+    def __init__(self, saved: Saved, store: DescriptorStore, ledger_fd: int, move: Callable[[Address], None]) -> None:
+        self.ledger_fd, self._saved, self._move = ledger_fd, saved, move
         self._pid = os.getppid() if store.has_holder else os.getpid()
         self.keeper = Keeper(ledger_fd)
         self.roster = Roster(self.keeper, saved)
         self.names = Names(self.keeper, saved)
-        self.pools = Pools(self.keeper, self.roster, self.names, saved, store)
+        self._letters = DeadLetters(self.keeper, saved)
+        self.pools = Pools(self.keeper, self.roster, self.names, self._letters, saved, store)
         self.stopping = asyncio.Event()
-        self._replies, self._queues, self._letters = (
-            Replies(saved),
-            Queues(self.keeper),
-            DeadLetters(self.keeper, saved),
-        )
+        self._replies, self._queues = Replies(saved), Queues(self.keeper)
         self._report = Report(self.keeper, self.roster, self.pools, self._letters, saved)
         self._unswept: list[Member] = []  # dead since the last `_sweep`
         self._swept_before = 0  # `keeper.swept_bytes` when the first of them died
@@ -170,6 +172,12 @@ class Service:
                 return self._delete_channel(request)
             case p.MoveDeadLetters():
                 return self._letters.tend()
+            case p.DiscardLetters(block, generation):
+                count = self._letters.discard((block, generation))
+                self._sweep_soon()
+                return count
+            case p.CheckLetters(pool, size):
+                return self.pools.holders.check_letters(self.pools[pool], size)
             case p.GetQueueStatus(block, generation):
                 if found := self._report.queue(block, generation):
                     return found
@@ -181,6 +189,10 @@ class Service:
                 return p.Audit(*self.keeper.audit())
             case p.Collect(older_than):
                 return self._collect(older_than)
+            case p.Move(path):
+                if member.uid != os.geteuid():
+                    raise AccessDenied("only the daemon's own user may move it")
+                return self._move(Address.parse(path))
             case p.Stop():
                 log.info("stopping, as %s asked", member)
                 self._saved.amend(is_stopping=True)
@@ -200,6 +212,7 @@ class Service:
     def _delete_channel(self, request: p.DeleteChannel) -> None:
         self._queues.delete(request.block, request.generation, request.space == "topic")
         self.names.unbind(request.space, request.name or "", (request.block, request.generation))  # not its successor
+        self._letters.tend()
         self._sweep_soon()
 
     def _collect(self, older_than: float) -> p.Collected:
@@ -237,7 +250,7 @@ class Service:
         dropped, owned = self._queues.reap_taker(dead.number)
         names = {named.block: name for name, named in self.names["queue"].items()} if dropped or owned else {}
         for block, (count, are_letters) in dropped.items():
-            fate = "sends its dead-letter queue" if are_letters else "dropped"
+            fate = "keeps as dead letters" if are_letters else "dropped"
             log.warning("queue %r %s %d item(s) whose last delivery ended with %s", names.get(block), fate, count, dead)
         for block in names.keys() & owned:
             self.names.unbind("queue", names[block])
@@ -277,6 +290,13 @@ class Service:
             who = f"{dead[0]} and {len(dead) - 1} more" if dead[1:] else dead[0]
             log.log(logging.INFO if freed else logging.DEBUG, "%s ended, and %s came back", who, format_size(freed))
 
+    def is_empty(self) -> bool:
+        """Whether it has no client, and holds no value, item or pickle. Empty queues and topics do not count."""
+        if self.roster.living or self.roster.has_dead_senders:
+            return False
+        blocks = sum(stats.buffers for stats in self.pools.stats().values())
+        return blocks <= len(self._queues.all()) + len(self.names["topic"])
+
     async def keep_house(self, idle_seconds: float | None) -> None:
         """Expires tickets, sweeps, and gives idle memory back.
 
@@ -286,15 +306,12 @@ class Service:
         while True:
             await asyncio.sleep(pause)
             now, busy_from = time.monotonic(), time.thread_time()
-            expired = self.roster.expire(self.pools.registry, now)
+            self.pools.expire_tickets(() if self.roster.clients else self.pools.registry)
             self._letters.tend()
-            freed = self.pools.sweep()
+            self.pools.sweep()
             self.pools.decay()
-            if expired:
-                log.warning("%d pickles expired unloaded, and %s came back", expired, format_size(freed))
             if idle_seconds is not None:
-                blocks = sum(stats.buffers for stats in self.pools.stats().values())
-                if self.roster.living or blocks > len(self.names["queue"]) + len(self.names["topic"]):
+                if not self.is_empty():
                     self._last_used = now
                 elif now - self._last_used >= idle_seconds:
                     log.info("stopping: empty and unused")

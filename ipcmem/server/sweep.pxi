@@ -5,6 +5,7 @@ cdef visit_named(Keeper keeper, list pages):
     cdef uint32_t page, record
     cdef uint64_t word
     keeper.visit += 1
+    keeper.has_queues_in_items = False
     for page in pages:
         for record in range(page * PAGE_RECORDS, (page + 1) * PAGE_RECORDS):
             word = load(&keeper.t.records[record])
@@ -18,6 +19,7 @@ cdef visit_named(Keeper keeper, list pages):
 
 cdef visit_contents(Keeper keeper, uint32_t index, uint32_t key):
     cdef uint64_t i, cell
+    cdef uint32_t block
     cdef QueueHeader* queue = <QueueHeader*>keeper.containers.find(index, key, QUEUE)
     cdef Message* message = NULL if queue else <Message*>keeper.containers.find(index, key, MESSAGE)
     for i in range(checked_size(queue, key) if queue else 0):
@@ -27,7 +29,9 @@ cdef visit_contents(Keeper keeper, uint32_t index, uint32_t key):
     if queue and (cell := load(&queue.dead_letter)):
         keeper.visits[cell & BLOCK_MASK] = keeper.visit
     for i in range(checked_list(message, key) if message else 0):
-        keeper.visits[load(&entries_of(message)[i].index) & BLOCK_MASK] = keeper.visit
+        block = load(&entries_of(message)[i].index) & BLOCK_MASK
+        keeper.visits[block] = keeper.visit
+        keeper.has_queues_in_items |= keeper.keys[block >> 6] >> 8 == keeper.message_pool and is_queue(keeper, block)
 
 
 cdef list mark_unvisited(Keeper keeper):
@@ -63,7 +67,7 @@ cdef uint64_t free_marked(Keeper keeper, list suspects) except? 0:
     return freed
 
 
-# The entries for the blocks that a message or a queue names. Nobody holds it, so they do not change.
+# The entries for the blocks that a message or a queue names. They can change while somebody holds it.
 cdef bytes contents_of(Keeper keeper, uint32_t index):
     cdef uint32_t key = keeper.keys[index >> 6]
     cdef uint64_t i, cell

@@ -1,5 +1,6 @@
 """torch's DataLoader, without its two copies: into fresh shared memory, and from there into pinned memory."""
 
+import functools
 import inspect
 import sys
 from collections.abc import Callable
@@ -12,9 +13,9 @@ from torch.utils import _pytree
 from torch.utils.data._utils.collate import collate, default_collate_fn_map
 
 from ipcmem import driver
-from ipcmem.client import Client, Pool, connect
+from ipcmem.client import Client, Pool, connect, native
 from ipcmem.client.memory.pool import chosen_pool
-from ipcmem.client.objects.shared import Shared
+from ipcmem.client.objects.shared import Handover
 from ipcmem.errors import CudaUnavailable
 from ipcmem.interop.torch import is_plain_tensor
 
@@ -41,25 +42,29 @@ class _Collate:
         self.inner: Callable[[Any], Any] = inner.inner if isinstance(inner, _Collate) else inner
         self._pool = pool
 
-    def _stack(self, batch: Any, *, collate_fn_map: Any = None) -> Any:
+    def _stack(self, made: set[native.Reference], batch: Any, *, collate_fn_map: Any = None) -> Any:
         first = batch[0]
         alike = all(type(t) is torch.Tensor and t.dtype == first.dtype and not t.requires_grad for t in batch)
         if not (alike and _is_plain(first)):
             return default_collate_fn_map[torch.Tensor](batch, collate_fn_map=collate_fn_map)
-        out = self._pool.empty((len(batch), *first.shape), first.dtype, timeout=_ROOM_SECONDS).torch()
-        return torch.stack(batch, 0, out=out)
+        out = self._pool.empty((len(batch), *first.shape), first.dtype, timeout=_ROOM_SECONDS)
+        out._reference.is_value = True
+        made.add(out._reference)
+        return torch.stack(batch, 0, out=out._tensor())
 
     def __call__(self, samples: Any) -> Any:
+        made: set[native.Reference] = set()
         if self.inner is torch.utils.data.default_collate:
-            batch = collate(samples, collate_fn_map={**default_collate_fn_map, torch.Tensor: self._stack})
+            stack = functools.partial(self._stack, made)
+            batch = collate(samples, collate_fn_map={**default_collate_fn_map, torch.Tensor: stack})
         else:
             batch = self.inner(samples)
         if torch.utils.data.get_worker_info() is None:
-            return self._copy_leaves(batch)
+            return self._copy_leaves(batch, made)
         # A loop that is left early never loads its last batches, so their tickets end with the worker.
-        return Shared(self._pool._session, batch, self._pool, _ROOM_SECONDS, from_worker=True)
+        return Handover(batch, self._pool, _ROOM_SECONDS, made)
 
-    def _copy_leaves(self, batch: Any) -> Any:
+    def _copy_leaves(self, batch: Any, made: set[native.Reference]) -> Any:
         """Without workers a batch is never pickled, so gradients and objects of every kind stay as they are."""
         try:
             leaves, structure = _pytree.tree_flatten(batch, _has_no_arrays)
@@ -68,7 +73,7 @@ class _Collate:
         places = [place for place, leaf in enumerate(leaves) if _is_plain(leaf)]
         if not places:
             return batch
-        copies = Shared(self._pool._session, [leaves[place] for place in places], self._pool, _ROOM_SECONDS).load()
+        copies = Handover([leaves[place] for place in places], self._pool, _ROOM_SECONDS, made).load()
         for place, copy in zip(places, copies, strict=True):
             leaves[place] = copy
         return _pytree.tree_unflatten(leaves, structure)

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from ipcmem.client import Client, Pool, native
+from ipcmem.client import Buffer, Client, Pool, Shared, native
 
 
 def _tensors(module: Any) -> dict[str, Any]:
@@ -20,18 +20,22 @@ class _SkeletonPickler(pickle.Pickler):
     def __init__(self, file: io.BytesIO, tensors: dict[str, Any]) -> None:
         super().__init__(file, pickle.HIGHEST_PROTOCOL)
         self._names = {id(tensor): name for name, tensor in tensors.items()}
+        self.handles: dict[int, object] = {}  # whose tickets would serve only one reader
 
-    def persistent_id(self, obj: object) -> str | None:
+    def persistent_id(self, obj: object) -> str | int | None:
+        if isinstance(obj, Buffer | Shared | native.Reference):
+            self.handles[id(obj)] = obj
+            return id(obj)
         return self._names.get(id(obj))
 
 
 class _SkeletonUnpickler(pickle.Unpickler):
-    def __init__(self, skeleton: bytes, tensors: dict[str, Any]) -> None:
+    def __init__(self, skeleton: bytes, parts: dict[Any, Any]) -> None:
         super().__init__(io.BytesIO(skeleton))
-        self._tensors = tensors
+        self._parts = parts
 
-    def persistent_load(self, name: str) -> Any:
-        return self._tensors[name]
+    def persistent_load(self, name: str | int) -> Any:
+        return self._parts[name]
 
 
 class _FlattenUnlessShared:
@@ -63,12 +67,13 @@ def stored_form(module: Any) -> dict[str, Any]:
     if meta := [key for key, tensor in tensors.items() if tensor.is_meta]:
         raise ValueError(f"{meta[0]} is on the meta device, so it has no values to share")
     skeleton: bytes | str
+    pickler = _SkeletonPickler(file := io.BytesIO(), tensors)
     try:
-        _SkeletonPickler(file := io.BytesIO(), tensors).dump(module)
+        pickler.dump(module)
         skeleton = file.getvalue()
     except (pickle.PicklingError, AttributeError, TypeError, RuntimeError) as error:
         skeleton = str(error)  # its weights can still be loaded into a module that the reader builds
-    return {"tensors": tensors, "skeleton": skeleton}
+    return {"tensors": tensors, "skeleton": skeleton} | ({"handles": pickler.handles} if pickler.handles else {})
 
 
 def share_module(
@@ -86,7 +91,7 @@ def share_module(
     """
     if not isinstance(module, torch.nn.Module):
         raise TypeError(f"share_module takes a torch.nn.Module, not a {type(module).__name__}")
-    return client.store._put(name, stored_form(module), pool, timeout, stream=stream, snapshot=True)[0]
+    return client.store.put(name, stored_form(module), pool=pool, timeout=timeout, stream=stream)
 
 
 def load_module(
@@ -98,13 +103,13 @@ def load_module(
     mapped read-only unless `writable`: an in-place operation on them crashes this process, not the others.
     """
     shared = client.store.wait(name, timeout, writable=writable)
-    if not isinstance(shared, dict) or shared.keys() != {"tensors", "skeleton"}:
+    if not isinstance(shared, dict) or shared.keys() - {"handles"} != {"tensors", "skeleton"}:
         raise TypeError(f'"{name}" was not stored by share_module')
     tensors, skeleton = shared["tensors"], shared["skeleton"]
     if module is None:
         if isinstance(skeleton, str):
             raise TypeError(f'"{name}" could not be pickled ({skeleton}): build the module, and pass it in')
-        return _keep_shared(_SkeletonUnpickler(skeleton, tensors).load())
+        return _keep_shared(_SkeletonUnpickler(skeleton, tensors | shared.get("handles", {})).load())
 
     own = _tensors(module)
     problems = [f"{key} is not shared" for key in own if key not in tensors]

@@ -84,7 +84,7 @@ class _Move:
         self.storage, self.users, self.gpu, self.reference = storage, users, gpu, buffer._reference
         # The tensors get a reference of their own, since one that has been viewed would be sent with other fences.
         self.home = self.reference.twin(())
-        view = native.make_buffer(self.home, *layout or (buffer.nbytes, "uint8")).torch()
+        view = native.make_buffer(self.home, *layout or (buffer.nbytes, "uint8"))._tensor()
         self.target = view.untyped_storage()
         if view.get_device() != gpu:
             raise ValueError(f"a tensor on {storage.device} cannot move in place into {buffer.pool.name!r}")
@@ -184,6 +184,7 @@ class Mover:
         self._session = self._session or connect()._session
         pool = self._pool or built_in_pool(self._session, gpu)
         buffer = native.make_buffer(pool._allocate(size, 0), size, "uint8")
+        buffer._reference.is_value = not self._asked
         self._moves.append(_Move(storage, users, gpu, buffer, layout[:2] if layout and layout[2] == size else None))
         self._found[key] = buffer
         return buffer
@@ -260,7 +261,8 @@ def _tensors_in(obj: Any, seen: set[int]) -> Iterator[Any]:
     if isinstance(obj, torch.Tensor):
         yield obj
     elif isinstance(obj, torch.nn.Module):
-        for tensor in [*obj.parameters(), *obj.buffers()]:
+        gradients = [each.grad for each in obj.parameters() if each.grad is not None and is_strided(each.grad)]
+        for tensor in [*obj.parameters(), *gradients, *obj.buffers()]:
             yield from _tensors_in(tensor, seen)
     elif isinstance(obj, Mapping | list | tuple | set | frozenset):
         for item in obj.values() if isinstance(obj, Mapping) else obj:
@@ -268,7 +270,7 @@ def _tensors_in(obj: Any, seen: set[int]) -> Iterator[Any]:
 
 
 def share_memory_(obj: T, *, pool: Pool | str | None = None) -> T:
-    """Moves a tensor, a module's parameters and buffers, or those in containers, into a pool in place.
+    """Moves a tensor, a module's parameters, gradients and buffers, or those in containers, into a pool in place.
 
     They go into `pool`, or the built-in pool of their device. If one of them cannot move, none does.
     """
@@ -284,4 +286,6 @@ def share_memory_(obj: T, *, pool: Pool | str | None = None) -> T:
         for known in by_storage.values():
             if isinstance(obstacle := mover.add(known[0], known), str):
                 raise RuntimeError(f"cannot move a tensor of shape {tuple(known[0].shape)} into a pool: {obstacle}")
+    for known in by_storage.values():
+        tensors.ask_to_share(known[0].untyped_storage())
     return obj

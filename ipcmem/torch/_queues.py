@@ -1,7 +1,6 @@
 """multiprocessing's three queues, on ipcmem's. `put` pickles, and moves tensors, before it returns."""
 
 import contextlib
-import math
 import multiprocessing.queues
 import os
 import queue
@@ -84,7 +83,7 @@ class _Reader:
 
     def recv(self) -> Any:
         try:
-            return _receive(self._channel, math.inf)
+            return _receive(self._channel, native.FOREVER)
         finally:
             self.fileno()
 
@@ -153,7 +152,8 @@ class _Common:
 class Queue(_Common, multiprocessing.queues.Queue):  # type: ignore[type-arg]
     def __init__(self, maxsize: int = 0, *, ctx: object = None) -> None:
         client = connect()
-        super().__init__(client.queue(maxsize=maxsize) if 0 < maxsize <= MAX_SIZE else Chain.new(client._session))
+        is_bounded = 0 < maxsize <= MAX_SIZE
+        super().__init__(client.queue(maxsize=maxsize, dead_letter=False) if is_bounded else Chain.new(client._session))
         self._maxsize = maxsize if maxsize > 0 else 2**31 - 1
         self._counts = maxsize > MAX_SIZE  # its channel does not enforce the bound
 
@@ -216,7 +216,7 @@ class JoinableQueue(Queue, multiprocessing.queues.JoinableQueue):  # type: ignor
 
     def join(self) -> None:
         session = self._channel._reference.session
-        _poll(lambda: session.check_alive() or not self._unfinished_tasks.get_value(), math.inf)
+        _poll(lambda: session.check_alive() or not self._unfinished_tasks.get_value(), native.FOREVER)
 
 
 class SimpleQueue(_Common, multiprocessing.queues.SimpleQueue):  # type: ignore[type-arg]
@@ -248,9 +248,9 @@ class SimpleQueue(_Common, multiprocessing.queues.SimpleQueue):  # type: ignore[
 
     def put(self, obj: object) -> None:
         self._check_open()
-        message, size = self._pack(obj, math.inf)
+        message, size = self._pack(obj, native.FOREVER)
         if not self._has_room():
-            _poll(self._has_room, math.inf)
+            _poll(self._has_room, native.FOREVER)
         self._unread.append((message.name, self._written))
         self._written += size
         self._channel._send(message, 0)
@@ -262,7 +262,7 @@ class SimpleQueue(_Common, multiprocessing.queues.SimpleQueue):  # type: ignore[
                 return self._get(time.monotonic() + _ORPHAN_SECONDS)
             if _is_orphan():
                 raise EOFError
-        return self._get(math.inf)
+        return self._get(native.FOREVER)
 
     # multiprocessing's Pool treats this as a pipe. A worker closes the ends that it does not use, so as to end with
     # the pool's owner. The owner takes the readers' lock as it terminates, and then needs `put` to block no more.

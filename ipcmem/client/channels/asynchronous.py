@@ -7,7 +7,7 @@ from typing import Any
 
 from ipcmem.client import native
 from ipcmem.client.channels.hub import has_line, in_thread, limited, retry, turn_for_a_thread
-from ipcmem.client.memory.pool import message_pool
+from ipcmem.client.memory.pool import Complaint, message_pool
 from ipcmem.errors import NeverFits, PoolExhausted
 
 
@@ -43,7 +43,7 @@ async def _load(delivery: native.Delivery, limit: tuple[Any, ...]) -> Any:
     started = time.monotonic()
     while not all(reference.ready for reference in contents.references):
         await asyncio.sleep(min((time.monotonic() - started) / 16, 0.01))
-    is_quick = contents.is_quick(delivery.readonly)
+    is_quick = contents.is_quick(delivery.access)
     return limited(limit, delivery.load) if is_quick else await in_thread(limit, delivery.load)
 
 
@@ -54,7 +54,7 @@ async def take(
     until: float,
     linger: float,
     claimed: bool = False,
-    writable: bool = True,
+    writable: bool | None = None,
 ) -> list[Any]:
     """Fills the batch, and returns its items. The caller settles it, also if this raises."""
     await _gather(channel, batch, most, until, linger)
@@ -82,6 +82,7 @@ async def _write(channel: native.Channel, parcel: native.Parcel, until: float) -
 
     if not has_line(session, line) and (message := write_at_once()):
         return message
+    complaint = Complaint()
     while True:
         try:
             async with turn_for_a_thread(session, line, until):
@@ -93,6 +94,7 @@ async def _write(channel: native.Channel, parcel: native.Parcel, until: float) -
         except PoolExhausted as error:
             if time.monotonic() >= until or isinstance(error, NeverFits):
                 raise
+            complaint.make_if_due(error)
         line, seconds = (channel._reference.name, "memory"), 0.1  # in slices, so that a cancellation frees the thread
 
 

@@ -6,9 +6,12 @@ cdef enum:
 
 def format_channel(
     Pool pool, uint64_t size, uint64_t max_deliveries, bint topic, bint drop_oldest=False, bint owned=False,
-    Reference dead_letter=None,
+    Reference source=None,
 ):
-    """A new queue or topic. This process's death deletes one that is `owned`."""
+    """A new queue or topic. This process's death deletes one that is `owned`.
+
+    With a `source`, it is for that queue's own dead letters.
+    """
     # Items that are being read keep their cells, a whole batch too, and must not cost the newest its place.
     cdef uint64_t cells = 2 * size + SPARE_CELLS if drop_oldest else size
     cdef Reference reference = pool.allocate(sizeof(QueueHeader) + CELL_BYTES * cells, 0)
@@ -16,10 +19,7 @@ def format_channel(
     memset(queue, 0, sizeof(QueueHeader) + CELL_BYTES * cells)
     queue.size, queue.max_deliveries = cells, max_deliveries
     queue.owner, queue.drop_oldest = reference.session.taker * owned, size * drop_oldest
-    if dead_letter is not None:  # the count before the name, as for a message's list
-        if not add_one(reference.session.t, dead_letter.ref.block, dead_letter.ref.generation):
-            raise StaleBuffer("the dead-letter queue is gone")
-        queue.dead_letter = dead_letter.ref.generation << KIND_SHIFT | dead_letter.ref.block
+    queue.source = 0 if source is None else name_of(source.ref.block, source.ref.generation)
     set_tag(reference, TOPIC if topic else QUEUE)
     return reference
 
@@ -33,16 +33,36 @@ cdef class Channel:
     cdef QueueHeader* queue
     cdef uint64_t size
     cdef Pool messages
-    cdef Channel topic  # of a subscriber's queue
-    cdef readonly bint _readonly
+    cdef Channel upstream  # a subscriber's topic, or dead letters' own queue; it shuts this down once it has run dry
+    cdef Access access
     cdef Pool chosen  # for copies, once `_pool` has said which
     cdef bint knows_pool
     cdef Patience patience[2]
     cdef object __weakref__
 
-    def _open(self, Reference reference, Pool messages, Channel topic=None, bint readonly=False):
+    def _open(self, Reference reference, Pool messages, Channel upstream=None, Access access=LAST):
         self.attach(reference, TOPIC if isinstance(self, Topic) else QUEUE)
-        self.messages, self.topic, self._readonly = messages, topic, readonly
+        self.messages, self.upstream, self.access = messages, upstream, access
+        self._letters()
+
+    cpdef Reference _letters(self):
+        """That of its dead-letter queue, or None."""
+        cdef uint64_t name = load(&self.queue.dead_letter)
+        cdef Reference letters
+        if name and self._reference.letters is None:
+            letters = self.session.acquire(name & BLOCK_MASK, name >> KIND_SHIFT)
+            if letters is None:
+                raise StaleBuffer("this queue has been overwritten")
+            (<Channel>Channel.__new__(Channel)).attach(letters, QUEUE)
+            self._reference.letters = letters
+        return self._reference.letters
+
+    def _adopt_letters(self, Channel letters):
+        adopt_letters(self.session.t, self.queue, letters._reference.ref.block, letters._reference.ref.generation)
+        self._letters()
+
+    cdef inline uint64_t cells_with_items(self) noexcept:
+        return 0 if isinstance(self, Topic) else self.size
 
     cdef int attach(self, Reference reference, uint64_t kind) except -1:
         cdef QueueHeader* queue = <QueueHeader*>bytes_of(reference)
@@ -69,14 +89,15 @@ cdef class Channel:
     cdef shut_down_error(self):
         if load(&self.queue.state) == DELETED:
             orphaned = ", or its owner has ended" if isinstance(self, Queue) and load(&self.queue.owner) else ""
-            return ShutDown(f"{self._label()} was deleted{orphaned}")
+            loss = f", and {self._discarded} item(s) were discarded" if self._discarded else ""
+            return ShutDown(f"{self._label()} was deleted{orphaned}{loss}")
         advice = ": delete() it to use its name again" if getattr(self, "name", None) else ""
         return ShutDown(f"{self._label()} is shut down{advice}")
 
     cdef inline Wish wish(self, Want want) noexcept:
-        cdef Wish wish = Wish(self.queue, NULL, self.size, want)
-        if self.topic is not None:
-            wish.topic = self.topic.queue
+        cdef Wish wish = Wish(self.queue, NULL, self.size, 0, want)
+        if self.upstream is not None:
+            wish.upstream, wish.upstream_size = self.upstream.queue, self.upstream.cells_with_items()
         return wish
 
     # Returns False if the time is up.
@@ -91,9 +112,12 @@ cdef class Channel:
         PyErr_CheckSignals()
 
     # Waking a reader takes about as long as sending a GPU array, so the two overlap. The reader spins for the rest.
-    cpdef void _herald(self) noexcept:
+    cdef inline void herald(self) noexcept:
         if self.session.fencer is not None:
             wake(&self.queue.items.signal)
+
+    def _herald(self):
+        self.herald()
 
     # Returns False if there is no room in time.
     cdef bint post(self, obj, double until, stream) except -1:
@@ -148,7 +172,16 @@ cdef class Channel:
 
     @property
     def _has_dead_letter(self):
-        return load(&self.queue.dead_letter) != 0
+        return keeps_failures(self.queue)
+
+    @property
+    def _discarded(self):
+        return load(&self.queue.discarded)
+
+    @property
+    def _limits(self):
+        """Its `maxsize` and `max_deliveries`."""
+        return limit_of(self.queue, self.size), load(&self.queue.max_deliveries)
 
     @property
     def _dropped(self):

@@ -15,7 +15,9 @@ _NO_FAULT = KeyboardInterrupt, asyncio.CancelledError  # they say nothing agains
 class _Claim:
     """With `most`, the block gets a list. `attempt` is 1 at the first delivery, and None until there is one."""
 
-    def __init__(self, channel: native.Reader, most: int | None, until: float, linger: float, writable: bool) -> None:
+    def __init__(
+        self, channel: native.Reader, most: int | None, until: float, linger: float, writable: bool | None
+    ) -> None:
         self._channel, self._most, self._until, self._linger, self._writable = channel, most, until, linger, writable
         self._batch: list[native.Delivery] = []
         self.attempt: int | None = None
@@ -34,6 +36,8 @@ class _Claim:
         if error is not None:
             # Our kernels may still be writing to the items, and the next consumer would not wait for them.
             try:
+                for delivery in batch:
+                    delivery.open().detach()
                 with contextlib.suppress(IpcMemError):  # their failure will do as an end
                     session.fences.wait(session.fences.cover(references, is_sent=False))
             finally:

@@ -12,7 +12,7 @@ cdef class Delivery:
     cdef readonly Contents contents
     cdef bint claimed  # it may be delivered again, up to the queue's `max_deliveries`
     cdef bint has_failed  # before
-    cdef readonly bint readonly
+    cdef readonly Access access
     cdef tuple fences
 
     def __dealloc__(self):
@@ -26,8 +26,8 @@ cdef class Delivery:
 
     cpdef give_back(self):
         cdef Reader reader = self.settle()
-        if reader is not None:
-            give_back(reader.session.t, reader.queue, self.index, self.cell, self.has_failed)
+        if reader is not None and not give_back(reader.session.t, reader.queue, self.index, self.cell, self.has_failed):
+            count_discarded(reader.queue, not self.claimed)  # a deletion has counted the claims itself
 
     @property
     def attempt(self):
@@ -95,7 +95,7 @@ cdef class Delivery:
         cdef Contents contents = self.open()
         raised_before = being_handled()
         try:
-            obj = contents.load(self.readonly)
+            obj = contents.load(self.access)
             PyErr_CheckSignals()  # or a signal that came meanwhile would raise with the item already gone
             return obj
         except BaseException as error:
@@ -108,17 +108,24 @@ cdef class Delivery:
         return obj
 
 
-
-cpdef prepare_batch(list batch, bint claimed, bint writable):
-    """Once it has stopped growing."""
+cpdef prepare_batch(list batch, bint claimed, writable):
+    """Once it has stopped growing. `writable` is a claim's."""
     cdef Delivery delivery
-    for delivery in batch:
-        delivery.claimed, delivery.readonly = claimed, delivery.readonly or not writable
+    cdef QueueHeader* queue
+    for delivery in batch if claimed else ():
+        delivery.claimed = True
+        queue = delivery.reader.queue
+        note_claim(queue, delivery.reader.size, delivery.index)
+        count_discarded(queue, load(&cells_of(queue)[delivery.index]) != delivery.cell)  # a deletion came too early
+        if writable is None and delivery.access != READ:
+            delivery.access = OWN if delivery.access == LAST else APART
+        elif delivery.access != READ:
+            delivery.access = COMMON if writable else READ
     if len(batch) == 1:
         (<Delivery>batch[0]).leave_batch()
 
 
-cpdef list load_batch(list batch, bint claimed, bint writable):
+cpdef list load_batch(list batch, bint claimed, writable):
     cdef Delivery delivery
     prepare_batch(batch, claimed, writable)
     return [delivery.load() for delivery in batch]

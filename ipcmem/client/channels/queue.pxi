@@ -11,7 +11,7 @@ cdef class Queue(Reader):
         self.check_open()
         if not block and not self.queue.drop_oldest and not self._count()[1]:
             raise Full  # before copying anything
-        self._herald()
+        self.herald()
         if not self.post(obj, until, stream):
             raise Full
 
@@ -20,16 +20,25 @@ cdef class Queue(Reader):
         if self.queue.drop_oldest:
             self.check_open()
             if push_out_oldest(self, message):
-                return None
+                return note_sent(message)
         elif put(self.session.t, self.queue, self.size, message.ref.block, message.ref.generation):
-            return None
+            return note_sent(message)
         self.check_open()
         return self
 
 
+# Before each attempt to send it.
 cdef inline void stamp(Reference message) noexcept:
     if message.message:
         message.message.put_at = coarse_milliseconds()
+    if message.tickets is not None:
+        message.tickets.is_unsent = True
+
+
+cdef inline Channel note_sent(Reference message):
+    if message.tickets is not None:
+        message.tickets.is_unsent = False
+    return None
 
 
 # Make room first, so that a race with a reader costs an old item and never the newest. Returns False if it is closed.

@@ -1,5 +1,7 @@
 """Queues in shared memory."""
 
+from typing import Any, Literal
+
 from msgspec.structs import replace
 
 from ipcmem import protocol
@@ -13,6 +15,7 @@ from ipcmem.settings import check_count, check_flag, check_name, check_overflow
 
 DEFAULT_SIZE = 8
 DEFAULT_DELIVERIES = 3
+_NO_DEAD_LETTERS = 0, 0  # in the settings, where None means a queue's own. Generations start at 1.
 
 
 class Queue(native.Queue, Reader, Writer):  # the native half first: its constructor must be the one that runs
@@ -24,6 +27,24 @@ class Queue(native.Queue, Reader, Writer):  # the native half first: its constru
     @property
     def maxsize(self) -> int:
         return self._settings.maxsize or DEFAULT_SIZE
+
+    @property
+    def dead_letter(self) -> "Queue | None":
+        """Where its items go that have used up their deliveries, or cannot be loaded."""
+        if self._settings.dead_letter is None:
+            return _OwnLetters(self)
+        reference = self._letters()
+        return None if reference is None else _queue_at(reference)
+
+    def _ensure_letters(self) -> native.Reference:
+        """Whoever opens a queue sees to this, so one that an earlier release made gets them too."""
+        if self._letters() is None:
+            messages = message_pool(self._session)
+            made = native.format_channel(messages, DEFAULT_SIZE, DEFAULT_DELIVERIES, False, source=self._reference)
+            self._adopt_letters(Queue(made, None, protocol.ChannelSettings()))
+        reference = self._letters()
+        assert reference is not None
+        return reference
 
     def put_nowait(self, obj: object, *, stream: object = None) -> None:
         self.put(obj, False, stream=stream)
@@ -37,13 +58,48 @@ class Queue(native.Queue, Reader, Writer):  # the native half first: its constru
         self._shut_down()
 
     def delete(self) -> None:
-        """Shuts the queue down, discards its items and frees its name."""
+        """Shuts the queue down, discards its items and its own dead letters, and frees its name."""
         self._unbind()
+
+
+class _OwnLetters(Queue):
+    """They shut down once their queue is drained, and are deleted with it."""
+
+    def __init__(self, source: Queue) -> None:
+        self._source, self._session = source, source._session
+        self._name, self._settings = None, protocol.ChannelSettings(pool=source._settings.pool)
+        self._open(source._ensure_letters(), message_pool(self._session), source)
+
+    @property
+    def dead_letter(self) -> Queue:
+        return self
+
+    def delete(self) -> None:
+        """Discards those that wait. Later failures are kept as before."""
+        self._ask(protocol.DiscardLetters(*self._source._reference.name))
+
+    def _label(self) -> str:
+        return f"the dead-letter queue of {self._source._label()}"
+
+    def __reduce__(self) -> Any:
+        return _OwnLetters, (self._source,)
+
+
+def _queue_at(reference: native.Reference) -> Queue:
+    session: Session = reference.session
+    name = session.link.call(protocol.GetQueueStatus(*reference.name)).name
+    if name is not None and (found := session.look_up("queue", name)) and found[0].name == reference.name:
+        return Queue(reference, name, found[1].settings)
+    queue = Queue(reference, None, protocol.ChannelSettings())
+    (size, deliveries), letters = queue._limits, queue._letters()
+    target = letters.name if letters else _NO_DEAD_LETTERS
+    queue._settings = protocol.ChannelSettings(size, deliveries, dead_letter=target)
+    return queue
 
 
 def _dead_letter_queue(session: Session, name: str | None, given: object) -> Queue:
     if not isinstance(given, Queue | str):
-        raise TypeError(f"dead_letter must be a Queue or a queue's name, not {given!r}")
+        raise TypeError(f"dead_letter must be a Queue, a queue's name or False, not {given!r}")
     if name is not None and name == (given if isinstance(given, str) else given.name):
         raise ValueError(f'dead_letter must be another queue than "{name}" itself')
     found = open_queue(session, check_name(given, "dead_letter queue")) if isinstance(given, str) else given
@@ -60,7 +116,7 @@ def open_queue(
     maxsize: int | None = None,
     pool: Pool | None = None,
     max_deliveries: int | None = None,
-    dead_letter: Queue | str | None = None,
+    dead_letter: Queue | str | Literal[False] | None = None,
     overflow: str | None = None,
     owned: bool | None = None,
 ) -> Queue:
@@ -71,13 +127,20 @@ def open_queue(
         None if overflow is None else check_overflow(overflow),
         None if owned is None else check_flag(owned, "owned"),
     )
-    letters = None if dead_letter is None else _dead_letter_queue(session, name, dead_letter)._reference
-    asked = replace(asked, dead_letter=letters and letters.name)
+    letters = None if dead_letter is None or dead_letter is False else _dead_letter_queue(session, name, dead_letter)
+    if dead_letter is not None:
+        asked = replace(asked, dead_letter=_NO_DEAD_LETTERS if letters is None else letters._reference.name)
 
     def create() -> tuple[native.Reference, protocol.ChannelSettings]:
         size, deliveries = asked.maxsize or DEFAULT_SIZE, asked.max_deliveries or DEFAULT_DELIVERIES
         made = replace(asked, maxsize=size, max_deliveries=deliveries, overflow=overflow or "block", owned=bool(owned))
-        options = overflow == "drop_oldest", bool(owned), letters
-        return native.format_channel(message_pool(session), size, deliveries, False, *options), made
+        options = overflow == "drop_oldest", bool(owned)
+        reference = native.format_channel(message_pool(session), size, deliveries, False, *options)
+        if letters is not None:
+            Queue(reference, name, made)._adopt_letters(letters)
+        return reference, made
 
-    return Queue._attach(session, name, asked, create)
+    queue = Queue._attach(session, name, asked, create)
+    if queue._settings.dead_letter is None:
+        queue._ensure_letters()
+    return queue

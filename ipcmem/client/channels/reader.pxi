@@ -22,7 +22,7 @@ cdef class Reader(Channel):
         try:
             if not self._gather(batch, most, until, linger):
                 raise Empty
-            items = load_batch(batch, False, True)
+            items = load_batch(batch, False, None)
             acknowledge_all(batch)
             return items
         finally:
@@ -82,8 +82,10 @@ cdef class Reader(Channel):
                 return None
 
     cdef inline bint notice_end(self) noexcept:
-        if self.topic is not None and load(&self.topic.queue.state) != OPEN and load(&self.queue.state) == OPEN:
-            shut_down(self.session.t, self.queue)  # whoever ended the topic may not have reached us
+        cdef Channel upstream = self.upstream
+        if upstream is not None and can_be_sealed(upstream.queue) and load(&self.queue.state) == OPEN:
+            if seal(upstream.queue, upstream.cells_with_items()):
+                shut_down(self.session.t, self.queue)
         return can_be_sealed(self.queue)
 
     cdef inline bint is_drained(self) noexcept:
@@ -106,11 +108,11 @@ cdef class Reader(Channel):
             return None
         delivery.cell, delivery.has_failed = as_taken(found.cell, self.session.taker, company), is_flagged(found.cell)
         delivery.reader, delivery.index, delivery.owner = self, found.index, incarnation
-        delivery.readonly = self._readonly
+        delivery.access = self.access
         cdef uint32_t block = message_of(found.cell)
         delivery.message = self.session.acquire(block, generation_of(load(&self.session.t.blocks[block].word)))
         if delivery.message is None or load(&cells_of(self.queue)[found.index]) != delivery.cell:
-            delivery.remove()
+            count_discarded(self.queue, not delivery.remove())
             return None
         return delivery
 

@@ -13,7 +13,7 @@ from ipcmem.client.channels import asynchronous
 from ipcmem.client.channels.claim import AsyncClaim, Claim
 from ipcmem.client.session.session import Session
 from ipcmem.errors import DaemonUnavailable, ShutDown
-from ipcmem.settings import check_count, check_flag
+from ipcmem.settings import check_count, check_writable
 
 log = logging.getLogger("ipcmem")
 
@@ -51,25 +51,28 @@ class Reader(native.Reader):
         """As `get_batch`. If it is cancelled, the items stay."""
         return await asynchronous.get(self, *_batch(size, timeout, linger))
 
-    def claim(self, timeout: float | None = None, *, writable: bool = True) -> Claim:
-        """`with q.claim() as obj:` delivers the item again if this process dies or raises inside the block."""
-        return Claim(self, None, native.deadline(timeout), 0, check_flag(writable, "writable"))
+    def claim(self, timeout: float | None = None, *, writable: bool | None = None) -> Claim:
+        """`with q.claim() as obj:` delivers the item again if this process dies or raises inside the block.
 
-    def aclaim(self, timeout: float | None = None, *, writable: bool = True) -> AsyncClaim:
+        A retry gets the item as it was put. With `writable=False` it is read-only, and with True changed in place.
+        """
+        return Claim(self, None, native.deadline(timeout), 0, check_writable(writable))
+
+    def aclaim(self, timeout: float | None = None, *, writable: bool | None = None) -> AsyncClaim:
         """As `claim`, for `async with`. A cancellation does not count as a delivery."""
-        return AsyncClaim(self, None, native.deadline(timeout), 0, check_flag(writable, "writable"))
+        return AsyncClaim(self, None, native.deadline(timeout), 0, check_writable(writable))
 
     def claim_batch(
-        self, size: int, timeout: float | None = None, *, linger: float = 0, writable: bool = True
+        self, size: int, timeout: float | None = None, *, linger: float = 0, writable: bool | None = None
     ) -> Claim:
         """Claims what `get_batch` would take. If the batch fails, its items come again one at a time."""
-        return Claim(self, *_batch(size, timeout, linger), check_flag(writable, "writable"))
+        return Claim(self, *_batch(size, timeout, linger), check_writable(writable))
 
     def aclaim_batch(
-        self, size: int, timeout: float | None = None, *, linger: float = 0, writable: bool = True
+        self, size: int, timeout: float | None = None, *, linger: float = 0, writable: bool | None = None
     ) -> AsyncClaim:
         """As `claim_batch`, for `async with`."""
-        return AsyncClaim(self, *_batch(size, timeout, linger), check_flag(writable, "writable"))
+        return AsyncClaim(self, *_batch(size, timeout, linger), check_writable(writable))
 
     def _ask(self, request: protocol.Request[Any]) -> Any:
         return cast(Session, self._reference.session).link.call(request)
@@ -102,6 +105,8 @@ class Reader(native.Reader):
         try:
             return self.get()
         except ShutDown:
+            if self._has_lost_items():
+                raise
             raise StopIteration from None
 
     def __aiter__(self) -> Self:
@@ -111,15 +116,20 @@ class Reader(native.Reader):
         try:
             return await self.aget()
         except ShutDown:
+            if self._has_lost_items():
+                raise
             raise StopAsyncIteration from None
+
+    def _has_lost_items(self) -> bool:
+        return self._discarded > 0
 
     def _fetch_parked(self) -> None:
         self._ask(protocol.MoveDeadLetters())
 
     def _note_drop(self) -> None:
         if not self._has_dead_letter:
-            log.warning("%s dropped an item that had used up its deliveries", self._label())
+            log.warning("%s dropped an item that had failed", self._label())
             return
-        log.warning("%s sends an item that has used up its deliveries to its dead-letter queue", self._label())
+        log.warning("%s keeps an item that has failed among its dead letters", self._label())
         with contextlib.suppress(DaemonUnavailable, OSError), native.Limit(0, TimeoutError):  # it looks by itself too
             self._ask(protocol.MoveDeadLetters())

@@ -16,10 +16,10 @@ cdef class Topic(Channel):
             raise Full
 
     cpdef Channel _offer(self, Reference message):
-        self.check_open()
-        cdef list subscribers = self._subscribers()
         stamp(message)
-        return self.deliver(message, subscribers)
+        self.check_open()
+        cdef Channel full = self.deliver(message, self._subscribers())
+        return note_sent(message) if full is None else full
 
     # Reserve a cell in every queue that blocks, then fill them all; or return one that is full.
     # No Python code runs between the first reservation and the last fill.
@@ -68,7 +68,7 @@ cdef class Topic(Channel):
             if reference is not None:
                 subscriber = Reader.__new__(Reader)
                 subscriber.attach(reference, QUEUE)
-                subscriber.topic = self
+                subscriber.upstream = self
                 if load(&subscriber.queue.state) != DELETED:
                     found.append(subscriber)
                     continue

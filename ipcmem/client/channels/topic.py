@@ -62,13 +62,16 @@ class Subscription(Reader):
     def __init__(self, topic: Topic, maxsize: int, overflow: str, writable: bool) -> None:
         messages, self._topic_label = message_pool(topic._session), topic._label()
         reference = native.format_channel(messages, maxsize, DEFAULT_DELIVERIES, False, overflow == "drop_oldest", True)
-        self._open(reference, messages, topic, not writable)
+        self._open(reference, messages, topic, native.Access.COMMON if writable else native.Access.READ)
         self._incarnation = native.current_incarnation()
         if not topic._enlist(reference):
             raise IpcMemError(f"{topic._label()} has reached its limit of {native.MAX_SUBSCRIBERS} subscribers")
 
     def _label(self) -> str:
         return f"this subscription to {self._topic_label}"
+
+    def _has_lost_items(self) -> bool:
+        return False  # only its own `close` discards any
 
     def close(self) -> None:
         """Stops holding the publisher back, and gives up the items that wait."""

@@ -52,8 +52,8 @@ cdef bint is_ready(QueueHeader* queue, uint64_t size, Want want) noexcept nogil:
 
 cdef struct Wish:
     QueueHeader* queue
-    QueueHeader* topic  # whose end also ends the wait, or NULL
-    uint64_t size
+    QueueHeader* upstream  # whose end also ends the wait, or NULL
+    uint64_t size, upstream_size
     Want want
 
 
@@ -62,8 +62,9 @@ cdef bint any_is_ready(Wish* wishes, size_t count) noexcept nogil:
     for wish in wishes[:count]:
         if is_ready(wish.queue, wish.size, wish.want):
             return True
-        if wish.topic and load(&wish.topic.state) != OPEN and load(&wish.queue.state) == OPEN:
-            return True
+        if wish.upstream and wish.want == ITEM and load(&wish.queue.state) == OPEN:
+            if has_run_dry(wish.upstream, wish.upstream_size):
+                return True
     return False
 
 

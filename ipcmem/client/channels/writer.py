@@ -64,6 +64,7 @@ class Writer(native.Channel):
         return None if self._settings.pool is None else pool_by_id(self._session, self._settings.pool)
 
     def _unbind(self) -> None:
+        self._session.collect()  # so that a claim which has ended does not count as discarded
         self._session.link.call(protocol.DeleteChannel(self._space, self._name, *self._reference.name))
 
     def __reduce__(self) -> Any:

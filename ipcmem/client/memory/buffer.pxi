@@ -125,10 +125,24 @@ cdef class Buffer:
 
     def numpy(self):
         """The bytes of a host or pinned buffer as a numpy array, without a copy."""
-        return self.as_numpy()
+        return self.viewed().as_numpy()
 
     def torch(self):
         """The bytes as a torch tensor, without a copy."""
+        return self.viewed()._tensor()
+
+    # A view that the program takes of a buffer is shared, also where `buffer_of` found the buffer under a value.
+    cdef inline Buffer viewed(self):
+        if not self._reference.is_value:
+            return self
+        return make_buffer(
+            self._reference.shared_twin(), self.shape, self.dtype, self._offset, self.explicit_strides, self.readonly
+        )
+
+    def _for_a_view(self):
+        return self.viewed()
+
+    cpdef _tensor(self):
         tensor = unfinished_tensor(self)
         self._reference.expose(self.readonly)
         return tensor
@@ -160,7 +174,7 @@ cdef class Buffer:
         cdef Py_buffer filled
         if self._reference.expose(self.readonly).device >= 0:
             raise BufferError("a device buffer has no bytes on the host: use copy_to_host()")
-        PyObject_GetBuffer(self.as_numpy(), &filled, flags)
+        PyObject_GetBuffer(self.viewed().as_numpy(), &filled, flags)
         Py_XDECREF(<PyObject*>exported.obj)
         memcpy(exported, &filled, sizeof(Py_buffer))
 
@@ -185,9 +199,6 @@ cdef class Buffer:
         return make_buffer(
             self._reference, layout.shape, layout.dtype, self._offset + moved, layout.strides, self.readonly
         )
-
-    def __reduce_ex__(self, protocol):
-        return load_ticket, (write_ticket(self._reference, None, False),) + self.describe()
 
     cdef tuple describe(self):
         if self._offset or self.readonly or self.explicit_strides is not None:

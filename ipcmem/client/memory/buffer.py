@@ -1,7 +1,8 @@
 """An array in shared memory."""
 
+import numbers
 import operator
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NoReturn
 
 import numpy as np
@@ -18,7 +19,7 @@ from ipcmem.interop.strided import Strided
 
 
 class Buffer(native.Buffer):
-    """An array in a pool. Pickling it sends a reference, never the bytes.
+    """An array in a pool. Sending it sends a reference, never the bytes.
 
     It has no close(): like any array, it goes with the last reference to it or to a view of it, in any process.
     """
@@ -30,13 +31,13 @@ class Buffer(native.Buffer):
 
     def cupy(self) -> Any:
         """The bytes of a device or pinned buffer as a CuPy array, without a copy."""
-        return cupy.view(copying.for_kernels(self))
+        return cupy.view(copying.for_kernels(self._for_a_view()))
 
     def cuda_core(self) -> Any:
         """The bytes of a device or pinned buffer as a cuda.core Buffer, which `launch` takes as an argument."""
         from ipcmem.interop import cuda_core
 
-        return cuda_core.view(copying.for_kernels(self))
+        return cuda_core.view(copying.for_kernels(self._for_a_view()))
 
     def allocation_handle(self) -> AllocationHandle:
         """A descriptor, an offset and sizes, for code that maps the memory by itself."""
@@ -94,12 +95,34 @@ class Buffer(native.Buffer):
     def __bool__(self) -> bool:
         return bool(self.shape or self._element())
 
-    def __eq__(self, other: object) -> bool:
-        if self.shape or not isinstance(other, int | float | complex | np.generic):
+    def _compare(self, other: Any, relation: Callable[[Any, Any], Any]) -> Any:
+        if isinstance(other, Buffer) and not (self.shape and other.shape):
+            other = other._element()
+        elif is_instance(other, "torch", "Tensor"):  # which would only say that they are not the same object
+            return relation(self._element().item(), other)
+        elif not isinstance(other, numbers.Number | np.generic) and (self.shape or not isinstance(other, str | bytes)):
             return NotImplemented
-        return bool(self._element() == other)
+        return bool(relation(self._element(), other))
 
-    __hash__ = object.__hash__
+    def __eq__(self, other: object) -> Any:
+        return self._compare(other, operator.eq)
+
+    def __lt__(self, other: object) -> Any:
+        return self._compare(other, operator.lt)
+
+    def __le__(self, other: object) -> Any:
+        return self._compare(other, operator.le)
+
+    def __gt__(self, other: object) -> Any:
+        return self._compare(other, operator.gt)
+
+    def __ge__(self, other: object) -> Any:
+        return self._compare(other, operator.ge)
+
+    def __hash__(self) -> int:
+        if not self.shape:
+            raise TypeError("a buffer's element can change, so it cannot be a key: convert it with int() or float()")
+        return object.__hash__(self)
 
     # Protocols. The buffer protocol is native.
 
@@ -114,7 +137,7 @@ class Buffer(native.Buffer):
         dl_device: tuple[int, int] | None = None,
         copy: bool | None = None,
     ) -> Any:
-        return interchange.to_dlpack(self, stream, max_version, dl_device, copy)
+        return interchange.to_dlpack(self._for_a_view(), stream, max_version, dl_device, copy)
 
     def __dlpack_device__(self) -> tuple[int, int]:
         return interchange.dlpack_device(self)
@@ -147,6 +170,13 @@ class Buffer(native.Buffer):
 
     def __deepcopy__(self, memo: object) -> "Buffer":
         return self.pool.copy_from(self)
+
+    def __reduce__(self) -> NoReturn:
+        """multiprocessing's pickler and ours never ask. A copy of the bytes would cut off a receiver's writes."""
+        raise TypeError(
+            "this pickler cannot take an ipcmem.Buffer, whose bytes would stay behind in the daemon. "
+            "To send it, wrap it in client.share(buffer). To save it, save buffer.copy_to_host()"
+        )
 
     def __repr__(self) -> str:
         try:

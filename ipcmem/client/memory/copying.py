@@ -145,13 +145,19 @@ def fill(buffer: Buffer, array: Strided, order: Order | None = None) -> None:
         pack(buffer._address, buffer._reference.expose(False).device, array, order)
 
 
-def _upload(gpu: int, stream: int, copies: list[native.Copy]) -> None:
+def _copy_ranges(gpu: int, stream: int, copies: list[native.Copy]) -> None:
     with driver.context(gpu):
         try:
             for copy in copies:
                 driver.call("cuMemcpyAsync", copy.target, copy.source, copy.nbytes, stream)
         finally:
             driver.call("cuStreamSynchronize", stream)
+
+
+def copy_on_gpus(copies: list[native.Copy]) -> None:
+    """Each within one GPU, of bytes that no work is writing, so they follow no stream."""
+    for gpu in {copy.device for copy in copies}:
+        _copy_ranges(gpu, own_streams.free(gpu), [copy for copy in copies if copy.device == gpu])
 
 
 def _array_of(copy: native.Copy) -> Strided:
@@ -177,7 +183,7 @@ def copy_and_wait(order: Order, copies: list[native.Copy]) -> None:
             array.device, array.stream = copy.device, order.source_stream(copy.device, copy.owner)
         pack(copy.target, copy.target_device, array, order)
     for gpu, batch in uploads.items():
-        _upload(gpu, order.free_stream(gpu), batch)
+        _copy_ranges(gpu, order.free_stream(gpu), batch)
 
 
 def clear(buffer: Buffer, order: Order | None = None) -> None:

@@ -48,7 +48,13 @@ cdef class Pool:
         return self.allocate(size, timeout)
 
     cdef inline Reference take(self, int64_t size):
-        return self._session.allocate(self.pool_id << 8 | class_of(size)) if size <= self.largest else None
+        if size > self.largest:
+            return None
+        cdef Reference reference = self._session.allocate(self.pool_id << 8 | class_of(size))
+        if reference is None and self._session.draining:
+            self._session.collect()
+            return self._session.allocate(self.pool_id << 8 | class_of(size))
+        return reference
 
     def _try_allocate(self, int64_t size):
         return self.take(size)

@@ -1,6 +1,7 @@
 """A source of buffers."""
 
 import functools
+import logging
 import time
 from collections.abc import Iterable
 from typing import Any, NoReturn
@@ -16,9 +17,27 @@ from ipcmem.errors import CudaUnavailable, NeverFits, PoolExhausted
 from ipcmem.settings import check_name, is_built_in
 from ipcmem.sizes import format_size
 
+log = logging.getLogger("ipcmem")
+
 # How long to wait, whatever the timeout, for memory that awaits only a fence or an unmapping.
 _GRACE_SECONDS = 10.0
 _ASK_AGAIN_SECONDS = 0.1
+LONG_WAIT_SECONDS = 10.0
+
+
+class Complaint:
+    """One wait for memory, which says once who holds that."""
+
+    def __init__(self) -> None:
+        self._due = time.monotonic() + LONG_WAIT_SECONDS
+
+    def is_due(self) -> bool:
+        return time.monotonic() >= self._due
+
+    def make_if_due(self, why_not: object) -> None:
+        if why_not and self.is_due():
+            self._due = native.FOREVER
+            log.warning("has waited %g s for memory, and waits on: %s", LONG_WAIT_SECONDS, str(why_not))
 
 
 class Pool(native.Pool):
@@ -120,10 +139,10 @@ class Pool(native.Pool):
 
     def _make_room(self, size: int, timeout: float | None) -> native.Reference:
         session, until = self._session, native.deadline(timeout)
-        give_up, urgent_from = None, time.monotonic() + _ASK_AGAIN_SECONDS
+        give_up, urgent_from, complaint = None, time.monotonic() + _ASK_AGAIN_SECONDS, Complaint()
         while True:
-            late = time.monotonic() >= until
-            room = session.link.call(protocol.MakeRoom(self._info.id, size, late, time.monotonic() >= urgent_from))
+            late, urgent = time.monotonic() >= until, time.monotonic() >= urgent_from
+            room = session.link.call(protocol.MakeRoom(self._info.id, size, late or complaint.is_due(), urgent))
             if room.found:
                 reference = self._try_allocate(size)
             else:
@@ -134,6 +153,8 @@ class Pool(native.Pool):
                         if reference := self._try_allocate(size):
                             return reference
                         raise PoolExhausted(room.why_not)
+                else:
+                    complaint.make_if_due(room.why_not)
                 left = _ASK_AGAIN_SECONDS / 10 if late else until - time.monotonic()
                 reference = self._allocate_within(size, min(max(left, 0), _ASK_AGAIN_SECONDS))
             if reference is not None:

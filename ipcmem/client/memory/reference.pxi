@@ -44,11 +44,15 @@ cdef class Reference:
     cdef Span spans[2]
     cdef readonly Fencer narrow
     cdef public bint mapped_by_user
+    cdef public bint is_value  # the program did not ask to share its arrays, so a send copies them; set before any view
+    cdef Mapping overlay  # a private mapping that still reads the block's pages
     cdef Fencer filler  # if this process's GPU has copied into the block
     cdef uint64_t filled  # the fence behind that copy
     cdef Siblings siblings
     cdef Message* message  # if the block is one, and this process has it mapped
     cdef QueueHeader* queue  # likewise
+    cdef Reference letters  # a queue's dead letters, which end after it so that they too can be freed at once
+    cdef Tickets tickets  # in a message's pickle
 
     def __dealloc__(self):
         self.forget_addresses()
@@ -106,6 +110,12 @@ cdef class Reference:
     cdef inline uint64_t extent(self) noexcept:
         return extent_of(self.session.t, self.ref.block, self.ref.generation, self.block().key)
 
+    cdef inline uint64_t lending(self) noexcept:
+        return lending_of(self.session.t, self.ref.block, self.ref.generation)
+
+    cdef inline void lend(self, uint64_t lending) noexcept:
+        note_lent(self.session.t, self.ref.block, self.ref.generation, lending)
+
     cdef inline int check(self) except -1:
         if self.error is not None:
             raise copy.copy(self.error)  # a traceback on the original would keep its frames alive
@@ -150,8 +160,25 @@ cdef class Reference:
         """Another reference, for which this process has done no work but what those fences cover."""
         self.check()
         cdef Reference twin = self.session.acquire(self.ref.block, self.ref.generation)
-        twin.fences = self.pending_fences() + fences or None
+        twin.fences, twin.is_value = self.pending_fences() + fences or None, self.is_value
         return twin
+
+    cdef Reference shared_twin(self):
+        cdef Reference twin = self.twin(())
+        twin.is_value = False
+        twin.use_fencer(self.narrow)
+        return twin
+
+    def end_if_last(self):
+        """Frees the block if no other reference or ticket names it, and returns whether it has."""
+        self.check()
+        self.session.check_owner()
+        if not self.ref.held or not free_if_last(self.session.t, self.ref.block, self.ref.generation):
+            return False
+        self.session.unlink(&self.ref)
+        erase_record(self.session.t, self.ref.record)
+        self.session.return_record(self.ref.record)
+        return True
 
     def use_fencer(self, Fencer fencer):
         """Narrows the fences to one stream. Work on an earlier such stream stays covered, by a twin."""

@@ -9,6 +9,60 @@ cdef struct Ticket:
 
 cdef Session last_session = None  # spares the usual case a lookup
 
+cdef extern from *:
+    """
+    static _Thread_local PyObject *collecting;
+    """
+    PyObject* collecting  # the `Tickets` that this thread's new ones join, or NULL
+
+
+@cython.final
+@cython.no_gc
+@cython.freelist(8)
+cdef class Tickets:
+    """Those of one pickle or one pipe, to be given back if it is certain that nobody will load them."""
+
+    cdef list written
+    cdef Py_ssize_t most  # before those that have been loaded are forgotten
+    cdef bint is_unsent  # so they end with this
+    cdef uint64_t owner
+
+    def __dealloc__(self):
+        if self.is_unsent:
+            self.give_back()
+
+    # Calls the function, and notes the tickets that it writes.
+    cdef collect(self, function, target, obj):
+        global collecting
+        cdef PyObject* outer = collecting
+        collecting, self.owner = <PyObject*>self, incarnation
+        try:
+            return function(target, obj)
+        finally:
+            collecting = outer
+
+    cdef int add(self, Tickets others) except -1:
+        self.written, self.owner = [] if self.written is None else self.written, incarnation
+        self.written.extend(others.written)
+        if len(self.written) > self.most:
+            self.written = [(session, data) for session, data in self.written if is_out(session, data)]
+            self.most = 2 * len(self.written) + 64
+        return 0
+
+    cpdef give_back(self):
+        cdef Session session
+        cdef bytes data
+        cdef Ticket* ticket
+        for session, data in self.written if self.written is not None and self.owner == incarnation else ():
+            ticket = <Ticket*>PyBytes_AS_STRING(data)
+            void_ticket(session.t, ticket.record, ticket.word, ticket.generation)
+        self.written = None
+
+
+cdef inline bint is_out(Session session, bytes data) noexcept:
+    cdef Ticket* ticket = <Ticket*>PyBytes_AS_STRING(data)
+    return load(&session.t.records[ticket.record]) == ticket.word
+
 
 # A transient ticket dies with this process.
 cdef write_ticket(Reference reference, Sending sending, bint transient):
@@ -34,6 +88,8 @@ cdef write_ticket(Reference reference, Sending sending, bint transient):
     ticket.word = acquire(session.t, ticket.record, TICKET, reference.ref.block, reference.ref.generation)
     if not ticket.word:
         raise OverflowError(f"a buffer cannot have more than {ABSENT - 1} references")
+    if collecting:
+        (<Tickets>collecting).written = appended((<Tickets>collecting).written, (session, data))
     return data
 
 
@@ -84,3 +140,36 @@ def load_ticket(ticket, shape, dtype, offset=0, strides=None, readonly=False):
         return make_buffer(load_reference(ticket), shape, dtype, offset, strides, readonly)
     except ValueError as error:
         return make_buffer(broken_reference(copy.copy(error)), shape, dtype, offset, strides, readonly)
+
+
+def reduce_buffer(Buffer buffer):
+    return load_ticket, (write_ticket(buffer._reference, None, False),) + buffer.describe()
+
+
+def undoing_dump(dump):
+    """A pickler's `dump` that leaves no ticket if it raises."""
+    def undoing(pickler, obj):
+        cdef Tickets tickets = Tickets.__new__(Tickets)
+        tickets.is_unsent = True
+        tickets.collect(dump, pickler, obj)
+        tickets.is_unsent = False
+        if collecting and tickets.written is not None:
+            (<Tickets>collecting).add(tickets)
+    return undoing
+
+
+def undoing_send(send):
+    """A connection's `send` that leaves no ticket if the pipe refuses it, and notes the others for `Pool`.
+
+    After any other error, such as Ctrl-C, the whole pickle may be in the pipe.
+    """
+    def undoing(connection, obj):
+        cdef Tickets tickets = Tickets.__new__(Tickets)
+        try:
+            tickets.collect(send, connection, obj)
+        except ConnectionError:
+            tickets.give_back()
+            raise
+        if tickets.written is not None:
+            (<Tickets>vars(connection).setdefault("_ipcmem_tickets", Tickets.__new__(Tickets))).add(tickets)
+    return undoing

@@ -46,9 +46,9 @@ def classify(cls: Any) -> Kind:
     return _classify_torch(cls, library) if hasattr(library, "nn") else Kind.PLAIN
 
 
-def reduce_special(obj: Any) -> Any:
+def reduce_special(obj: Any, is_snapshot: bool) -> Any:
     if type(obj) is Shared:
-        return obj._reduce_in_parcel()
+        return obj._reduce_in_parcel(is_snapshot)
     if type(obj) is memoryview:  # as which an out-of-band buffer arrives, and must be able to travel on
         return (
             (_as_memoryview, (pickle.PickleBuffer(obj),))

@@ -3,6 +3,14 @@
 cdef enum:
     FEW_REFERENCES = 4  # up to this many, each has a release fence of its own
 
+# How a reader gets the values. What is shared is the same bytes in each case.
+cpdef enum Access:
+    LAST = 0  # nobody will read them again, so they are its own where they lie
+    OWN = 1  # others may, so it gets copies
+    APART = 2  # others may also write to them, so no copy can be a mapping
+    READ = 3  # read-only, and so is what is shared
+    COMMON = 4  # as if they were shared
+
 
 @cython.final
 @cython.no_gc
@@ -45,12 +53,13 @@ cdef class Contents:
     cdef Payload sizes
     cdef const char* data
     cdef list rows
+    cdef dict own  # as `own_bytes` has last returned it
     cdef bint unpickling  # the object's own code may be running
 
-    cpdef load(self, bint readonly):
+    cpdef load(self, Access access):
         """The object. Arrays wait here for their sender's GPU work; buffers do not."""
-        cdef const char* data = self.data if self.sizes.spilled < 0 else self.spilled_data(readonly)
-        cdef list built = self.build(data, readonly)
+        cdef const char* data = self.data if self.sizes.spilled < 0 else self.spilled_data(access == READ)
+        cdef list built = self.build(data, access)
         cdef const char* body = data + self.sizes.inline_size
         cdef PickleFile file
         if not self.sizes.body_size:
@@ -77,47 +86,107 @@ cdef class Contents:
             raise StaleBuffer("this message has been overwritten")
         return <char*>mapping.address + reference.block().offset
 
-    cdef list build(self, const char* data, bint readonly):
+    # Whether the row is a value whose bytes this reader must leave alone, although it may write to it.
+    cdef inline bint needs_own(self, tuple row, Access access) except -1:
+        if len(row) <= SHARED_ROW or access >= READ or <Py_ssize_t>row[1] < 0 or row[6] or <int>row[0] & SHARED_STORAGE:
+            return False
+        cdef Reference reference = self.references[row[1]]
+        reference.check()
+        return access != LAST or reference.lending() != 0
+
+    # By place; None if no row needs any.
+    cdef dict own_bytes(self, Access access):
+        cdef tuple row
+        cdef dict own = None
+        for row in self.rows:
+            if self.needs_own(row, access):
+                own = {} if own is None else own
+                own[row[1]] = self.references[row[1]]
+        if own is not None:
+            make_own(own, access != APART)
+            self.own = own
+            # A claim must cover the GPU work on the copies.
+            self.references = self.references + [copy for copy in own.values() if type(copy) is Reference]
+        return own
+
+    cdef list build(self, const char* data, Access access):
         cdef tuple row
         cdef int kind
         cdef Buffer buffer
+        cdef Reference reference
+        cdef bint readonly = access == READ, is_value
+        cdef Py_ssize_t place
         cdef list built = [], unfinished = None
-        cdef dict storages = None
+        cdef dict storages = None, own = self.own_bytes(access)
         for row in self.rows:
-            kind = <int>row[0] & KIND_BITS
+            kind, place, is_value = <int>row[0] & KIND_BITS, row[1], len(row) > SHARED_ROW
             if kind == REFERENCE:
-                built.append(readonly if <Py_ssize_t>row[1] < 0 else self.references[row[1]])
+                built.append(readonly if place < 0 else self.references[place])
                 continue
-            if <Py_ssize_t>row[1] < 0:
-                array = self.rider(row, data, readonly and kind == NUMPY)
-                built.append(array if kind == NUMPY else with_flags(interop_torch.from_numpy(array), row[0]))
+            if place < 0:
+                built.append(self.rider(row, data, access))
                 continue
-            buffer = make_buffer(self.references[row[1]], row[2], row[3], row[4], row[5], readonly or row[6])
+            if kind == TORCH and row[7] is not None and storages is None:
+                storages = {}
+            memory = self.references[place] if own is None or place not in own else own[place]
+            if type(memory) is PrivateBytes:
+                built.append(private_part(row, memory, storages))
+                continue
+            reference = memory
+            buffer = make_buffer(reference, row[2], row[3], row[4], row[5], readonly or row[6])
+            if is_value and reference.error is None:
+                reference.is_value = access != COMMON
+                if access >= READ:
+                    reference.lend(LENT if readonly else LENT_TO_WRITE)
             if kind == TORCH:
                 tensor, unfinished = unfinished_tensor(buffer), appended(unfinished, buffer)
                 if row[7] is not None:
-                    storages = {} if storages is None else storages
-                    share_storage(tensor, buffer, row[7], storages)
+                    share_storage(tensor, row, reference, buffer.readonly, storages)
                 if <int>row[0] & SHARED_STORAGE:
-                    tensor = tensors.with_shared_storage(tensor)
+                    tensor = tensors.with_shared_storage(tensor, is_value)
                 built.append(with_flags(tensor, row[0]))
             elif kind == BUFFER or kind == NUMPY:
                 built.append(buffer if kind == BUFFER else buffer.as_numpy())
             else:
-                built.append(buffer.cupy() if kind == CUPY else memoryview(buffer.as_numpy()))
+                built.append(
+                    interop_cupy.view(copying.for_kernels(buffer)) if kind == CUPY else memoryview(buffer.as_numpy())
+                )
         for buffer in () if unfinished is None else unfinished:
             buffer._reference.expose(buffer.readonly)
         return built
 
-    cdef rider(self, tuple row, const char* data, bint readonly):
+    cdef rider(self, tuple row, const char* data, Access access):
         cdef uint64_t start = row[7][0], size = row[7][1]
+        cdef bint is_numpy = <int>row[0] & KIND_BITS == NUMPY
         if size > INLINE_LIMIT or start > self.sizes.inline_size or start + size > self.sizes.inline_size:
             raise StaleBuffer("this message has been overwritten")
-        copy = PyByteArray_FromStringAndSize(data + start, size)
-        array = cnp.ndarray(row[2], look_up_dtype(row[3])[0], copy, row[4], row[5])
-        if readonly:
+        if access == COMMON and not <uintptr_t>(data + start) % ELEMENT_ALIGNMENT:
+            array = self.rider_in_place(row, data + start)
+        else:
+            array = copy_of_rider(row, data + start, size)
+        if not is_numpy:
+            return with_flags(interop_torch.from_numpy(array), row[0])
+        if access == READ or row[6]:
             cnp.PyArray_CLEARFLAGS(array, cnp.NPY_ARRAY_WRITEABLE)
         return array
+
+    cdef rider_in_place(self, tuple row, const char* start):
+        cdef Reference block = self.owner if self.sizes.spilled < 0 else self.references[self.sizes.spilled]
+        cdef Reference viewed = block.twin(())
+        viewed.message = block.message
+        cdef int64_t offset = start - bytes_of(block) + <int64_t>row[4]
+        return make_buffer(viewed, row[2], row[3], offset, row[5]).as_numpy()
+
+    def detach(self):
+        """Makes the values that it has loaded independent of their blocks, to which a later reader may write."""
+        for memory in () if self.own is None else self.own.values():
+            if type(memory) is PrivateBytes:
+                (<PrivateBytes>memory).detach()
+
+    @property
+    def has_values(self):
+        """Whether readers could write to some in its blocks."""
+        return any([len(row) > SHARED_ROW and row[1] >= 0 and not row[6] for row in self.rows])
 
     @property
     def message(self):
@@ -130,8 +199,8 @@ cdef class Contents:
         cdef bytes data = self.data[:sizes.inline_size + sizes.body_size] if sizes.spilled < 0 else b""
         return self.rows, data, sizes.inline_size, sizes.body_size, sizes.spilled
 
-    def is_quick(self, bint readonly):
-        """Whether `load` needs no mapping, no import and little time, once the fences have passed."""
+    def is_quick(self, Access access):
+        """Whether `load` needs no mapping, no import, no copy and little time, once the fences have passed."""
         cdef int kind
         if self.sizes.inline_size + self.sizes.body_size >= 1 << 16 or len(self.rows) >= 256:
             return False
@@ -141,7 +210,9 @@ cdef class Contents:
                 return False
             if kind == REFERENCE and row[1] < 0:  # a `Shared`, whose arrays are not in this table
                 return False
-            if kind > REFERENCE and row[1] >= 0 and not self.references[row[1]].is_mapped(readonly or row[6]):
+            if kind > REFERENCE and row[1] >= 0 and not self.references[row[1]].is_mapped(access == READ or row[6]):
+                return False
+            if row[1] >= 0 and self.references[row[1]].error is None and self.needs_own(row, access):
                 return False
         return True
 
@@ -175,8 +246,13 @@ cdef Contents new_contents(owner, const char* payload, uint64_t room, list refer
     return contents
 
 
+cpdef Contents contents_of(bytes payload, list references):
+    return new_contents(payload, payload, len(payload), references)
+
+
 def unpack(bytes payload not None, list references not None, bint readonly=False):
-    return new_contents(payload, payload, len(payload), references).load(readonly)
+    """A `Shared` inside another object. Stored values name this function."""
+    return contents_of(payload, references).load(READ if readonly else OWN)
 
 
 cdef inline with_flags(tensor, int flags):
@@ -187,13 +263,43 @@ cdef inline with_flags(tensor, int flags):
     return torch.Tensor._make_subclass(cls, tensor, flags & REQUIRES_GRAD != 0)
 
 
+# numpy's own constructor would take a tenth of the hop.
+cdef copy_of_rider(tuple row, const char* data, uint64_t size):
+    cdef cnp.dtype dtype = look_up_dtype(row[3])[0]
+    cdef tuple shape = row[2]
+    cdef cnp.npy_intp extents[MAX_DIMENSIONS]
+    if row[5] is not None or row[4] or <uint64_t>bytes_in(shape, dtype.itemsize) != size:
+        return cnp.ndarray(shape, dtype, PyByteArray_FromStringAndSize(data, size), row[4], row[5])
+    for i in range(len(shape)):
+        extents[i] = shape[i]
+    Py_INCREF(dtype)
+    array = new_array(dtype, len(shape), extents, NULL, NULL, 0)
+    memcpy(cnp.PyArray_DATA(array), data, size)
+    return array
+
+
+cdef private_part(tuple row, PrivateBytes memory, dict storages):
+    cdef int kind = <int>row[0] & KIND_BITS
+    array = cnp.ndarray(row[2], look_up_dtype(row[3])[0], memory, row[4], row[5])
+    if kind != TORCH:
+        return array if kind == NUMPY else memoryview(array)
+    tensor = interop_torch.from_numpy(array)
+    if row[7] is not None:
+        share_storage(tensor, row, memory, False, storages)
+    return with_flags(tensor, row[0])
+
+
 # Tensors that name the same range of a block as their storage get one.
-cdef int share_storage(tensor, Buffer buffer, tuple extent, dict storages) except -1:
-    key = buffer._reference, extent, buffer.readonly
+cdef int share_storage(tensor, tuple row, memory, bint readonly, dict storages) except -1:
+    start, size = row[7]
+    key = memory, start, size, readonly
     if key not in storages:
-        whole = make_buffer(buffer._reference, extent[1], "uint8", extent[0], None, buffer.readonly)
-        storages[key] = unfinished_tensor(whole).untyped_storage()
-    offset, misaligned = divmod(buffer._offset - extent[0], buffer.dtype.itemsize)
+        if type(memory) is PrivateBytes:
+            whole = interop_torch.from_numpy(cnp.ndarray(size, "uint8", memory, start))
+        else:
+            whole = unfinished_tensor(make_buffer(memory, size, "uint8", start, None, readonly))
+        storages[key] = whole.untyped_storage()
+    offset, misaligned = divmod(row[4] - start, tensor.element_size())
     if not misaligned:
-        tensor.set_(storages[key], offset, buffer.shape, tensor.stride())
+        tensor.set_(storages[key], offset, tensor.shape, tensor.stride())
     return 0

@@ -83,7 +83,7 @@ def _range_of(row: tuple[Any, ...], reference: native.Reference) -> tuple[int, i
         if reference.is_tagged:
             raise TypeError(STAYS)
         return 0, reference.place[3]
-    _, _, shape, dtype, offset, strides, _, storage = row
+    _, _, shape, dtype, offset, strides, _, storage, *_ = row
     if storage is not None:
         return storage[0], storage[0] + storage[1]
     array = native.make_buffer(reference, shape, dtype, offset, strides)
@@ -106,10 +106,11 @@ def _stretches(block: Name, place: int, ranges: list[tuple[int, int]]) -> list[S
 
 
 def _moved(row: tuple[Any, ...], stretches: list[Stretch]) -> tuple[Any, ...]:
-    kind, place, shape, dtype, offset, strides, readonly, storage = row
+    kind, place, shape, dtype, offset, strides, readonly, storage, *rest = row
     stretch = stretches[bisect.bisect_right(stretches, offset, key=lambda each: each.source) - 1]
     shift = stretch.target - stretch.source
-    return kind, place, shape, dtype, offset + shift, strides, readonly, storage and (storage[0] + shift, storage[1])
+    storage = storage and (storage[0] + shift, storage[1])
+    return kind, place, shape, dtype, offset + shift, strides, readonly, storage, *rest
 
 
 def describe(contents: native.Contents) -> Manifest:

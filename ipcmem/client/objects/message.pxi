@@ -46,7 +46,7 @@ cpdef Reference write_message(Pool pool, Parcel parcel, timeout, bint ask=True):
         entries[i] = Entry(fences[i][0], fences[i][1])
     parcel.write_payload(<char*>(entries + fence_count))
     set_tag(reference, MESSAGE)
-    reference.message = message
+    reference.message, reference.tickets = message, parcel.tickets
     for part in parcel.references:
         if not list_block(reference.session.t, message, part.ref.block, part.ref.generation):
             raise OverflowError(f"a buffer cannot have more than {ABSENT - 1} references")

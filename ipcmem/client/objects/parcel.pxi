@@ -1,8 +1,8 @@
-# Any object, split into a pickle and the arrays in it. Those in a pool go by reference, and the others are copied.
+# Any object, split into a pickle and the arrays in it. Shared ones go by reference, and values are copied.
 #
 # The result is a list of references and a payload: a `Payload`, a table of the parts, the small arrays that ride
 # along, and the pickle. A row of the table is (kind, place, shape, dtype, offset, strides, readonly, storage), where
-# the place is one in the list of references, or -1 for an array that rides along.
+# the place is one in the list of references, or -1 for an array that rides along. The row of a value has a ninth item.
 #
 # Setting up a pickler costs more than the rest of a hop, so the usual table, and a flat dict of scalars and arrays,
 # go through marshal. A pickle's first byte tells the two apart.
@@ -16,6 +16,7 @@ cdef enum:
     MESSAGE_LIMIT = 64 << 20  # of the small arrays and the pickle; beyond it they take a block of a pool
     MARSHAL_VERSION = 2  # the same in every Python 3, and without the cost of tracking references
     PICKLE_MARK = 0x80
+    SHARED_ROW = 8  # items
 
 cdef struct Payload:
     uint64_t table_size
@@ -27,6 +28,9 @@ INLINE_BYTES, MESSAGE_BYTES = INLINE_LIMIT, MESSAGE_LIMIT
 
 # In a parcel, this loads as whether the parcel is being loaded read-only. Its row has the place -1.
 READ_ONLY = Reference.__new__(Reference)
+
+
+cdef object dump = Pickler.dump
 
 
 class _Pickler(Pickler):
@@ -45,9 +49,11 @@ class _Pickler(Pickler):
     def reducer_override(self, obj):
         cdef int kind = kind_of_type(type(obj))
         cdef Parcel parcel = self.parcel
+        if kind == BUFFER:  # another daemon's, or a broken one
+            return reduce_buffer(obj)
         if kind != SPECIAL and kind != TORCH:
             return NotImplemented
-        return arrays.reduce_special(obj) if parcel.mover is None else parcel.mover.reduce(obj)
+        return arrays.reduce_special(obj, parcel.snapshot) if parcel.mover is None else parcel.mover.reduce(obj)
 
 
 class _MultiprocessingPickler(_Pickler):
@@ -59,11 +65,13 @@ class _MultiprocessingPickler(_Pickler):
 
 
 @cython.final
+@cython.freelist(8)
 cdef class Parcel:
-    """Pickles the object at once. Before it can travel, `place` must have copied what is not in a pool.
+    """Pickles the object at once. Before it can travel, `place` must have copied its values.
 
-    A `snapshot` copies the arrays that live in a pool too. With a `mover`, the object is pickled as multiprocessing
-    would, and that decides what becomes of tensors.
+    In a `snapshot`, every array but a `Buffer` is one. With a `mover`, the object is pickled as multiprocessing would,
+    and that decides what becomes of tensors. `writable` is that of `Client.share`. The references that are `given` are
+    of values that nobody else has, so they need no copy.
     """
 
     cdef Session session
@@ -82,12 +90,15 @@ cdef class Parcel:
     cdef bytes table
     cdef bint together  # as planned
     cdef bint snapshot
+    cdef object writable, given
+    cdef Tickets tickets  # for what belongs to another daemon
+    cdef readonly bint has_values  # in blocks, once it is sealed
     cdef readonly bint copying  # the GPU may still be at work on a copy
 
-    def __cinit__(self, Session session, obj, stream=None, bint snapshot=False, mover=None):
+    def __cinit__(self, Session session, obj, stream=None, bint snapshot=False, mover=None, writable=None, given=()):
         cdef int kind = kind_of_type(type(obj))
         self.session, self.mover, self.references, self.parts = session, mover, [], []
-        self.sizes.spilled, self.snapshot = -1, snapshot
+        self.sizes.spilled, self.snapshot, self.writable, self.given = -1, snapshot, writable, given
         if stream is not None:
             self.order = session.fences.order_on(stream)
             self.is_named = self.order is not None
@@ -103,8 +114,9 @@ cdef class Parcel:
             return
         else:
             pickler = _Pickler(self, 5, buffer_callback=self.offer)
-        pickler.parcel = self
-        pickler.dump(obj)
+        pickler.parcel, self.tickets = self, Tickets.__new__(Tickets)
+        self.tickets.is_unsent = True
+        self.tickets.collect(dump, pickler, obj)
         self.seen = None
 
     # The pickler hands a large `bytes` over as it is, so that is copied only once.
@@ -116,12 +128,9 @@ cdef class Parcel:
     def offer(self, buffer):
         """Returns whether the pickler's buffer stays in the pickle."""
         cdef Part part = bytes_part(buffer.raw())
-        if part.nbytes <= INLINE_LIMIT:
-            if is_page_locked(part.address):
-                (self.order or self.session.fences.every_stream()).finish()
-            return True
-        self.admit(part)
-        return False
+        if part.nbytes:
+            self.admit(part)
+        return not part.nbytes
 
     # In the flat form, a tuple stands for a part.
     cdef bint add_flat(self, dict items) except -1:
@@ -166,10 +175,11 @@ cdef class Parcel:
         cdef Buffer buffer = None if layout is None else self.mover.find(tensor, layout)
         if buffer is None or buffer._reference.session is not self.session or buffer.nbytes != layout[2]:
             return None
-        self.parts.append((
+        cdef tuple row = (
             TORCH | SHARED_STORAGE, self.place_of(buffer._reference), layout[0], layout[1], buffer._offset, None,
             buffer.readonly, None,
-        ))
+        )
+        self.parts.append(row + (True,) if buffer._reference.is_value else row)
         return len(self.parts) - 1
 
     cdef add_reference(self, obj, int kind):
@@ -190,12 +200,17 @@ cdef class Parcel:
         return len(self.parts) - 1
 
     cdef admit(self, Part part):
-        if self.snapshot or not part.find_in_pool(self.session):
-            self.private = appended(self.private, part)
+        cdef Reference found = part.find_in_pool(self.session)
+        if found is None or self.snapshot or (found.is_value and found not in self.given):
+            self.private, part.is_value = appended(self.private, part), self.writable is not True
             part.on_streams = part.device >= 0 or (part.nbytes > 0 and is_page_locked(part.address))
             self.awaits_download |= part.on_streams and part.device < 0
-        elif part.kind == TORCH:
-            self.pooled_tensors = appended(self.pooled_tensors, part)
+            if found is not None and found.narrow is not None and self.is_named:
+                self.session.fences.wait(self.session.fences.cover([found], False))
+        else:
+            part.reference, part.is_value = found, found.is_value
+            if part.kind == TORCH:
+                self.pooled_tensors = appended(self.pooled_tensors, part)
         self.parts.append(part)
         return len(self.parts) - 1
 
@@ -230,10 +245,10 @@ cdef class Parcel:
         for piece in () if self.private is None else pieces_to_copy(self.private, together):
             if (
                 piece.device < 0 and piece.nbytes <= INLINE_LIMIT and len(piece.members) == 1 and not together
-                and (chosen is None or chosen.is_host)
+                and (chosen is None or chosen.is_host) and self.writable is not True and not piece.has(BYTES)
             ):
                 riders.append(piece)
-                inline_size += piece.nbytes
+                inline_size += padded(piece.nbytes)
             else:
                 piece.pool = self.destination(piece, None if stay and piece.device >= 0 else chosen)
                 piece.out_of_band = (<Part>piece.members[0]).kind == BYTES and len(piece.members) == 1
@@ -304,7 +319,7 @@ cdef class Parcel:
             for piece in () if self.riders is None else self.riders:
                 piece.locate_members(None, 0, False)
                 (<Part>piece.members[0]).storage = start, piece.nbytes
-                start += piece.nbytes
+                start += padded(piece.nbytes)
             rows = [self.row_of(row) if type(row) is Part else row for row in self.parts]
             if self.is_named:
                 self.references = [self.order.fenced(reference) for reference in self.references]
@@ -313,15 +328,19 @@ cdef class Parcel:
             if plain:
                 self.table = written_table(rows) if rows else b""
             else:
-                self.table = dumps(rows, 5)
+                self.table = padded_table(dumps(rows, 5))
             self.sizes.table_size = len(self.table)
         cdef size_t data_size = self.sizes.inline_size + self.sizes.body_size if self.sizes.spilled < 0 else 0
         return sizeof(Payload) + self.sizes.table_size + data_size
 
     cdef tuple row_of(self, Part part):
+        kind, place = part.kind | part.flags, -1 if part.reference is None else self.place_of(part.reference)
+        if not part.is_value:
+            return kind, place, part.shape, part.wire_dtype, part.offset, part.strides, part.readonly, part.storage
+        self.has_values |= part.reference is not None
         return (
-            part.kind | part.flags, -1 if part.reference is None else self.place_of(part.reference), part.shape,
-            part.wire_dtype, part.offset, part.strides, part.readonly, part.storage,
+            kind, place, part.shape, part.wire_dtype, part.offset, part.strides, self.writable is False, part.storage,
+            True,
         )
 
     # Once only: it lets go of the sources, which their owner may then resize.
@@ -331,6 +350,8 @@ cdef class Parcel:
         if self.sizes.spilled < 0:
             self.write_data(target + sizeof(Payload) + self.sizes.table_size)
         self.parts = self.private = self.riders = self.body = None
+        if self.tickets is not None:
+            self.tickets.is_unsent = False
         return 0
 
     cdef int write_data(self, char* target) except -1:
@@ -342,7 +363,7 @@ cdef class Parcel:
             else:
                 piece.target, piece.target_device = <uintptr_t>target, -1
                 copying.pack_on_host(piece)
-            target += piece.nbytes
+            target += padded(piece.nbytes)
         for chunk in () if self.body is None else self.body:
             copy_bytes(target, <char*>chunk, len(chunk))
             target += len(chunk)
@@ -366,34 +387,6 @@ def parcel_of(Session session, list references, list rows, bytes data, inline_si
     parcel.references, parcel.parts, parcel.body = references, rows, [data]
     parcel.sizes = Payload(0, inline_size, body_size, spilled)
     return parcel
-
-
-# A pipeline's items are mostly alike, so the last small table is kept in both forms. Nobody changes a list of rows.
-cdef list last_rows = None
-cdef bytes last_table = b""
-
-
-cdef inline void remember_table(list rows, bytes table) noexcept:
-    global last_rows, last_table
-    if len(table) <= INLINE_LIMIT:
-        last_rows, last_table = rows, table
-
-
-cdef bytes written_table(list rows):
-    cdef bytes table = last_table
-    if rows != last_rows:
-        table = PyMarshal_WriteObjectToString(rows, MARSHAL_VERSION)
-        remember_table(rows, table)
-    return table
-
-
-cdef list read_table(const char* table, size_t size):
-    if size == <size_t>len(last_table) and not memcmp(table, <char*>last_table, size):
-        return last_rows
-    cdef bytes copy = table[:size]
-    cdef list rows = PyMarshal_ReadObjectFromString(copy, size)
-    remember_table(rows, copy)
-    return rows
 
 
 cdef inline list appended(list items, item):

@@ -47,6 +47,7 @@ cdef class Part:
     cdef tuple strides  # None for C order
     cdef object wire_dtype
     cdef bint readonly
+    cdef bint is_value  # the receiver gets one of its own
     cdef bint on_streams  # it is private, and GPU work may be writing it
     # Where a receiver finds it: in a block, or if there is none among the bytes that ride in the message.
     cdef Reference reference
@@ -65,15 +66,16 @@ cdef class Part:
             and self.strides == other.strides
         )
 
-    cdef bint find_in_pool(self, Session session) except -1:
+    # Returns the reference under it, if it lies in one of that daemon's pools. It is not yet the part's.
+    cdef Reference find_in_pool(self, Session session):
         cdef bint protected = False
         cdef Reference reference = reference_at(self.address, &self.offset, &protected)
         if reference is None or reference.session is not session:
-            return False
+            return None
         if not is_inside(reference, self.offset - <int64_t>(self.address - self.low), self.high - self.low):
             raise ValueError("an array that begins in a pool reaches outside its buffer")
-        self.reference, self.readonly = reference, self.readonly or protected
-        return True
+        self.readonly |= protected
+        return reference
 
 
 cdef Part new_part(int kind, owner, uintptr_t address, int device, tuple shape, tuple strides, tuple dtype):

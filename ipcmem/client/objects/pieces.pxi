@@ -118,7 +118,7 @@ cdef list overlapping(list parts, bint one_block, bint in_place):
 cdef list pieces_to_copy(list parts, bint one_block):
     cdef Piece piece, found
     cdef list pieces = []
-    for found in overlapping(parts, one_block, False):
+    for found in [new_piece(parts[0])] if len(parts) == 1 else overlapping(parts, one_block, False):
         if 1 < len(found.members) <= MOST_UNTANGLED and found.is_sparse():
             for group in arrays.untangle(found.members):
                 piece = new_piece(group[0])

@@ -7,12 +7,13 @@ from dataclasses import dataclass, field
 
 from ipcmem import protocol
 from ipcmem.client import native
-from ipcmem.client.memory.pool import Pool, built_in_pool, message_pool
+from ipcmem.client.memory.pool import Complaint, Pool, built_in_pool, message_pool
 from ipcmem.client.session.session import Session
 from ipcmem.errors import NeverFits, PoolExhausted
 from ipcmem.sizes import KiB
 
 _SMALL_BYTES = 256 * KiB
+_SLICE_SECONDS = 1.0
 
 
 @dataclass
@@ -76,21 +77,27 @@ def _block_sizes(pool: Pool, sizes: list[tuple[Pool, int]]) -> list[int]:
 
 def allocate_all(sizes: list[tuple[Pool, int]], until: float) -> list[native.Reference]:
     """All or nothing: producers that each waited with a part in hand could wait for each other forever."""
-    for pool in {pool for pool, _ in sizes} if len(sizes) > 1 else ():
-        total = sum(_block_sizes(pool, sizes))
+    totals = {pool: sum(_block_sizes(pool, sizes)) for pool in {pool for pool, _ in sizes}}
+    for pool, total in totals.items():
         if total > pool.capacity:
             pool._refuse(max(total, sum(size for other, size in sizes if other is pool)))
+    complaint = Complaint()
     while True:
         taken: list[native.Reference | None] = []
         try:
-            taken.append(sizes[0][0]._allocate(sizes[0][1], max(until - time.monotonic(), 0)))
+            taken.append(sizes[0][0]._allocate(sizes[0][1], min(max(until - time.monotonic(), 0), _SLICE_SECONDS)))
             taken += [pool._try_allocate(size) for pool, size in sizes[1:]]
             _order([wanted for wanted, reference in zip(sizes, taken, strict=True) if reference is None])
             return [found or pool._allocate(size, 0) for (pool, size), found in zip(sizes, taken, strict=True)]
         except PoolExhausted as error:
             taken.clear()
-            if isinstance(error, NeverFits) or time.monotonic() >= until:
+            if isinstance(error, NeverFits):
                 raise
+            for pool, total in totals.items() if len(sizes) > 1 else ():
+                pool._session.link.call(protocol.CheckLetters(pool._info.id, total))
+            if time.monotonic() >= until:
+                raise
+            complaint.make_if_due(error)
         time.sleep(random.SystemRandom().uniform(0.001, 0.02))
 
 

@@ -17,7 +17,7 @@ _MISSING: Any = object()
 
 def _load(message: native.Reference, writable: bool) -> Any:
     contents = native.read_message(message)
-    value = contents.load(not writable)
+    value = contents.load(native.Access.COMMON if writable else native.Access.READ)
     for reference in contents.references:
         reference.wait(math.inf)
     return value
@@ -44,8 +44,8 @@ class Store(MutableMapping[str, Any]):
         timeout: float | None = 0,
         stream: object = None,
     ) -> int:
-        """Replaces the value in one step, once the new one is complete, and returns its version."""
-        return self._put(name, obj, pool, timeout, stream=stream)[0]
+        """Replaces the value in one step with a snapshot, and returns its version. Only a Buffer is not copied."""
+        return self._put(name, obj, pool, timeout, stream=stream)
 
     def _put(
         self,
@@ -56,13 +56,11 @@ class Store(MutableMapping[str, Any]):
         *,
         stream: object = None,
         replace: bool = True,
-        snapshot: bool = False,
-    ) -> tuple[int, bool]:
-        """The version that is stored now, and whether it is ours. A `snapshot` also copies the arrays in a pool."""
+    ) -> int:
         session = self._session
         check_name(name, "value")
         with memory_limit(timeout):
-            until, parcel = native.deadline(timeout), native.Parcel(session, obj, stream, snapshot)
+            until, parcel = native.deadline(timeout), native.Parcel(session, obj, stream, snapshot=True)
             # One block per pool, so that a reader maps it at once and every array of it can be written to.
             parcel.plan(chosen_pool(session, pool), together=True)
             parcel.place(until)
@@ -72,8 +70,8 @@ class Store(MutableMapping[str, Any]):
                 if not parcel.copying:  # otherwise the daemon keeps the old value until the fences pass
                     while fences:
                         session.wait_for_fence(fences.pop(), math.inf)
-                named = session.link.call(protocol.Bind("store", name, *message.name, fences=fences, replace=replace))
-                return named.version, (named.block, named.generation) == message.name
+                request = protocol.Bind("store", name, *message.name, fences=fences, replace=replace)
+                return session.link.call(request).version
             finally:
                 del message  # so that a daemon that we gave up on finds nothing to store
 
@@ -189,8 +187,7 @@ class Store(MutableMapping[str, Any]):
 
     def setdefault(self, key: str, default: Any = None) -> Any:
         while (found := self._read(key, False)) is None:
-            if self._put(key, default, None, 0, replace=False)[1]:
-                return default
+            self._put(key, default, None, 0, replace=False)
         return found[1]
 
     def items(self) -> ItemsView[str, Any]:

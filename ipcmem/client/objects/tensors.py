@@ -44,10 +44,17 @@ def _yes() -> bool:
 
 
 def mark_shared(storage: Any) -> None:
-    """Otherwise `share_memory_()` would move it into torch's own shared memory, away from those who have it."""
-    storage.is_shared, storage.share_memory_ = _yes, weakref.ref(storage)  # which returns the storage, as it should
+    storage.is_shared = _yes
     key = storage.data_ptr(), storage.nbytes()
     _storages[key] = weakref.ref(storage, functools.partial(_storages.pop, key))  # no Python code runs as it ends
+
+
+def ask_to_share(storage: Any) -> bool:
+    """From now on ipcmem's own calls send it by reference too. Returns False if it is in no pool."""
+    if find_in_pool(storage) is None:
+        return False
+    storage.shared_through = native.share_at(storage.data_ptr())
+    return True
 
 
 def _known_storage(address: int, size: int) -> Any:
@@ -63,7 +70,7 @@ def reduce(obj: Any, find: Finder) -> Any:
         return NotImplemented
     if type(obj) is torch.UntypedStorage:
         buffer = find(obj) if obj.device.type in ("cpu", "cuda") else None
-        return NotImplemented if buffer is None else (_load_storage, (buffer,))
+        return NotImplemented if buffer is None else (_load_storage, (buffer, buffer._reference.is_value))
     if type(obj) not in (torch.Tensor, torch.nn.Parameter) or not obj.is_leaf or not is_strided(obj):
         return NotImplemented
     if find(obj) is None:
@@ -87,21 +94,20 @@ def tensor_over(storage: Any, layout: tuple[Any, ...]) -> Any:
     return tensor
 
 
-def _load_storage(buffer: Buffer) -> Any:
-    storage = _known_storage(buffer._address, buffer.nbytes)  # which waits for the sender's GPU work
-    if storage is None:
-        storage = buffer.torch().untyped_storage()
-        mark_shared(storage)
-    return storage
+def _load_storage(buffer: Buffer, is_value: bool = False) -> Any:
+    buffer._reference.is_value = is_value
+    return with_shared_storage(buffer._tensor(), is_value).untyped_storage()
 
 
-def with_shared_storage(tensor: Any) -> Any:
+def with_shared_storage(tensor: Any, is_value: bool) -> Any:
     """For a new tensor that is all of its storage."""
     storage = tensor.untyped_storage()
-    if (known := _known_storage(storage.data_ptr(), storage.nbytes())) is not None:
-        return tensor_over(known, layout_of(tensor))
-    mark_shared(storage)
-    return tensor
+    if (known := _known_storage(storage.data_ptr(), storage.nbytes())) is None:
+        mark_shared(storage)
+        return tensor
+    if not is_value:
+        ask_to_share(known)
+    return tensor_over(known, layout_of(tensor))
 
 
 def _load_tensor(storage: Any, layout: tuple[Any, ...], is_parameter: bool, requires_grad: bool) -> Any:
@@ -127,12 +133,18 @@ def reduce_for_multiprocessing(obj: Any) -> Any:
     return reduce(obj, find if find and pid == os.getpid() else find_in_pool)
 
 
-def _explain_torchs_handles() -> None:
-    """torch's own would fail with "invalid argument"."""
+def _keep_storages_in_pools() -> None:
     storages = sys.modules["torch"].UntypedStorage
-    share = storages._share_cuda_
+    move, share = storages.share_memory_, storages._share_cuda_
+
+    @functools.wraps(move)
+    def share_memory_(storage: Any, *arguments: Any, **options: Any) -> Any:
+        """torch's own would move it away from those who have it."""
+        is_in_pool = storage.device.type in ("cpu", "cuda") and ask_to_share(storage)
+        return storage if is_in_pool else move(storage, *arguments, **options)
 
     def _share_cuda_(storage: Any, *arguments: Any, **options: Any) -> Any:
+        """torch's own would fail with "invalid argument"."""
         if storage.nbytes() and native.locate(storage.data_ptr()):
             raise RuntimeError(
                 "this tensor lives in an ipcmem pool, for which torch cannot make a CUDA IPC handle. Pickle it with "
@@ -140,7 +152,7 @@ def _explain_torchs_handles() -> None:
             )
         return share(storage, *arguments, **options)
 
-    storages._share_cuda_ = _share_cuda_
+    storages.share_memory_, storages._share_cuda_ = share_memory_, _share_cuda_
 
 
-after_import("torch", _explain_torchs_handles)
+after_import("torch", _keep_storages_in_pools)

@@ -147,11 +147,17 @@ cdef disinherit(Session session, error):
 # A view is a bare address, and its block may soon be another buffer's. Using it had better crash than show that.
 cdef bar_views(Reference reference):
     cdef Mapping mapping
-    cdef uintptr_t start
     for i, mapping in enumerate((reference.writable, reference.protected)):
-        if reference.spans[<int>i].reference and mapping is not None and mapping.device < 0 and not mapping.barred:
-            start, mapping.barred = mapping.address // getpagesize() * getpagesize(), True
-            mprotect(<void*>start, mapping.address + mapping.size - start, PROT_NONE)
+        if reference.spans[<int>i].reference:
+            bar(mapping)
+    bar(reference.overlay)
+
+
+cdef bar(Mapping mapping):
+    cdef uintptr_t start
+    if mapping is not None and mapping.device < 0 and not mapping.barred:
+        start, mapping.barred = mapping.address // getpagesize() * getpagesize(), True
+        mprotect(<void*>start, mapping.address + mapping.size - start, PROT_NONE)
 
 
 cdef let_go(Reference reference, error):

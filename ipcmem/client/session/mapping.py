@@ -77,12 +77,31 @@ class Mapping(native.Mapping):
             log.warning("a segment stays mapped until this process ends: %s", error)
 
 
+class _File:
+    """A segment's descriptor, unless the program has closed it, and its number is another file's by now."""
+
+    def __init__(self, fd: int) -> None:
+        self.fd, self._status = fd, os.fstat(fd)
+
+    def is_open(self) -> bool:
+        try:
+            return os.path.samestat(os.fstat(self.fd), self._status)
+        except OSError:
+            return False
+
+    def __del__(self) -> None:
+        with contextlib.suppress(Exception):  # Python may be shutting down
+            if self.is_open():
+                os.close(self.fd)
+
+
 class Segments:
     def __init__(self, session: native.Session, link: Link, fences: Fences) -> None:
         self._mappings: dict[int, Mapping] = session.mappings
         self._session, self._link, self._fences = session, link, fences
         self._turns: dict[int, native.Turn] = {}  # by segment, so that mapping a large one delays no other
         self._retired: dict[int, tuple[int, float]] = {}  # by segment: the tries so far, and when the next is due
+        self._files: dict[int, _File] = {}  # by segment
         self.pools: dict[int, protocol.PoolInfo] = {}  # a mapped buffer must know its pool even with no daemon
 
     def grant(self, segment: int, mapping: bool, registering: bool = False) -> tuple[protocol.SegmentGrant, int]:
@@ -113,6 +132,16 @@ class Segments:
                 finally:
                     os.close(fd)
             return self._mappings[key]
+
+    def file_of(self, segment: int) -> int:
+        """For private mappings. It stays open as long as a mapping would, so that the next asks nobody."""
+        with self._turn(segment):
+            if segment not in self._files or not self._files[segment].is_open():
+                self._files[segment] = _File(self.grant(segment, mapping=True)[1])
+            return self._files[segment].fd
+
+    def close_files(self) -> None:
+        self._files.clear()
 
     def _add(self, key: int, grant: protocol.SegmentGrant, fd: int, readonly: bool) -> None:
         backing, self.pools[grant.pool.id] = BACKINGS[grant.pool.backing], grant.pool
@@ -179,6 +208,7 @@ class Segments:
                 mapping.close()
             del self._retired[segment]
             self._turns.pop(segment, None)
+            self._files.pop(segment, None)
             self._link.tell(protocol.Unmapped(segment))
         return bool(self._retired)
 

@@ -9,6 +9,9 @@ def current_incarnation():
     return incarnation
 
 
+cdef double COLLECT_PAUSE = 100e-6  # asking the driver at every new reference would slow a stream of items by a tenth
+
+
 cdef struct Ref:
     Ref* before
     Ref* after
@@ -24,7 +27,7 @@ cdef struct Ref:
 
 
 cdef class Session:
-    """A client of one daemon. The subclass does the talking: `_more_pages`, `_map`, `_pin` and `_land`."""
+    """A client of one daemon. The subclass does the talking: `_more_pages`, `_map`, `_file_of`, `_pin`, `_land`."""
 
     cdef Tables* t
     cdef readonly bytes identity
@@ -42,6 +45,7 @@ cdef class Session:
     cdef readonly list parents  # in a forked child: the links and doorbells that are still to be closed
     cdef public bint dozing  # that thread waits with no timeout
     cdef readonly size_t draining  # releases and claims that wait for a fence
+    cdef double collected_at
     cdef public object fences
     cdef list claims
     cdef dict waits  # by the address of an End: how many of our threads and tasks wait there
@@ -157,7 +161,7 @@ cdef class Session:
 
     cdef Reference new_reference(self):
         self.check_owner()
-        if self.draining:
+        if self.draining and monotonic() > self.collected_at + COLLECT_PAUSE:
             self.collect()
         cdef Reference reference = Reference.__new__(Reference)
         reference.session = self
@@ -199,6 +203,7 @@ cdef class Session:
     cpdef collect(self):
         """Drops the references, and acknowledges the claims, whose fence has passed."""
         self.check_owner()
+        self.collected_at = monotonic()
         for fencer in self.fencers:
             (<Fencer>fencer).collect()
         if self.claims:

@@ -87,6 +87,9 @@ class Session(native.Session):
     def _map(self, segment: int, readonly: bool) -> Mapping:
         return self.segments.map(segment, readonly)
 
+    def _file_of(self, segment: int) -> int:
+        return self.segments.file_of(segment)
+
     def _pin(self, mapping: Mapping) -> None:
         self.segments.pin(mapping)
 
@@ -114,6 +117,7 @@ class Session(native.Session):
             self.segments.unmap_unused()
             if self.ref_count or self.draining:
                 time.sleep(0.01 if self.draining else 0.25)
+        self.segments.close_files()
         native.sessions.pop(self.identity, None)
         self.detach()
 
