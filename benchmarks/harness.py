@@ -1,5 +1,6 @@
 """Runs rivals in turn, round after round, between one pair of processes, and takes medians."""
 
+import contextlib
 import multiprocessing
 import multiprocessing.connection
 import statistics
@@ -97,18 +98,19 @@ def _stream(way, side, count, credits):
     return count / (time.perf_counter() - started)
 
 
-def _play(side, ways, barrier, credits, counts, results):
+def _play(side, ways, barrier, credits, counts, results, turn):
     for way in ways.values():
         way.open(side)
     schedule = [(name, measure) for name in ways for measure in (_hops, _stream)[: 1 + ways[name].streams]]
     figures = {}
     for round_number in range(-WARM_UP_ROUNDS, ROUNDS):
         for slot, (name, measure) in enumerate(schedule):
-            barrier.wait()
-            count, started = counts[slot], time.perf_counter()
-            figure = measure(ways[name], side, count, credits)
-            seconds = time.perf_counter() - started
-            barrier.wait()
+            with contextlib.nullcontext() if side else turn:
+                barrier.wait()
+                count, started = counts[slot], time.perf_counter()
+                figure = measure(ways[name], side, count, credits)
+                seconds = time.perf_counter() - started
+                barrier.wait()
             if side == 0 and round_number < 0:
                 counts[slot] = max(40, int(count * ROUND_SECONDS / seconds))
             elif side == 0:
@@ -133,11 +135,14 @@ def join_all(processes):
             process.kill()
 
 
-def contest(ways):
-    """By name: the median hop in microseconds, and the median streaming rate per second."""
+def contest(ways, turn=None):
+    """By name: the median hop in microseconds, and the median streaming rate per second.
+
+    Each measurement runs inside the context manager `turn`.
+    """
     results = spawn.SimpleQueue()
     shared = ways, spawn.Barrier(2), spawn.Semaphore(0), spawn.RawArray("q", [60] * 2 * len(ways)), results
-    players = [spawn.Process(target=_play, args=(side, *shared)) for side in (0, 1)]
+    players = [spawn.Process(target=_play, args=(side, *shared, turn or contextlib.nullcontext())) for side in (0, 1)]
     for player in players:
         player.start()
     join_all(players)

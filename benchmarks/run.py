@@ -20,6 +20,7 @@ import on_ray
 import pickling
 import pipelines
 import queues
+import release
 import restarting
 import scaling
 import sizes
@@ -58,6 +59,9 @@ BENCHMARKS = {
     "growth": (scaling.growth, []),
     "restart": (restarting.restart, []),
     "requests": (restarting.requests, []),
+    "release-host": (release.hops("host"), ["release"]),
+    "release-device": (release.hops("device"), ["release", "gpu", "torch"]),
+    "release-shared": (release.shared, ["release"]),
     "weights": (training.weights, ["gpu", "torch", "safetensors"]),
     "loader-jpeg": (training.jpeg_loader, ["gpu", "torch", "PIL", "skimage"]),
     "loader": (training.loader, ["gpu", "torch"]),
@@ -71,6 +75,8 @@ BENCHMARKS = {
 def has(need):
     if need == "namespace":
         return not on_ray.two_nodes.why_no_namespace()
+    if need == "release":
+        return release.VARIABLE in os.environ
     if need != "gpu":
         return importlib.util.find_spec(need) is not None
     try:
