@@ -1,7 +1,8 @@
 # Follows what queues hold, to find those that nobody can use: in circles, which counts never free, and in old pickles.
 
 # Follows the contents of each block that it has not met yet. `parked` has the dead letters that wait for each queue.
-cdef trace(Keeper keeper, list blocks, dict parked):
+# It stops at a block of one of the `pools`, and returns whether it has.
+cdef bint trace(Keeper keeper, list blocks, dict parked, pools=None) except -1:
     cdef uint32_t block
     while blocks:
         block = blocks.pop()
@@ -10,6 +11,9 @@ cdef trace(Keeper keeper, list blocks, dict parked):
             if keeper.keys[block >> 6] >> 8 == keeper.message_pool:
                 blocks += blocks_named_by(keeper, block)
                 blocks += parked.get(block, ())
+            elif pools is not None and keeper.keys[block >> 6] >> 8 in pools:
+                return True
+    return False
 
 
 cdef list blocks_named_by(Keeper keeper, uint32_t index):
@@ -66,19 +70,8 @@ cdef inline bint is_queue(Keeper keeper, uint32_t index) noexcept:
 
 
 cdef bint reaches(Keeper keeper, uint32_t index, pools) except -1:
-    cdef uint32_t block
-    cdef list blocks = [index]
     keeper.visit += 1
-    while blocks:
-        block = blocks.pop()
-        if keeper.exists(block) and keeper.visits[block] != keeper.visit:
-            keeper.visits[block] = keeper.visit
-            if keeper.keys[block >> 6] >> 8 != keeper.message_pool:
-                if keeper.keys[block >> 6] >> 8 in pools:
-                    return True
-            else:
-                blocks += blocks_named_by(keeper, block)
-    return False
+    return trace(keeper, [index], {}, pools)
 
 
 cdef int64_t void_queue_tickets(Keeper keeper, list pages, pools) except -1:

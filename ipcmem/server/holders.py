@@ -34,7 +34,7 @@ class Holders:
         return f"{use} ({'; '.join(parts)})" if parts else use
 
     def _describe_letters(self, counts: dict[int, int]) -> str:
-        names = {named.block: f'queue "{name}"' for name, named in self._names["queue"].items()}
+        names = {block: f'queue "{name}"' for block, name in self._names.of_queues().items()}
         most = sorted(counts, key=counts.__getitem__, reverse=True)
         listed = [f"{counts[source]} dead letter(s) of {names.get(source, 'a nameless queue')}" for source in most[:3]]
         return ", ".join(listed) + " and others" * bool(most[3:])

@@ -27,6 +27,10 @@ class Names:
     def __getitem__(self, space: Space) -> dict[str, Named]:
         return self._spaces[space]
 
+    def of_queues(self) -> dict[int, str]:
+        """By block."""
+        return {named.block: name for name, named in self._spaces["queue"].items()}
+
     def _versions(self, space: Space, name: str) -> Versions:
         if space == "store" and name in self.unsettled:
             return self.unsettled[name]

@@ -7,15 +7,18 @@ from typing import Any
 from ipcmem import protocol as p
 from ipcmem.server.keeper import Keeper, Queues
 from ipcmem.server.letters import DeadLetters
+from ipcmem.server.names import Names
 from ipcmem.server.pools import Pools
 from ipcmem.server.roster import Roster
 from ipcmem.server.saved import Saved
 
 
 class Report:
-    def __init__(self, keeper: Keeper, roster: Roster, pools: Pools, letters: DeadLetters, saved: Saved) -> None:
+    def __init__(
+        self, keeper: Keeper, roster: Roster, names: Names, pools: Pools, letters: DeadLetters, saved: Saved
+    ) -> None:
         self._keeper, self._roster, self._pools, self._letters, self._saved = keeper, roster, pools, letters, saved
-        self._queues = Queues(keeper)
+        self._names, self._queues = names, Queues(keeper)
 
     def _process(self, number: int | None) -> p.Process | None:
         member = self._roster.by_number.get(-1 if number is None else number)
@@ -24,13 +27,10 @@ class Report:
     def _census(self, queue: tuple[int, int]) -> dict[str, Any] | None:
         return self._queues.census(queue[0], self._letters.parked_for(queue))
 
-    def _queue_names(self) -> dict[int, str]:
-        return {named.block: name for name, named in self._saved.names["queue"].items()}
-
     def queue(self, block: int, generation: int, names: dict[int, str] | None = None) -> p.QueueStatus | None:
         if (found := self._census((block, generation))) is None:
             return None
-        name = (self._queue_names() if names is None else names).get(block)
+        name = (self._names.of_queues() if names is None else names).get(block)
         if (own := self._queues.own_letters(block, generation)) and (letters := self._census(own)):
             found.update(dead_letter=None, dead_letters=letters["waiting"], dead_letter_bytes=letters["nbytes"])
         claims = [(self._process(number), age) for number, age in found["claims"]]
@@ -45,7 +45,7 @@ class Report:
     def status(self, pid: int) -> p.Status:
         saved, names = self._saved, self._saved.names
         stats, holdings, listed = self._pools.stats(), self._roster.holdings(), self._keeper.listed()
-        queue_names, found_queues = self._queue_names(), self._queues.all()
+        queue_names, found_queues = self._names.of_queues(), self._queues.all()
         own_letters = {self._queues.own_letters(*queue) for queue in found_queues}
         queues = {
             queue[0]: found

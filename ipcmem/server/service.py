@@ -79,7 +79,7 @@ class Service:
         self.pools = Pools(self.keeper, self.roster, self.names, self._letters, saved, store)
         self.stopping = asyncio.Event()
         self._replies, self._queues = Replies(saved), Queues(self.keeper)
-        self._report = Report(self.keeper, self.roster, self.pools, self._letters, saved)
+        self._report = Report(self.keeper, self.roster, self.names, self.pools, self._letters, saved)
         self._unswept: list[Member] = []  # dead since the last `_sweep`
         self._swept_before = 0  # `keeper.swept_bytes` when the first of them died
         self._next_sweep: asyncio.TimerHandle | None = None
@@ -248,7 +248,7 @@ class Service:
 
     def _reap_queues(self, dead: Member) -> None:
         dropped, owned = self._queues.reap_taker(dead.number)
-        names = {named.block: name for name, named in self.names["queue"].items()} if dropped or owned else {}
+        names = self.names.of_queues() if dropped or owned else {}
         for block, (count, are_letters) in dropped.items():
             fate = "keeps as dead letters" if are_letters else "dropped"
             log.warning("queue %r %s %d item(s) whose last delivery ended with %s", names.get(block), fate, count, dead)

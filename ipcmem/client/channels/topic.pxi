@@ -82,7 +82,7 @@ cdef class Topic(Channel):
         for i in range(self.size):
             while (used := load(&self.queue.sequence)) <= i:
                 cas(&self.queue.sequence, used, i + 1)
-            if cas(&cells_of(self.queue)[i], EMPTY, reference.ref.generation << KIND_SHIFT | reference.ref.block):
+            if cas(&cells_of(self.queue)[i], EMPTY, name_of(reference.ref.block, reference.ref.generation)):
                 wake(&self.queue.items.signal)
                 return True
         return False
