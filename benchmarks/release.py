@@ -14,8 +14,9 @@ import time
 from pathlib import Path
 
 import numpy as np
-import payloads
-from harness import OverMultiprocessing, Row, contest, spawn
+import pickling
+from gpu_hops import Pooled, PooledInAPickle, Tensor
+from harness import Row, contest, spawn
 from payloads import sized
 from queues import Dict, Host, OverQueues
 
@@ -54,22 +55,6 @@ class Private(OverQueues):
         assert message[0] == message[-1] == number & 255
 
 
-class Pickled(payloads.HostBuffer, OverMultiprocessing):
-    pass
-
-
-class Pooled(payloads.DeviceBuffer, OverQueues):
-    pass
-
-
-class PickledOnDevice(payloads.DeviceBuffer, OverMultiprocessing):
-    pass
-
-
-class Tensor(payloads.TorchDeviceTensor, OverQueues):
-    pass
-
-
 class Claiming:
     """In the release, a claim that is to keep its writes to itself `copies` by hand."""
 
@@ -99,7 +84,7 @@ def _ways(client, where, is_release):
             "pooled 4 KiB, ipcmem queue": sized(Host(client), 4 * KiB, pool),
             "pooled 1 MiB, ipcmem queue": sized(Host(client), MiB, pool),
             "dict with a view of 1 MiB": sized(Dict(client), MiB, pool),
-            "pooled 1 MiB, multiprocessing.Queue": sized(Pickled(), MiB, pool),
+            "pooled 1 MiB, multiprocessing.Queue": sized(pickling.Host(), MiB, pool),
             "private 1 KiB": sized(Private(client), KiB),
             "private 64 KiB": sized(Private(client), 64 * KiB),
             "private 1 MiB": sized(Private(client), MiB),
@@ -108,7 +93,7 @@ def _ways(client, where, is_release):
         pool, claimed = client.pool("cuda:0"), ClaimedTensor
         ways = {
             "pooled 1 MiB, ipcmem queue": sized(Pooled(client), MiB, pool),
-            "pooled 1 MiB, multiprocessing.Queue": sized(PickledOnDevice(), MiB, pool),
+            "pooled 1 MiB, multiprocessing.Queue": sized(PooledInAPickle(), MiB, pool),
             "private 1 MiB": sized(Tensor(client), MiB),
         }
     own, lent = sized(claimed(client), MiB), sized(claimed(client), MiB)
