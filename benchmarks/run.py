@@ -12,6 +12,7 @@ import platform
 import sys
 from pathlib import Path
 
+import backlog
 import chart
 import drop_in
 import gpu_hops
@@ -57,6 +58,7 @@ BENCHMARKS = {
     "many": (queues.many, []),
     "crowded": (queues.crowded, []),
     "growth": (scaling.growth, []),
+    "backlog": (backlog.backlog, []),
     "restart": (restarting.restart, []),
     "requests": (restarting.requests, []),
     "release-host": (release.hops("host"), ["release"]),

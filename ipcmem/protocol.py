@@ -5,6 +5,7 @@ descriptor socket carries the greeting, notices about segments, and the descript
 """
 
 import functools
+import zlib
 from typing import Annotated, Any, Generic, Literal, TypeAlias, TypeVar
 from uuid import UUID
 
@@ -13,7 +14,7 @@ from msgspec import Meta, Struct
 
 from ipcmem import errors
 
-VERSION = 8  # of the messages
+VERSION = 9  # of the messages
 OLDEST_SERVED = 5  # clients that are connected when this release takes over may speak any version from this one on
 FORMAT = 1  # of the ledger, the payloads and the journal, which two releases must share for one to take over
 RESTART_VERSION = 0  # that of `Restart` and its answers in every release, since a new one asks an old one
@@ -411,7 +412,9 @@ class DeleteChannel(Request[None]):
 
 
 class MoveDeadLetters(Request[None]):
-    pass
+    """Those that have failed in that queue, and those that wait for room in it. Without one, those of all."""
+
+    queue: tuple[Index, Count] | None = None
 
 
 class DiscardLetters(Request[int]):
@@ -473,6 +476,11 @@ _ERRORS: dict[str, type[Exception]] = {
     **{name: error for name, error in vars(errors).items() if isinstance(error, type)},
     "ValueError": ValueError,
 }
+
+
+def checksum(name: str) -> int:
+    """It says where in the ledger clients wait for a stored value."""
+    return zlib.crc32(name.encode())
 
 
 def failure_of(error: Exception) -> Failure:

@@ -18,8 +18,8 @@ StaleBuffer Store Subscription Topic await_any buffer_of capturing connect synch
 """
 MEMBERS = {
     "AllocationHandle": "backing close device_uuid fd ipc_descriptor nbytes offset pool_uuid segment_size",
-    "Buffer": "allocation_handle as_readonly copy_to_host cuda_core cupy dtype nbytes numpy pool ptr readonly ready "
-    "shape strides torch use_stream view wait",
+    "Buffer": "allocation_handle as_readonly copy_to_host cuda_core cupy dtype itemsize nbytes ndim numpy pool ptr "
+    "readonly ready shape size strides torch use_stream view wait",
     "Client": "address pool pools queue register_pool remove_pool share store topic",
     "Daemon": "address pid",
     "Pool": "capacity copy_from empty kind memory_resource name stats trim uuid zeros",

@@ -2,12 +2,15 @@
 
 import contextlib
 import difflib
+import itertools
 import sys
 import time
+from collections.abc import Iterator
 
 import msgspec
-from rich.console import Console, Group
+from rich.console import Console
 from rich.live import Live
+from rich.text import Text
 
 from ipcmem import protocol
 from ipcmem.address import Address
@@ -34,13 +37,11 @@ def observe(address: str | None) -> "contextlib.closing[Link]":
     return contextlib.closing(Link(place, time.monotonic() + _ANSWER_SECONDS, protocol.Hello()))
 
 
-def _console() -> Console:
-    return Console(highlight=False, width=None if sys.stdout.isatty() else 600)
-
-
-def _picture(link: Link, with_holders: bool) -> Group:
-    status = link.call(protocol.GetStatus())
-    return Group(*tables.summary(str(link.address), status), *(tables.holders(status) if with_holders else ()))
+def _picture(link: Link, with_holders: bool) -> Iterator[str]:
+    status, width = link.call(protocol.GetStatus()), Console().width if sys.stdout.isatty() else sys.maxsize
+    yield tables.title(str(link.address), status)
+    for table in itertools.chain(tables.summary(status), tables.holders(status) if with_holders else ()):
+        yield from tables.lines(table, width)
 
 
 def show(address: str | None, as_json: bool, with_holders: bool) -> None:
@@ -49,7 +50,7 @@ def show(address: str | None, as_json: bool, with_holders: bool) -> None:
             everything = tables.as_json(str(link.address), link.call(protocol.GetStatus()))
             print(msgspec.json.format(msgspec.json.encode(everything)).decode())
         else:
-            _console().print(_picture(link, with_holders))
+            print("\n".join(_picture(link, with_holders)))
 
 
 def top(address: str | None, interval: str) -> None:
@@ -61,10 +62,11 @@ def top(address: str | None, interval: str) -> None:
     with (
         observe(address) as link,
         contextlib.suppress(KeyboardInterrupt),
-        Live(console=_console(), screen=True, auto_refresh=False) as live,
+        Live(console=Console(), screen=True, auto_refresh=False) as live,
     ):
         while True:
-            live.update(Group(_picture(link, True), "\nCtrl-C quits."), refresh=True)
+            shown = itertools.islice(_picture(link, True), live.console.height)
+            live.update(Text("\n".join([*shown, "", "Ctrl-C quits."])), refresh=True)
             link.has_ended(within=seconds)
 
 

@@ -3,18 +3,18 @@
 import itertools
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 from msgspec.structs import asdict
-from rich import box
-from rich.console import RenderableType
-from rich.table import Table
-from rich.text import Text
+from rich.cells import cell_len, chop_cells
 
 from ipcmem.protocol import Holding, Process, QueueStatus, Status
 from ipcmem.sizes import format_size
 
 _TIME_UNITS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
+_NARROWEST = 6
+
+Table: TypeAlias = tuple[str, Sequence[Sequence[object]]]  # a header that starts with ">" is set to the right
 
 
 def _age(seconds: float) -> str:
@@ -22,16 +22,32 @@ def _age(seconds: float) -> str:
     return f"{math.floor(seconds / _TIME_UNITS[unit])}{unit}"
 
 
-def _table(headers: str, rows: Sequence[Sequence[object]]) -> Iterator[RenderableType]:
-    """Nothing if there are no rows. A header that starts with ">" is set to the right."""
-    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
-    for header in headers.split(","):
-        right = header[0] == ">"
-        table.add_column(header.lstrip(">"), justify="right" if right else "left", overflow="fold", no_wrap=right)
-    for row in rows:
-        table.add_row(*(Text(str(cell)) for cell in row))
-    if rows:
-        yield from (Text(), table)
+def lines(table: Table, width: int) -> Iterator[str]:
+    """None if there are no rows. Text that is too wide is folded. rich's own tables take a minute for 100,000 rows."""
+    headers, rows = table[0].split(","), table[1]
+    if not rows:
+        return
+    texts = [[header.lstrip(">") for header in headers]]
+    texts += [[*map(str, row), *[""] * (len(headers) - len(row))] for row in rows]
+    widths = [max(map(cell_len, column)) for column in zip(*texts, strict=True)]
+    foldable = [place for place, header in enumerate(headers) if header[0] != ">"]
+    for _ in range(sum(widths) + 2 * (len(widths) - 1) - width):
+        widest = max(foldable, key=widths.__getitem__)
+        widths[widest] -= widths[widest] > _NARROWEST
+    yield ""
+    for row in texts:
+        cells = [
+            [text] if cell_len(text) <= most else chop_cells(text, most) for text, most in zip(row, widths, strict=True)
+        ]
+        for parts in itertools.zip_longest(*cells, fillvalue=""):
+            yield "  ".join(map(_pad, parts, widths, headers)).rstrip()
+        if row is texts[0]:
+            yield "-" * (sum(widths) + 2 * (len(widths) - 1))
+
+
+def _pad(text: str, width: int, header: str) -> str:
+    padding = " " * (width - cell_len(text))
+    return padding + text if header[0] == ">" else text + padding
 
 
 def _holdings(status: Status) -> list[tuple[str, Holding]]:
@@ -45,9 +61,12 @@ def _queues(status: Status) -> list[tuple[str, str, QueueStatus]]:
     return queues + [(f"{t.name} ({q.id})", "subscriber", q) for t in status.topics for q in t.subscribers]
 
 
-def summary(address: str, status: Status) -> Iterator[RenderableType]:
+def title(address: str, status: Status) -> str:
     restarts = f", {status.restarts} restart(s)" * bool(status.restarts)
-    yield Text(f"{address}: pid {status.pid}, up {_age(status.uptime_seconds)}{restarts}, {status.clients} client(s)")
+    return f"{address}: pid {status.pid}, up {_age(status.uptime_seconds)}{restarts}, {status.clients} client(s)"
+
+
+def summary(status: Status) -> Iterator[Table]:
     pools = [
         (
             pool.info.name,
@@ -58,7 +77,7 @@ def summary(address: str, status: Status) -> Iterator[RenderableType]:
         )
         for pool in status.pools
     ]
-    yield from _table("pool,memory,>used,>reserved,>capacity,>buffers,>in transit", pools)
+    yield "pool,memory,>used,>reserved,>capacity,>buffers,>in transit", pools
     rows = [
         (
             name,
@@ -71,10 +90,10 @@ def summary(address: str, status: Status) -> Iterator[RenderableType]:
         for name, kind, q in _queues(status)
     ]
     unheard = [(topic.name, "topic, no subscribers") for topic in status.topics if not topic.subscribers]
-    yield from _table("name,type,>waiting,>size,>oldest,>claimed,>puts,>gets,>again,>dropped", [*rows, *unheard])
+    yield "name,type,>waiting,>size,>oldest,>claimed,>puts,>gets,>again,>dropped", [*rows, *unheard]
     failed = [(name, q) for name, _, q in _queues(status) if q.dead_letters]
     letters = [(name, q.dead_letters, format_size(q.dead_letter_bytes)) for name, q in failed]
-    yield from _table("queue,>dead letters,>size", letters)
+    yield "queue,>dead letters,>size", letters
 
 
 def _activity(queue: QueueStatus) -> Iterator[tuple[Process, str]]:
@@ -91,9 +110,9 @@ def _who(process: Process) -> tuple[int, str]:
     return process.pid or 0, process.name
 
 
-def holders(status: Status) -> Iterator[RenderableType]:
+def holders(status: Status) -> Iterator[Table]:
     doings = [(name, who.pid or "?", who.name, what) for name, _, q in _queues(status) for who, what in _activity(q)]
-    yield from _table("queue,>pid,process,state", doings)
+    yield "queue,>pid,process,state", doings
     rows = [
         (
             name,
@@ -106,8 +125,8 @@ def holders(status: Status) -> Iterator[RenderableType]:
         )
         for name, holding in _holdings(status)
     ]
-    yield from _table("pool,>pid,process,>buffers,>held,>unloaded pickles,>oldest", rows)
-    yield from _table("stored value,>version,>size", [(v.name, v.version, format_size(v.bytes)) for v in status.values])
+    yield "pool,>pid,process,>buffers,>held,>unloaded pickles,>oldest", rows
+    yield "stored value,>version,>size", [(v.name, v.version, format_size(v.bytes)) for v in status.values]
 
 
 def as_json(address: str, status: Status) -> dict[str, Any]:

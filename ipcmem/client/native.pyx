@@ -17,12 +17,13 @@ from cpython.long cimport PyLong_AsLongLongAndOverflow
 from cpython.memoryview cimport PyMemoryView_FromMemory, PyMemoryView_GET_BUFFER
 from cpython.ref cimport Py_INCREF, Py_XDECREF, PyObject
 from libc.errno cimport errno as c_errno
+from libc.signal cimport SIGSEGV
 from libc.stdint cimport uintptr_t
 from libc.stdlib cimport calloc, free, malloc, realloc
-from libc.string cimport memcmp, memcpy, memset
+from libc.string cimport memcmp, memcpy, memset, strlen
 from posix.mman cimport MADV_DONTNEED, MAP_ANONYMOUS, MAP_FAILED, MAP_NORESERVE, MAP_PRIVATE, PROT_NONE, PROT_READ
 from posix.mman cimport PROT_WRITE, madvise, mmap, mprotect, munmap
-from posix.signal cimport SIG_SETMASK, sigfillset, sigset_t
+from posix.signal cimport SA_SIGINFO, SIG_SETMASK, sigaction, sigaction_t, sigfillset, siginfo_t, sigset_t
 from posix.time cimport nanosleep, timespec
 from posix.unistd cimport close, write
 
@@ -44,6 +45,7 @@ from pickle import Pickler, Unpickler, UnpicklingError, dumps, loads
 from queue import Empty, Full
 from signal import NSIG as SIGNAL_COUNT, getsignal
 from threading import RLock
+from types import FunctionType
 
 from ipcmem import forking as gpu_forking
 from ipcmem.descriptors import require_spare
@@ -54,6 +56,9 @@ from ipcmem.interop import capsule, dtypes, libraries, torch_streams
 from ipcmem.interop import cupy as interop_cupy
 from ipcmem.interop import torch as interop_torch
 from ipcmem.interop.strided import packed_strides
+
+if not getattr(sys, "_is_gil_enabled", lambda: True)():
+    raise ImportError("ipcmem needs the GIL, which is forced off: run Python without PYTHON_GIL=0 and -X gil=0")
 
 cnp.import_array()
 
@@ -80,6 +85,7 @@ include "fences/captures.pxi"
 include "fences/streams.pxi"
 include "fences/idle.pxi"
 include "fences/fences.pxi"
+include "session/faults.pxi"
 include "session/mapping.pxi"
 include "session/session.pxi"
 include "session/fork.pxi"

@@ -1,5 +1,6 @@
 """torch tensors."""
 
+import contextlib
 import functools
 import operator
 import sys
@@ -25,10 +26,33 @@ def is_plain_tensor(tensor: Any) -> bool:
     return is_strided(tensor) and dtypes.of_torch(tensor.dtype) is not None
 
 
+def require_storage(tensor: Any, verb: str) -> Any:
+    """That of a strided tensor. Raises unless it has memory, which a wrapper around others only pretends to."""
+    with contextlib.suppress(RuntimeError):
+        storage = tensor.untyped_storage()
+        if storage.device == tensor.device and (storage.data_ptr() or not storage.nbytes()):
+            return storage
+    raise TypeError(
+        f"cannot {verb} a {type(tensor).__name__} that has no memory of its own: "
+        "pass the plain tensors inside it, such as a DTensor's to_local()"
+    )
+
+
+def require_elements(tensor: Any, verb: str) -> None:
+    """A storage can be freed or shrunk under its views, as FSDP does."""
+    size = require_storage(tensor, verb).nbytes()
+    last = tensor.storage_offset() + sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
+    if tensor.numel() and (last + 1) * tensor.element_size() > size:
+        raise ValueError(
+            f"cannot {verb} a tensor of shape {tuple(tensor.shape)} whose storage has only {size} bytes left"
+        )
+
+
 def describe(tensor: Any) -> Strided:
     torch, dtype = sys.modules["torch"], dtypes.of_torch(tensor.dtype)
     if dtype is None or not is_plain_tensor(tensor):
         raise TypeError(f"cannot copy a {tensor.layout} {tensor.dtype} tensor on {tensor.device}")
+    require_elements(tensor, "copy")
     tensor = tensor.resolve_conj().resolve_neg()
     strides = tuple(stride * dtype.itemsize for stride in tensor.stride())
     found = Strided(tensor, tensor.data_ptr(), tuple(tensor.shape), strides, dtype)
@@ -114,11 +138,13 @@ def _restore_typed_storage(storage: Any, dtype: Any) -> Any:
 
 def reduce_special(array: Any) -> Any:
     """For a tensor that is more than its elements."""
-    if not is_plain_tensor(array):
+    if not is_strided(array):
         rebuild, arguments, *rest = array.__reduce_ex__(5)
         return (_restore_sparse, (rebuild, arguments), *rest) if "sparse" in str(array.layout) else NotImplemented
     torch = sys.modules["torch"]
     is_bare = type(array) is torch.Tensor and not array.requires_grad and not array.__dict__
+    if is_bare and dtypes.of_torch(array.dtype) is None:  # numpy has none, so it goes as integers
+        return torch.Tensor.view, (array.view(getattr(torch, f"int{8 * array.element_size()}")), array.dtype)
     if is_bare and (array.is_conj() or array.is_neg()):  # resolving it would be work on torch's current stream
         flip = operator.methodcaller("conj" if array.is_conj() else "_neg_view")
         return flip, (flip(array),)
@@ -135,6 +161,12 @@ def reduce_special(array: Any) -> Any:
 
 def _restore_tensor(tensor: Any, cls: type, requires_grad: bool) -> Any:
     return sys.modules["torch"].Tensor._make_subclass(cls, tensor, requires_grad)
+
+
+def rebuild_tensor(storage: Any, *arguments: Any) -> Any:
+    """In place of torch's for its newer dtypes, which is pickled with an untyped storage and needs a typed one."""
+    torch = sys.modules["torch"]
+    return torch._utils._rebuild_tensor_v3(_restore_typed_storage(storage, torch.uint8), *arguments)
 
 
 def _restore_sparse(rebuild: Any, arguments: tuple[Any, ...]) -> Any:

@@ -1,5 +1,5 @@
 # The format of the ledger: one sparse memfd, of which only the pages in use take memory.
-# Any change here needs a new `protocol.FORMAT`.
+# Any change here needs a new `protocol.FORMAT`, unless it only gives a meaning to words that were always zero.
 
 from libc.stdint cimport int64_t, uint8_t, uint32_t, uint64_t
 
@@ -35,6 +35,7 @@ cdef enum:
     COUNTERS = 262144
     CLIENTS = 4096
     CLIENT_WORDS = 64
+    NAME_ENDS = 16  # for each pool slot
 
     # A block's word is {generation: 38, cut: 1, mark: 1, count: 24}. Count 0 is free.
     COUNT_MASK = 0xFFFFFF
@@ -80,7 +81,7 @@ cdef struct Signal:
     uint32_t word  # a futex; bit 0 says that someone may be asleep on it
     uint32_t padding[15]
 
-# One end of a queue, or the names. A client that waits for one thing sleeps on its signal. One that waits for several
+# One end of a queue, or some names. A client that waits for one thing sleeps on its signal. One that waits for several
 # sleeps on its own bell, which whoever wakes the signal rings too.
 cdef struct End:
     Signal signal
@@ -97,11 +98,10 @@ cdef struct Tables:
     Counter counters[COUNTERS]  # first, so that a counter's offset in the file is easy to tell
     Signal room[POOL_SLOTS]
     Signal bells[CLIENTS]
-    End names
+    End any_name  # for clients before protocol 9, which know nothing of `end_of_name`
     uint64_t unsubtracted  # references that ended and left their count to the sweep; see `Keeper.audit`
     uint64_t shelves_used  # how far a new server must look for blocks
-    uint64_t has_doomed  # some queue may have an item for its dead-letter queue
-    uint64_t padding[5]
+    uint64_t padding[6]  # clients before protocol 9 write to the first
     uint64_t shelves[SHELVES]
     Block blocks[BLOCKS]
     uint64_t loans[BLOCKS]
@@ -114,6 +114,11 @@ cdef struct Tables:
 
 cdef inline uint64_t bit(uint64_t index) noexcept nogil:
     return (<uint64_t>1) << (index & 63)
+
+# Where clients wait for the stored names with that checksum: in hints that no size class has. A dead client's bit stays,
+# and costs the next one with its number a needless wake.
+cdef inline End* end_of_name(Tables* t, uint32_t checksum) noexcept nogil:
+    return <End*>&t.hints[checksum % POOL_SLOTS * CLASSES + LARGEST_CLASS + 1] + checksum // POOL_SLOTS % NAME_ENDS
 
 cdef inline uint32_t count_of(uint64_t word) noexcept nogil:
     return word & COUNT_MASK

@@ -67,14 +67,41 @@ cdef inline int64_t find_empty(QueueHeader* queue, uint64_t size) noexcept nogil
             return i
     return -1
 
+cdef inline bint has_waiting(QueueHeader* queue, uint64_t size) noexcept nogil:
+    cdef uint64_t i
+    for i in range(size):
+        if is_waiting(load(&cells_of(queue)[i])):
+            return True
+    return False
+
+# The items that wait, and the cells that are reserved for one.
+cdef inline uint64_t count_unread(QueueHeader* queue, uint64_t size) noexcept nogil:
+    cdef uint64_t i, cell, count = 0
+    for i in range(size):
+        cell = load(&cells_of(queue)[i])
+        count += is_waiting(cell) | (EMPTY < cell < SEALED)
+    return count
+
+cdef inline bint has_taker(QueueHeader* queue, uint64_t size) noexcept nogil:
+    cdef uint64_t i, cell
+    for i in range(size):
+        cell = load(&cells_of(queue)[i])
+        if cell != SEALED and not is_waiting(cell):
+            return True
+    return False
+
 # The count, then the sequence number, then the cell. `expected` is EMPTY, or the caller's reservation.
+# Sequence numbers come round again, so first the failures go that an earlier item with this one has left in the cell.
 cdef inline bint fill_cell(
-    Tables* t, QueueHeader* queue, uint64_t index, uint64_t expected, uint32_t block, uint64_t generation,
-    uint64_t taker=0,
+    Tables* t, QueueHeader* queue, uint64_t size, uint64_t index, uint64_t expected, uint32_t block,
+    uint64_t generation, uint64_t taker=0,
 ) noexcept nogil:
     if not add_one(t, block, generation):
         return False
     cdef uint64_t cell = fetch_add(&queue.sequence, 1) << SEQUENCE_SHIFT | <uint64_t>block << MESSAGE_SHIFT | FILLED
+    cdef uint64_t failures = load(&cells_of(queue)[size + index])
+    if failures_in(failures, cell):
+        cas(&cells_of(queue)[size + index], failures, 0)
     if not cas(&cells_of(queue)[index], expected, cell | taker):
         subtract_one(t, block, generation)
         return False
@@ -88,7 +115,7 @@ cdef inline bint put(Tables* t, QueueHeader* queue, uint64_t size, uint32_t bloc
         index = find_empty(queue, size)
         if index < 0:
             break
-        if fill_cell(t, queue, index, EMPTY, block, generation):
+        if fill_cell(t, queue, size, index, EMPTY, block, generation):
             return True
     return False
 
@@ -97,6 +124,11 @@ cdef inline int64_t reserve(QueueHeader* queue, uint64_t size, uint64_t taker) n
     while index >= 0 and not cas(&cells_of(queue)[index], EMPTY, taker):
         index = find_empty(queue, size)
     return index
+
+# It fails if the queue was deleted meanwhile.
+cdef inline void cancel_reservation(Tables* t, QueueHeader* queue, uint64_t index, uint64_t taker) noexcept nogil:
+    if cas(&cells_of(queue)[index], taker, EMPTY):
+        announce_empty(t, queue)
 
 
 # How many puts ago a cell was filled. The subtraction wraps with the 28 bits that the cell has.
@@ -205,12 +237,29 @@ cdef inline bint give_back(Tables* t, QueueHeader* queue, uint64_t index, uint64
     rouse(t, &queue.items)
     return True
 
+# The record, then the cell: the message must outlast its cell, so that whoever frees it can release what it lists. It is
+# taken as if for a batch, so a death here does not count against it. Returns whether there was one. `held` is then
+# the message that the caller must drop, or 0.
+cdef inline bint push_out_oldest(
+    Tables* t, QueueHeader* queue, uint64_t size, uint64_t taker, uint32_t record, uint64_t* held
+) noexcept nogil:
+    cdef Found found = Found(0, NOTHING, 0)
+    if not take(queue, size, taker, FIRST, &found):
+        return False
+    cdef uint32_t block = message_of(found.cell)
+    cdef uint64_t generation = generation_of(load(&t.blocks[block].word))
+    held[0] = name_of(block, generation) if acquire(t, record, HELD, block, generation) else 0
+    if acknowledge(t, queue, found.index, as_taken(found.cell, taker, FIRST)):
+        fetch_add(&queue.dropped, 1)
+    else:
+        count_discarded(queue, 1)
+    return True
+
 # A doomed item never leaves its cell except through the daemon's hands, so no death can lose it.
 cdef inline bint drop_item(Tables* t, QueueHeader* queue, uint64_t index, uint64_t cell) noexcept nogil:
     if keeps_failures(queue):
         if not cas(&cells_of(queue)[index], cell, cell & ~(<uint64_t>TAKER_MASK) | DOOMED):
             return False
-        store(&t.has_doomed, 1)
     elif not acknowledge(t, queue, index, cell):
         return False
     fetch_add(&queue.dropped, 1)
@@ -252,10 +301,11 @@ cdef inline bint can_be_sealed(QueueHeader* queue) noexcept nogil:
 
 # A put that saw the queue open may still land, so it is drained only once no cell can be filled any more.
 cdef inline bint seal(QueueHeader* queue, uint64_t size) noexcept nogil:
-    cdef uint64_t i
+    cdef uint64_t i, cell
     cdef bint drained = True
     for i in range(size):
-        if load(&cells_of(queue)[i]) != SEALED and not cas(&cells_of(queue)[i], EMPTY, SEALED):
+        cell = load(&cells_of(queue)[i])
+        if cell != SEALED and not (cell == EMPTY and cas(&cells_of(queue)[i], EMPTY, SEALED)):
             drained = False
     return drained
 

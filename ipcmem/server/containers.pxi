@@ -4,35 +4,55 @@
 cdef class Containers:
     cdef Tables* t
     cdef dict segments  # of the message pool: address and size, by id
+    # The one that was looked up last, since a scan meets each many times in a row.
+    cdef uint32_t segment
+    cdef uintptr_t address
+    cdef uint64_t size
+
+    cdef int look_up(self, uint32_t segment) except -1:
+        self.address, self.size = self.segments.get(segment, (0, 0))
+        self.segment = segment
+        return 0
 
     # The bytes of a live block of that type, or NULL.
-    cdef char* find(self, uint32_t index, uint32_t key, uint64_t kind) except? NULL:
+    cdef inline char* find(self, uint32_t index, uint32_t key, uint64_t kind) except? NULL:
         cdef Block* block = &self.t.blocks[index]
         cdef uint64_t word = load(&block.word), offset = load(&block.offset)
         if not is_live(word) or load(&block.tag) != generation_of(word) << 2 | kind:
             return NULL
-        address, size = self.segments.get(load32(&block.segment), (0, 0))
+        if load32(&block.segment) != self.segment:
+            self.look_up(load32(&block.segment))
         if kind != MESSAGE and size_of(key) < sizeof(QueueHeader):
             return NULL
-        if offset % ALIGNMENT or size < size_of(key) or offset > <uint64_t>size - size_of(key):
+        if offset % ALIGNMENT or self.size < size_of(key) or offset > self.size - size_of(key):
             return NULL
-        return <char*><uintptr_t>address + offset
+        return <char*>self.address + offset
 
 
-# Undoes a dead client's part in one queue. Returns how many items that dropped.
-cdef int64_t reap_queue(Tables* t, QueueHeader* queue, uint64_t size, uint64_t taker) except -1:
-    cdef uint64_t i, cell, dropped = 0, sequence = load(&queue.sequence)
-    cdef list claims = []
-    leave_waiters(&queue.items, taker - 1)
-    leave_waiters(&queue.room, taker - 1)
-    for i in range(size):
-        cell = load(&cells_of(queue)[i])
-        if cell & TAKER_MASK == DOOMED:
-            store(&t.has_doomed, 1)  # it may have died before saying so
-        elif cell & (FILLED | TAKER_MASK) == FILLED | taker:
-            claims.append((-age_of(cell, sequence), i, cell))
-        elif cell & TAKER_MASK == taker and cas(&cells_of(queue)[i], cell, EMPTY):
-            announce_empty(t, queue)
-    for _, i, cell in sorted(claims):  # oldest first, since a reader may take each at once
-        dropped += fail_delivery(t, queue, size, i, cell, True)
-    return dropped
+@cython.final
+cdef class Holds:
+    """The daemon's own references of one kind."""
+
+    cdef dict counts  # by block
+    cdef uint64_t* shelves  # a bit for each of those blocks
+
+    def __cinit__(self):
+        self.counts, self.shelves = {}, <uint64_t*>map_sparse(-1, SHELVES * sizeof(uint64_t))
+
+    def __dealloc__(self):
+        if self.shelves:
+            munmap(self.shelves, SHELVES * sizeof(uint64_t))
+
+    cdef inline bint has(self, uint32_t block) noexcept:
+        return self.shelves[block >> 6] & bit(block) != 0
+
+    cpdef adopt(self, uint32_t block):
+        """Takes note of one that the block's count has already."""
+        self.counts[block] = self.counts.get(block, 0) + 1
+        self.shelves[(block & BLOCK_MASK) >> 6] |= bit(block)
+
+    cdef forget(self, uint32_t block):
+        self.counts[block] -= 1
+        if not self.counts[block]:
+            del self.counts[block]
+            self.shelves[(block & BLOCK_MASK) >> 6] &= ~bit(block)

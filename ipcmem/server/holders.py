@@ -1,59 +1,66 @@
 """Who holds a pool's memory, in words."""
 
+import itertools
 import time
+from typing import TypeAlias
 
 from ipcmem.errors import NeverFits
-from ipcmem.server import keeper as ledger
 from ipcmem.server.letters import DeadLetters
 from ipcmem.server.names import Names
 from ipcmem.server.roster import Roster
 from ipcmem.server.supply import Pool
+from ipcmem.server.sweeper import Sweeper
 from ipcmem.sizes import format_size
+
+Unread: TypeAlias = dict[int, list[int]]  # as `DeadLetters.unread` gives it
 
 
 class Holders:
-    def __init__(self, keeper: ledger.Keeper, roster: Roster, names: Names, letters: DeadLetters) -> None:
-        self._keeper, self._roster, self._names, self._letters = keeper, roster, names, letters
+    def __init__(self, roster: Roster, names: Names, letters: DeadLetters, sweeper: Sweeper) -> None:
+        self._roster, self._names, self._letters, self._sweeper = roster, names, letters, sweeper
 
-    def describe(self, pool: Pool) -> str:
-        holders = self._roster.holdings().get(pool.info.id, [])
+    async def describe(self, pool: Pool) -> str:
+        """What is in queues is as the last sweep saw it."""
+        holders = (await self._roster.holdings()).get(pool.info.id, [])
         parts = [f"pid {holder.pid} holds {format_size(holder.bytes)}" for holder in holders if holder.bytes][:3]
         if pickled := sum(holder.pickled_bytes for holder in holders):
             parts.append(f"{format_size(pickled)} is in pickles that nobody has loaded")
-        listed = (
-            size for blocks in self._keeper.listed().values() for pool_id, size in blocks if pool_id == pool.info.id
-        )
-        if in_messages := sum(listed):
+        if in_messages := self._sweeper.last.in_messages(pool.info.id)[1]:
             parts.append(f"{format_size(in_messages)} is in queues and stored values")
-        nbytes, counts = self._letters.unread(pool.info.id)
-        if nbytes:
-            parts.append(f"{format_size(nbytes)} of that is in {self._describe_letters(counts)}")
+        if unread := await self._letters.unread(pool.info.id):
+            parts.append(f"{format_size(self._weigh(pool, unread))} of that is in {self._describe_letters(unread)}")
         if pool.leaving:
             parts.append(f"{format_size(pool.leaving)} more waits for a client to unmap it")
         use = f"{format_size(pool.arena.survey(time.monotonic()).used)} of {format_size(pool.info.capacity)} in use"
         return f"{use} ({'; '.join(parts)})" if parts else use
 
-    def _describe_letters(self, counts: dict[int, int]) -> str:
-        names = {block: f'queue "{name}"' for block, name in self._names.of_queues().items()}
-        most = sorted(counts, key=counts.__getitem__, reverse=True)
-        listed = [f"{counts[source]} dead letter(s) of {names.get(source, 'a nameless queue')}" for source in most[:3]]
+    def _describe_letters(self, unread: Unread) -> str:
+        most, listed = sorted(unread, key=lambda source: -len(unread[source])), []
+        for source in most[:3]:
+            name = self._names.of_queues.get(source)
+            whose = "a nameless queue" if name is None else f'queue "{name}"'
+            listed.append(f"{len(unread[source])} dead letter(s) of {whose}")
         return ", ".join(listed) + " and others" * bool(most[3:])
 
-    def has_only_letters(self, pool: Pool) -> bool:
-        """Apart from stored values."""
-        has_some = self._letters.unread(pool.info.id)[0] > 0
-        return has_some and pool.arena.survey(time.monotonic()).used <= self._staying(pool)
+    def _weigh(self, pool: Pool, unread: Unread, with_values: bool = False) -> int:
+        """With the stored values, these are the bytes that come back only if somebody decides so."""
+        values = [named.block for named in self._names["store"].values()] if with_values else []
+        return self._letters.weigh([*values, *itertools.chain(*unread.values())], pool.info.id)
 
-    def _staying(self, pool: Pool) -> int:
-        """The bytes that come back only if somebody decides so: those of such letters, and of stored values."""
-        return self._letters.unread(pool.info.id, [named.block for named in self._names["store"].values()])[0]
+    async def check_letters(self, pool: Pool, size: int, is_last_resort: bool = False) -> bool:
+        """Raises if a wait for so many bytes would be one for dead letters that nobody is reading.
 
-    def check_letters(self, pool: Pool, size: int, nothing_else_helps: bool = False) -> None:
-        """Raises if a wait for so many bytes would be one for dead letters that nobody is reading."""
-        nbytes, counts = self._letters.unread(pool.info.id)
-        if nbytes and (nothing_else_helps or size > pool.info.capacity - self._staying(pool)):
+        Returns whether those and the stored values are all that the pool holds. As the last resort, that raises too.
+        """
+        if not (unread := await self._letters.unread(pool.info.id)):
+            return False
+        staying = self._weigh(pool, unread, with_values=True)
+        has_nothing_else = pool.arena.survey(time.monotonic()).used <= staying
+        if size > pool.info.capacity - staying or (is_last_resort and has_nothing_else):
             raise NeverFits(
-                f'cannot allocate {format_size(size)} from "{pool.info.name}": {format_size(nbytes)} of its '
-                f"{format_size(pool.info.capacity)} is in {self._describe_letters(counts)}. Take them from the queue's "
-                "dead_letter, discard them with dead_letter.delete(), or make the queue with dead_letter=False"
+                f'cannot allocate {format_size(size)} from "{pool.info.name}": '
+                f"{format_size(self._weigh(pool, unread))} of its {format_size(pool.info.capacity)} is in "
+                f"{self._describe_letters(unread)}. Take them from the queue's dead_letter, discard them with "
+                "dead_letter.delete(), or make the queue with dead_letter=False"
             )
+        return has_nothing_else

@@ -1,13 +1,15 @@
 """Dictionaries that outlive the server. Each change is written to a file before anything can depend on it.
 
 A file is a header and then records, each a length and MessagePack: {table: {key: value, or nil if deleted}}. The first
-record has everything. When the rest has outgrown it, the other of the two files starts anew with a higher turn. A
-record that a death cut short does not count, and nor does a file without a whole first record.
+records have everything. When the rest has outgrown them, the other of the two files starts anew: the tables are copied,
+a part with each change, then the changes made meanwhile, and last it gets the higher turn. A record that a death cut
+short does not count, and nor does a file without a turn.
 """
 
 import logging
 import os
 import struct
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
@@ -24,6 +26,7 @@ V = TypeVar("V")
 _HEADER = struct.Struct("<QQ")  # protocol.FORMAT and the turn, in every release
 _LENGTH = struct.Struct("<Q")
 _SLACK_BYTES = 64 * 1024
+_PART = 1024  # entries
 
 _encode = msgspec.msgpack.Encoder().encode
 _decode_record = msgspec.msgpack.Decoder(dict[str, msgspec.Raw]).decode
@@ -57,6 +60,14 @@ def _framed(record: object) -> bytes:
     return _LENGTH.pack(len(data)) + data
 
 
+def _write(fd: int, data: bytes, offset: int) -> int:
+    """Returns where it ends."""
+    while data:
+        written = os.pwrite(fd, data, offset)
+        offset, data = offset + written, data[written:]
+    return offset
+
+
 class Journal:
     """Starts from the contents of the files, and writes nothing until `write_to`.
 
@@ -69,8 +80,9 @@ class Journal:
         self._changes: dict[str, dict[Any, Any]] = {}
         self._effects: list[Callable[[], object]] = []
         self._files: Sequence[int] = ()
+        self._renewal: Iterator[None] | None = None
         self._depth = self._turn = self._end = self._limit = 0
-        if whole := [data for data in contents if any(_records(data))]:
+        if whole := [data for data in contents if any(_records(data)) and _HEADER.unpack_from(data)[1]]:
             self._read(max(whole, key=_HEADER.unpack_from))
 
     def _read(self, data: bytes) -> None:
@@ -95,25 +107,29 @@ class Journal:
         return table
 
     def snapshot(self) -> bytes:
-        return _HEADER.pack(protocol.FORMAT, self._turn) + _framed(self._tables)
+        return _HEADER.pack(protocol.FORMAT, self._turn + 1) + _framed(self._tables)
 
     def write_to(self, files: Sequence[int]) -> None:
         self._files = files
-        self._start_anew()
+        for _ in self._start_anew():
+            pass
 
-    def _start_anew(self) -> None:
-        self._turn += 1
-        new, old = self._files[self._turn % 2], self._files[1 - self._turn % 2]
+    def _start_anew(self) -> Iterator[None]:
+        old, new, changes_from = self._files[self._turn % 2], self._files[1 - self._turn % 2], self._end
         os.ftruncate(new, 0)
-        self._end = 0
-        self._append(self.snapshot())
-        self._limit = 2 * self._end + _SLACK_BYTES
+        part: defaultdict[str, dict[Any, Any]] = defaultdict(dict)
+        end, room = _write(new, _HEADER.pack(protocol.FORMAT, 0), 0), _PART
+        for name, table in self._tables.items():
+            for key in list(table):
+                if key in table:
+                    part[name][key], room = table[key], room - 1
+                if not room:
+                    end, part, room = _write(new, _framed(part), end), defaultdict(dict), _PART
+                    yield
+        end = _write(new, _framed(part) + os.pread(old, self._end - changes_from, changes_from), end)
+        _write(new, _HEADER.pack(protocol.FORMAT, self._turn + 1), 0)
+        self._turn, self._end, self._limit = self._turn + 1, end, 2 * end + _SLACK_BYTES
         os.ftruncate(old, 0)
-
-    def _append(self, data: bytes) -> None:
-        while data:
-            written = os.pwrite(self._files[self._turn % 2], data, self._end)
-            self._end, data = self._end + written, data[written:]
 
     def note(self, table: str, key: object, value: object) -> None:
         self._changes.setdefault(table, {})[key] = value
@@ -142,9 +158,10 @@ class Journal:
         changes, self._changes = self._changes, {}
         try:
             if changes and self._files:
-                self._append(_framed(changes))
+                self._end = _write(self._files[self._turn % 2], _framed(changes), self._end)
                 if self._end > self._limit:
-                    self._start_anew()
+                    self._renewal = self._renewal or self._start_anew()
+                    self._renewal = self._renewal if next(self._renewal, True) is None else None
         except Exception:
             log.exception("the server cannot save its state")
             os._exit(1)  # its successor starts from what has been saved

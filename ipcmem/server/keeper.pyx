@@ -4,7 +4,9 @@ Clients can write anything into the ledger, so every index read from it is maske
 """
 
 cimport cython
+from cpython.bytes cimport PyBytes_FromStringAndSize
 from libc.stdint cimport uintptr_t
+from libc.string cimport memset
 from posix.mman cimport munmap
 
 from ipcmem.ledger.layout cimport *
@@ -31,18 +33,25 @@ def class_size(uint32_t size_class):
     return size_of(size_class)
 
 
+cdef struct Tally:
+    uint32_t pool
+    uint64_t records, bytes
+    double oldest
+
+
+@cython.final
 cdef class Keeper:
     cdef Tables* t
     cdef uint64_t* carved  # per shelf, the blocks that exist
     cdef uint32_t* keys  # per shelf
-    cdef uint32_t* visits  # per block, the last pass that met it
+    cdef uint64_t* met  # per shelf, the blocks that the sweep's present look has met
+    cdef uint32_t* visits  # per block, the last count of bytes that met it
     cdef uint32_t visit
     cdef uint64_t* sightings  # per block; see `Shelf.observe`
     cdef uint32_t shelves_used
-    cdef dict named  # by block: how many of the daemon's names it has
+    cdef readonly Holds names, letters
     cdef Containers containers
     cdef uint32_t message_pool
-    cdef readonly bint has_queues_in_items  # as the last sweep saw; otherwise none can hold itself
     cdef readonly uint64_t swept_bytes  # freed by all sweeps so far
     cdef int64_t surplus  # counts that sweeps have wiped out, less the tickets that the daemon voided
     cdef uint64_t reaped  # records of dead clients
@@ -53,7 +62,8 @@ cdef class Keeper:
         self.keys = <uint32_t*>map_sparse(-1, SHELVES * sizeof(uint32_t))
         self.visits = <uint32_t*>map_sparse(-1, BLOCKS * sizeof(uint32_t))
         self.sightings = <uint64_t*>map_sparse(-1, BLOCKS * sizeof(uint64_t))
-        self.named, self.containers = {}, Containers()
+        self.met = <uint64_t*>map_sparse(-1, SHELVES * sizeof(uint64_t))
+        self.names, self.letters, self.containers = Holds(), Holds(), Containers()
         self.containers.t, self.containers.segments = self.t, {}
 
     def __dealloc__(self):
@@ -61,6 +71,8 @@ cdef class Keeper:
             munmap(self.t, sizeof(Tables))
         if self.carved:
             munmap(self.carved, SHELVES * sizeof(uint64_t))
+        if self.met:
+            munmap(self.met, SHELVES * sizeof(uint64_t))
         if self.keys:
             munmap(self.keys, SHELVES * sizeof(uint32_t))
         if self.visits:
@@ -76,6 +88,12 @@ cdef class Keeper:
 
     cdef inline uint64_t extent_at(self, uint32_t block) noexcept:
         return extent_of(self.t, block, self.generation_at(block), self.keys[block >> 6])
+
+    cdef inline bint has_containers(self, uint32_t shelf) noexcept:
+        return self.carved[shelf] != 0 and self.keys[shelf] >> 8 == self.message_pool
+
+    cdef inline bint is_queue(self, uint32_t block) noexcept:
+        return self.exists(block) and load(&self.t.blocks[block].tag) == self.generation_at(block) << 2 | QUEUE
 
     def set_reach(self, uint32_t key, uint32_t reach):
         """Lets one pool's size class borrow from so many larger ones."""
@@ -100,10 +118,6 @@ cdef class Keeper:
                     found.append((shelf, load32(&self.t.blocks[block].key), load32(&self.t.blocks[block].segment)))
                     break
         return found
-
-    def adopt_name(self, uint32_t block):
-        """Takes note of a reference that the count has already."""
-        self.named[block] = self.named.get(block, 0) + 1
 
     # Records
 
@@ -165,8 +179,9 @@ cdef class Keeper:
         """Per pool id, for the records of one kind: their number, their blocks' bytes, the oldest's age."""
         cdef uint32_t page, record, block, key
         cdef uint64_t word
-        cdef dict totals = {}
-        cdef list total
+        cdef Tally totals[POOL_SLOTS]
+        cdef Tally* total
+        memset(totals, 0, sizeof(totals))
         self.visit += 1
         for page in pages:
             for record in range(page * PAGE_RECORDS, (page + 1) * PAGE_RECORDS):
@@ -175,71 +190,68 @@ cdef class Keeper:
                 if kind_of(word) != kind or not self.exists(block):
                     continue
                 key = self.keys[block >> 6]
-                total = totals.get(key >> 8)
-                if total is None:
-                    total = totals[key >> 8] = [0, 0, 0.0]
-                total[0] += 1
+                total = &totals[key >> 8 & 0xFF]
+                total.pool, total.records = key >> 8, total.records + 1
                 if self.visits[block] != self.visit:
                     self.visits[block] = self.visit
-                    total[1] += self.extent_at(block)
+                    total.bytes += self.extent_at(block)
                 if kind == TICKET:
-                    total[2] = max(<double>total[2], self.age(record))
-        return totals
+                    total.oldest = max(total.oldest, self.age(record))
+        return {total.pool: (total.records, total.bytes, total.oldest) for total in totals[:POOL_SLOTS] if total.records}
 
-    # Names
+    # The daemon's own references
 
-    def add_name(self, uint32_t block, uint64_t generation):
-        """Takes a reference for the daemon itself. Returns False if the block has moved on."""
+    def hold(self, Holds holds, uint32_t block, uint64_t generation):
+        """Returns False if the block has moved on."""
         if block >= BLOCKS or not self.exists(block) or not add_one(self.t, block, generation):
             return False
-        self.adopt_name(block)
-        rouse(self.t, &self.t.names)
+        holds.adopt(block)
         return True
 
-    def remove_name(self, uint32_t block, uint64_t generation):
-        self.named[block] -= 1
-        if not self.named[block]:
-            del self.named[block]
+    def let_go(self, Holds holds, uint32_t block, uint64_t generation):
+        holds.forget(block)
         cdef uint32_t key = self.keys[block >> 6]
         if message := <Message*>self.containers.find(block, key, MESSAGE):
             subtract_message(self.t, block, generation, message, checked_list(message, key))
         else:
             subtract_one(self.t, block, generation)
-        rouse(self.t, &self.t.names)
+
+    def announce_value(self, uint32_t checksum):
+        """Wakes those who wait for a name with that checksum."""
+        rouse(self.t, end_of_name(self.t, checksum))
+        rouse(self.t, &self.t.any_name)
 
     # Messages
 
     def add_message_segment(self, uint32_t pool_id, uint32_t segment, uintptr_t address, size_t size):
         self.message_pool = pool_id
         self.containers.segments[segment] = address, size
+        self.containers.look_up(segment)
 
     def remove_message_segment(self, uint32_t segment):
         self.containers.segments.pop(segment, None)
+        self.containers.look_up(segment)
 
-    cdef list live_containers(self):
-        cdef uint32_t shelf, index
-        cdef list found = []
-        for shelf in range(self.shelves_used if self.message_pool else 0):
-            if self.keys[shelf] >> 8 == self.message_pool:
-                for index in range(shelf * 64, shelf * 64 + 64):
-                    if self.exists(index) and is_live(load(&self.t.blocks[index].word)):
-                        found.append(index)
-        return found
-
-    def listed(self):
-        """By block, for every message: the pool id and the size of each block that it lists."""
-        cdef uint32_t index, block
+    cpdef list listed_by(self, uint32_t index):
+        """The pool id and the size of each block that a message lists."""
+        cdef Message* message = <Message*>self.containers.find(index, self.keys[index >> 6], MESSAGE)
+        cdef uint32_t block
         cdef uint64_t i
-        cdef Message* message
-        found = {}
-        for index in self.live_containers():
-            if message := <Message*>self.containers.find(index, self.keys[index >> 6], MESSAGE):
-                found[index] = blocks = []
-                for i in range(checked_list(message, self.keys[index >> 6])):
-                    block = load(&entries_of(message)[i].index) & BLOCK_MASK
-                    if self.exists(block) and load(&entries_of(message)[i].value) == self.generation_at(block):
-                        blocks.append((self.keys[block >> 6] >> 8, self.extent_at(block)))
+        cdef list found = []
+        for i in range(checked_list(message, self.keys[index >> 6]) if message else 0):
+            block = load(&entries_of(message)[i].index) & BLOCK_MASK
+            if self.exists(block) and load(&entries_of(message)[i].value) == self.generation_at(block):
+                found.append((self.keys[block >> 6] >> 8, self.extent_at(block)))
         return found
+
+    def has_only_channels(self):
+        """Whether every block that is in use is a queue or a topic."""
+        cdef uint32_t index
+        for index in range(self.shelves_used * 64):
+            if self.exists(index) and is_live(load(&self.t.blocks[index].word)) and not self.is_queue(index):
+                if load(&self.t.blocks[index].tag) != self.generation_at(index) << 2 | TOPIC:
+                    return False
+        return True
 
     # Fences
 
@@ -274,33 +286,9 @@ cdef class Keeper:
         """
         return self.surplus - <int64_t>load(&self.t.unsubtracted), self.reaped
 
-    def sweep(self, list pages):
-        """Frees the blocks that nothing names, and restores lost hints. Returns the bytes freed.
-
-        A first look picks the suspects, so that busy blocks are not written to. They are marked, everything
-        is read again, and those still marked and still unnamed go: any new reference clears the mark.
-        """
-        cdef uint64_t freed, total = 0
-        for _ in range(16):  # a freed queue leaves its messages unnamed, and they their buffers
-            visit_named(self, pages)
-            suspects = mark_unvisited(self)
-            if not suspects:
-                break
-            visit_named(self, pages)
-            freed = free_marked(self, suspects)
-            total += freed
-            if not freed or not self.message_pool:
-                break
-        self.swept_bytes += total
-        return total
-
     def void_queue_tickets(self, list pages, pools):
         """Voids the pages' tickets of queues that nothing else refers to, and that hold memory of those pools."""
         return void_queue_tickets(self, pages, pools)
-
-    def find_circles(self, list pages, dict parked):
-        """The block and generation of each queue that nobody can reach. `parked` is as `trace` takes it."""
-        return queues_in_circles(self, pages, parked)
 
 
 include "shelf.pxi"

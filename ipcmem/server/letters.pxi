@@ -3,21 +3,19 @@
 @cython.final
 @cython.no_gc
 cdef class LetterSteps(Queues):
-    def take_notice(self):
-        """Whether an item has been doomed since the last call."""
-        return load(&self.t.has_doomed) != 0 and cas(&self.t.has_doomed, load(&self.t.has_doomed), 0)
-
-    def doomed(self, uint32_t index):
+    def doomed(self, uint32_t index, uint64_t own_generation):
         """Oldest first, each such item's place, cell, message and dead-letter queue; the last two with generations."""
-        cdef QueueHeader* queue = self.find(index, QUEUE)
+        cdef QueueHeader* queue = self.find(index, QUEUE) if self.keeper.generation_at(index) == own_generation else NULL
         cdef uint64_t i, cell, generation, target = load(&queue.dead_letter) if queue else 0
         if queue and load(&queue.source):
-            target = name_of(index, self.keeper.generation_at(index))
+            target = name_of(index, own_generation)
         found = []
         for i in range(self.size(index, queue) if target else 0):
             cell = load(&cells_of(queue)[i])
+            if cell & (FILLED | TAKER_MASK) != FILLED | DOOMED:
+                continue
             generation = self.keeper.generation_at(message_of(cell))
-            if cell & (FILLED | TAKER_MASK) == FILLED | DOOMED and load(&cells_of(queue)[i]) == cell:
+            if load(&cells_of(queue)[i]) == cell:
                 letter = i, cell, (message_of(cell), generation), (target & BLOCK_MASK, target >> KIND_SHIFT)
                 found.append((-age_of(cell, load(&queue.sequence)), letter))
         return [letter for _, letter in sorted(found)]
@@ -45,7 +43,7 @@ cdef class LetterSteps(Queues):
             else:
                 sealed += cell == SEALED
         if not is_there and (empty := find_empty(queue, size)) >= 0:
-            is_there = fill_cell(self.t, queue, empty, EMPTY, message, message_generation, ARRIVING)
+            is_there = fill_cell(self.t, queue, size, empty, EMPTY, message, message_generation, ARRIVING)
         subtract_one(self.t, index, generation)
         return None if sealed == size else is_there
 
@@ -75,23 +73,26 @@ cdef class LetterSteps(Queues):
             subtract_one(self.t, index, generation)
         return count
 
-    def unread(self):
-        """For each dead-letter queue that nobody is reading: a source's block, and the messages in its cells.
+    def target(self, uint32_t index):
+        """The block and the generation of a queue's dead-letter queue, or None."""
+        cdef QueueHeader* queue = self.find(index, QUEUE)
+        cdef uint64_t name = load(&queue.dead_letter) if queue else 0
+        return (name & BLOCK_MASK, name >> KIND_SHIFT) if name else None
+
+    def letters_in(self, uint32_t index, uint64_t generation):
+        """The messages in the cells of a dead-letter queue, and whether somebody is reading it.
 
         One that a program has chosen is taken to have a reader if it ever had one.
         """
-        cdef QueueHeader* source
-        cdef QueueHeader* queue
-        cdef uint64_t i, cell, name
-        found = {}
-        for index, generation in self.all():
-            source = self.find(index, QUEUE)
-            name = load(&source.dead_letter) if source else 0
-            queue = self.find(name & BLOCK_MASK, QUEUE) if name else NULL
-            if not queue or waiters_of(&queue.items) or (load(&queue.gets) and not load(&queue.source)):
-                continue
-            cells = [load(&cells_of(queue)[i]) for i in range(self.size(name & BLOCK_MASK, queue))]
-            filled = [cell for cell in cells if cell & FILLED]
-            if all([is_waiting(cell) for cell in filled]):
-                found[name & BLOCK_MASK, name >> KIND_SHIFT] = index, [message_of(cell) for cell in filled]
-        return found
+        cdef QueueHeader* queue = self.find(index, QUEUE)
+        cdef uint64_t i, cell
+        cdef list messages = []
+        if not queue or self.keeper.generation_at(index) != generation:
+            return messages, False
+        cdef bint is_read = waiters_of(&queue.items) or (load(&queue.gets) and not load(&queue.source))
+        for i in range(self.size(index, queue)):
+            cell = load(&cells_of(queue)[i])
+            if cell & FILLED:
+                messages.append(message_of(cell))
+                is_read |= not is_waiting(cell)
+        return messages, is_read

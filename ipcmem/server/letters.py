@@ -7,105 +7,121 @@ it only after that, so a server that takes over can tell how far the last one ca
 import asyncio
 import itertools
 import logging
+import time
 from collections import deque
-from collections.abc import Sequence
+from typing import TypeAlias
 
 from ipcmem.server.keeper import Keeper, LetterSteps
+from ipcmem.server.pacing import paced
 from ipcmem.server.saved import Letter, Saved
 
 log = logging.getLogger("ipcmem")
 
+Queue: TypeAlias = tuple[int, int]  # its block and generation
+
 _FIRST_PAUSE_SECONDS = 0.001
 _LONGEST_PAUSE_SECONDS = 0.05
+_MOST_AT_ONCE = 256
 
 
 class DeadLetters:
     def __init__(self, keeper: Keeper, saved: Saved) -> None:
         self._keeper, self._steps, self._letters = keeper, LetterSteps(keeper), saved.letters
-        self._lines: dict[tuple[int, int], deque[str]] = {}  # by dead-letter queue, those that wait for room
-        self._next_try: asyncio.TimerHandle | None = None
+        self._lines: dict[Queue, deque[str]] = {}  # by dead-letter queue, those that wait for room
+        self._sources: dict[Queue, int] = {}  # of each dead-letter queue that may have some, one source's block
+        self._retrying: asyncio.Task[None] | None = None
+        self._pause = _FIRST_PAUSE_SECONDS
         for key, letter in self._letters.items():
-            keeper.adopt_name(letter.message[0])
+            keeper.letters.adopt(letter.message[0])
             self._lines.setdefault(letter.queue, deque()).append(key)
 
-    def resume(self) -> None:
-        self._collect()
-        for queue in self._steps.all():
+    def resume(self, queues: list[Queue]) -> None:
+        for queue in queues:
+            self._collect(queue)
+            if target := self._steps.target(queue[0]):
+                self._sources[target] = queue[0]
+        for queue in list(self._lines):
+            self._deliver(queue)
+        for queue in queues:
             self._steps.announce(*queue, len(self._lines.get(queue, ())), True)
 
-    def parked_for(self, queue: tuple[int, int]) -> list[int]:
+    def parked_for(self, queue: Queue) -> list[int]:
         """Their messages' blocks."""
         return [self._letters[key].message[0] for key in self._lines.get(queue, ())]
 
-    def delete_circles(self, pages: list[int]) -> bool:
-        """Deletes the queues that only hold each other, also through their dead letters. Returns whether any did."""
-        if not self._keeper.has_queues_in_items:
-            return False
-        found = self._keeper.find_circles(pages, {queue[0]: self.parked_for(queue) for queue in self._lines})
-        for queue in found:
-            self._steps.delete(*queue, topic=False)
-        if found:
-            self._collect()
-        return bool(found)
+    async def unread(self, pool: int) -> dict[int, list[int]]:
+        """By source, the messages of the dead letters that nobody is reading, where those hold some of the pool."""
+        found = {}
+        async for queue, source in paced(self._sources.copy().items()):
+            messages, is_read = self._steps.letters_in(*queue)
+            if not messages and queue not in self._lines:
+                self._sources.pop(queue, None)
+            elif not is_read and self.weigh(messages := messages + self.parked_for(queue), pool):
+                found[source] = messages
+        return found
 
-    def unread(self, pool: int, others: Sequence[int] = ()) -> tuple[int, dict[int, int]]:
-        """The pool's bytes in dead letters that nobody is reading, and by source how many there are.
+    def weigh(self, messages: list[int], pool: int) -> int:
+        return self._steps.weigh(messages, 0, pool)[0]
 
-        The bytes of the `others`, which are messages, count too.
-        """
-        found = {source: waiting + self.parked_for(queue) for queue, (source, waiting) in self._steps.unread().items()}
-        found = {source: messages for source, messages in found.items() if self._steps.weigh(messages, 0, pool)[0]}
-        nbytes, _ = self._steps.weigh([*others, *itertools.chain(*found.values())], 0, pool)
-        return nbytes, {source: len(messages) for source, messages in found.items()}
-
-    def discard(self, source: tuple[int, int]) -> int:
+    async def discard(self, source: Queue) -> int:
         """That queue's own. Returns how many."""
-        self.tend()
+        self.tend(source)
         if (queue := self._steps.own_letters(*source)) is None:
             return 0
-        line = self._lines.pop(queue, deque())
-        for key in line:
-            self._forget(key)
-        self._steps.announce(*queue, parked=0, release=True)
-        return len(line) + self._steps.discard_waiting(*queue)
+        count = 0
+        async for _ in paced(range(len(self._lines.get(queue, ())))):
+            if line := self._lines.get(queue):
+                self._forget(line.popleft())
+                count += 1
+        self._steps.announce(*queue, parked=len(self._lines.get(queue, ())), release=True)
+        return count + self._steps.discard_waiting(*queue)
 
     def _forget(self, key: str) -> None:
         message = self._letters[key].message
         del self._letters[key]
-        self._keeper.remove_name(*message)
+        self._keeper.let_go(self._keeper.letters, *message)
 
-    def tend(self) -> None:
-        if self._steps.take_notice():
-            self._collect()
-        else:
-            self._deliver(_LONGEST_PAUSE_SECONDS)
+    def tend(self, queue: Queue) -> None:
+        """Moves on the items that have failed in that queue, and those that wait for room in it."""
+        self._collect(queue)
+        self._deliver(queue)
+        if target := self._steps.target(queue[0]):
+            self._deliver(target)
 
-    def _collect(self) -> None:
-        for source in self._steps.all():
-            for place, cell, message, queue in self._steps.doomed(source[0]):
-                key = f"{source} {cell}"
-                if key not in self._letters and self._keeper.add_name(*message):
-                    self._letters[key] = Letter(message, queue)
-                    self._lines.setdefault(queue, deque()).append(key)
-                self._steps.announce(*queue, len(self._lines.get(queue, ())), False)
-                self._steps.vacate(*source, place, cell)
-        self._deliver()
+    def _collect(self, source: Queue) -> None:
+        for place, cell, message, queue in self._steps.doomed(*source):
+            key = f"{source} {cell}"
+            if key not in self._letters and self._keeper.hold(self._keeper.letters, *message):
+                self._letters[key] = Letter(message, queue)
+                self._lines.setdefault(queue, deque()).append(key)
+            self._sources.setdefault(queue, source[0])
+            self._steps.announce(*queue, len(self._lines.get(queue, ())), False)
+            self._steps.vacate(*source, place, cell)
 
-    def _deliver(self, pause: float = _FIRST_PAUSE_SECONDS) -> None:
-        """A reader that makes room does not call us, so we look until none is left."""
-        if self._next_try is not None:
-            self._next_try.cancel()
+    def _deliver(self, queue: Queue) -> None:
+        if (line := self._lines.get(queue)) is None:
+            return
         dropped = 0
-        for queue, line in list(self._lines.items()):
-            while line and (placed := self._steps.place(*queue, *self._letters[line[0]].message)) is not False:
-                dropped += placed is None
-                self._forget(line.popleft())
-                self._steps.announce(*queue, len(line), True)
-                pause = _FIRST_PAUSE_SECONDS
-            if not line:
-                del self._lines[queue]
+        for key in list(itertools.islice(line, _MOST_AT_ONCE)):
+            if (placed := self._steps.place(*queue, *self._letters[key].message)) is False:
+                break
+            dropped += placed is None
+            self._forget(line.popleft())
+            self._steps.announce(*queue, len(line), True)
+            self._pause = _FIRST_PAUSE_SECONDS
         if dropped:
             log.warning("%d dead letter(s) are dropped, because their queue has ended", dropped)
-        if self._lines:
-            later = min(2 * pause, _LONGEST_PAUSE_SECONDS)
-            self._next_try = asyncio.get_running_loop().call_later(pause, self._deliver, later)
+        if not line:
+            del self._lines[queue]
+        elif self._retrying is None or self._retrying.done():
+            self._retrying = asyncio.create_task(self._retry())
+
+    async def _retry(self) -> None:
+        """A reader that makes room does not call us, so we look until none is left."""
+        spent = 0.0
+        while self._lines:
+            await asyncio.sleep(max(self._pause, 10 * spent))
+            self._pause, started = min(2 * self._pause, _LONGEST_PAUSE_SECONDS), time.thread_time()
+            async for queue in paced(list(self._lines)):
+                self._deliver(queue)
+            spent = time.thread_time() - started

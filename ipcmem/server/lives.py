@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import logging
 import os
 
@@ -12,6 +13,7 @@ from ipcmem.server.service import Service
 
 log = logging.getLogger("ipcmem")
 
+_FIRST_PAUSE_SECONDS = 0.05  # after a death, the pidfd has mostly fired by then
 _LONGEST_PAUSE_SECONDS = 5.0
 
 
@@ -70,28 +72,30 @@ class Lives:
         self._loop.add_reader(pidfd, self._end, member)
 
     def _end(self, member: Member) -> None:
-        if member.died is not None:
-            return
-        self._service.bury(member)
-        self._store.drop(_stored_name(member))
         if (pidfd := self._pidfds.pop(member, None)) is not None:
             self._loop.remove_reader(pidfd)
             os.close(pidfd)
-        member.hang_up()
+        self._service.deaths.burials.add(functools.partial(self._bury, member))
+
+    def _bury(self, member: Member) -> None:
+        if member.died is None:
+            self._service.bury(member)
+            self._store.drop(_stored_name(member))
+            member.hang_up()
 
     def note_hang_up(self, member: Member) -> None:
         """A killed client's socket closes while its kernels still write; only its pidfd means they have stopped."""
         if member.has_process:
-            self._check_for_exec(member)
+            self._loop.call_later(_FIRST_PAUSE_SECONDS, self._check_for_exec, member, _FIRST_PAUSE_SECONDS)
         else:
             self._end(member)
 
-    def _check_for_exec(self, member: Member, pause: float = 0.01) -> None:
+    def _check_for_exec(self, member: Member, pause: float) -> None:
         """A pidfd stays silent through exec. With no GPU work to outlast it, losing the ledger is as good.
 
         Programs close their descriptors before they call exec, so one look is not enough.
         """
-        if member.died is not None or member.pid is None or member.counters:
+        if member not in self._pidfds or member.pid is None or member.counters:
             return
 
         def decide(check: "asyncio.Future[bool]") -> None:

@@ -2,11 +2,13 @@
 
 import asyncio
 from collections import Counter
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Coroutine, Iterator
+from typing import Any, TypeAlias
 
 from ipcmem.errors import IpcMemError
 from ipcmem.protocol import Process, Status
+
+ReadStatus: TypeAlias = Callable[[], Coroutine[Any, Any, Status]]
 
 _POOL_GAUGES = {
     "capacity": ("ipcmem_pool_capacity_bytes", "What the pool may grow to."),
@@ -88,15 +90,12 @@ def _who(process: Process) -> tuple[str, str]:
 
 
 class _Collector:
-    def __init__(self, status: Callable[[], Status]) -> None:
+    def __init__(self, status: ReadStatus) -> None:
         self._status, self._loop = status, asyncio.get_running_loop()
-
-    async def _read(self) -> Status:
-        return self._status()
 
     def collect(self) -> Iterator[Any]:
         """Runs on the HTTP server's thread, and the books may be read only on the loop's."""
-        return _families(asyncio.run_coroutine_threadsafe(self._read(), self._loop).result(timeout=30))
+        return _families(asyncio.run_coroutine_threadsafe(self._status(), self._loop).result(timeout=30))
 
 
 def _start(endpoint: tuple[str, int], collector: _Collector | None) -> Any:
@@ -120,7 +119,7 @@ def check(endpoint: tuple[str, int] | None, former: tuple[str, int] | None) -> N
 
 
 class Endpoint:
-    def __init__(self, status: Callable[[], Status]) -> None:
+    def __init__(self, status: ReadStatus) -> None:
         self._collector = _Collector(status)
         self._place: tuple[str, int] | None = None
         self._server: Any = None

@@ -3,7 +3,7 @@
 import functools
 
 from ipcmem.errors import IncompleteBuffer, IpcMemError, StaleBuffer
-from ipcmem.protocol import Bind, Named, Space
+from ipcmem.protocol import Bind, Named, Space, checksum
 from ipcmem.server.keeper import Keeper
 from ipcmem.server.saved import Saved, Versions
 from ipcmem.settings import check_name
@@ -19,17 +19,15 @@ class Names:
         self._keeper, self._journal, self._spaces, self._counts = keeper, saved.journal, saved.names, saved.counts
         # The stored values that a GPU is still writing: each version with its fences, back to the last complete one.
         self.unsettled = saved.unsettled
+        self.ever_replaced: set[tuple[int, int]] = set()  # the pool and size of each block of a replaced value
         for space, names in self._spaces.items():
             for name in names:
                 for named, _ in self._versions(space, name):
-                    keeper.adopt_name(named.block)
+                    keeper.names.adopt(named.block)
+        self.of_queues = {named.block: name for name, named in self._spaces["queue"].items()}
 
     def __getitem__(self, space: Space) -> dict[str, Named]:
         return self._spaces[space]
-
-    def of_queues(self) -> dict[int, str]:
-        """By block."""
-        return {named.block: name for name, named in self._spaces["queue"].items()}
 
     def _versions(self, space: Space, name: str) -> Versions:
         if space == "store" and name in self.unsettled:
@@ -37,7 +35,7 @@ class Names:
         return [(self._spaces[space][name], [])] if name in self._spaces[space] else []
 
     def _let_go(self, named: Named) -> None:
-        self._journal.after(functools.partial(self._keeper.remove_name, named.block, named.generation))
+        self._journal.after(functools.partial(self._keeper.let_go, self._keeper.names, named.block, named.generation))
 
     def next_version(self, space: Space, name: str) -> int:
         old = self._spaces[space].get(name)
@@ -53,13 +51,17 @@ class Names:
             return old
         if old is None and sum(map(len, self._spaces.values())) >= MAX_NAMES:
             raise IpcMemError(f"the daemon has reached its limit of {MAX_NAMES:,} names")
-        if not self._keeper.add_name(request.block, request.generation):
+        if not self._keeper.hold(self._keeper.names, request.block, request.generation):
             raise StaleBuffer(f'what was to be called "{name}" is gone')
         version = max(self.next_version(request.space, name), request.stamp.version if request.stamp else 0)
         named = Named(request.block, request.generation, version, request.settings, request.stamp)
         if request.space != "store":
             names[name] = named
+            self.of_queues |= {named.block: name} if request.space == "queue" else {}
             return named
+        self._keeper.announce_value(
+            checksum(name)
+        )  # first: a waiter's question comes after this, or to the next server
         self._settle(name, [*self._versions("store", name), (named, request.fences)])
         if names.get(name) is not named:
             raise IncompleteBuffer(f'the GPU work that was writing the new "{name}" never finished')
@@ -73,6 +75,7 @@ class Names:
         """Lets go of the versions that failed, and of those that a complete one has replaced."""
         kept: Versions = []
         store, complete, pending = self._spaces["store"], False, False
+        self.ever_replaced.update(block for named, _ in versions[:-1] for block in self._keeper.listed_by(named.block))
         with self._journal:
             for named, fences in reversed(versions):
                 passed = False if complete else not fences or self._keeper.have_passed(fences)
@@ -90,9 +93,11 @@ class Names:
             elif not kept and name in store:
                 del store[name]
 
-    def stored_blocks(self) -> set[int]:
-        versions = [*self._spaces["store"].values(), *(named for kept in self.unsettled.values() for named, _ in kept)]
-        return {named.block for named in versions}
+    def replaced(self) -> list[tuple[int, int]]:
+        """The pool and size of each block of the values that stay only until the GPU has written their successors."""
+        self.settle()
+        versions = (named for kept in self.unsettled.values() for named, _ in kept[:-1])
+        return [block for named in versions for block in self._keeper.listed_by(named.block)]
 
     def unbind(self, space: Space, name: str, only: tuple[int, int] | None = None) -> bool:
         old = self._spaces[space].get(name)
@@ -102,6 +107,7 @@ class Names:
             for named, _ in self._versions(space, name):
                 self._let_go(named)
             del self._spaces[space][name]
+            self.of_queues.pop(old.block, None)
             if space == "store":
                 self._counts[_DELETED] = max(self._counts.get(_DELETED, 0), old.version)
                 if name in self.unsettled:

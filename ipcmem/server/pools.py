@@ -4,8 +4,7 @@ import asyncio
 import copy
 import logging
 import time
-from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from ipcmem import driver
 from ipcmem.backing import BACKINGS
@@ -17,14 +16,15 @@ from ipcmem.server import registration
 from ipcmem.server.arena import Arena, Growth, Need
 from ipcmem.server.fdstore import DescriptorStore
 from ipcmem.server.holders import Holders
-from ipcmem.server.letters import DeadLetters
 from ipcmem.server.names import Names
 from ipcmem.server.options import PoolOptions
+from ipcmem.server.pacing import IDLE_SHARE, paced
 from ipcmem.server.registry import Registry
 from ipcmem.server.roster import Roster
 from ipcmem.server.saved import Saved
 from ipcmem.server.space import Numbers
 from ipcmem.server.supply import Pool, Supply
+from ipcmem.server.sweeper import Sweeper
 from ipcmem.settings import is_built_in
 from ipcmem.sizes import MiB, format_size
 
@@ -34,6 +34,7 @@ log = logging.getLogger("ipcmem")
 _FENCE_SECONDS = 2.0
 _UNMAP_SECONDS = 2.0
 _WORTH_A_WAIT = 16 * MiB
+_LONGEST_DECAY_SECONDS = 1.0  # between looks; memory may stay twice this much longer than it should
 
 
 class Pools:
@@ -42,13 +43,14 @@ class Pools:
         keeper: ledger.Keeper,
         roster: Roster,
         names: Names,
-        letters: DeadLetters,
+        sweeper: Sweeper,
+        holders: Holders,
         saved: Saved,
         store: DescriptorStore,
     ) -> None:
         self.registry, self.supply = Registry(saved), Supply(keeper, roster, saved, store)
         self._keeper, self._roster, self._names, self._saved = keeper, roster, names, saved
-        self._letters, self.holders = letters, Holders(keeper, roster, names, letters)
+        self._sweeper, self._holders = sweeper, holders
         self._pools: dict[int, Pool] = {}
         self._shelves = Numbers(ledger.MAX_SHELVES, f"{ledger.MAX_SHELVES * 64:,} buffers")
         for info in self.registry:
@@ -65,16 +67,11 @@ class Pools:
     def __getitem__(self, pool_id: int) -> Pool:
         return self._pools[self.registry.get(pool_id).id]
 
-    def sweep(self, circles: bool = True) -> int:
-        """Looking for `circles` takes several times as long where items hold queues."""
-        self._names.settle()
-        freed = self._keeper.sweep(pages := self._roster.pages())
-        return freed + (self._keeper.sweep(pages) if circles and self._letters.delete_circles(pages) else 0)
-
-    def expire_tickets(self, pools: Iterable[PoolInfo]) -> bool:
+    async def expire_tickets(self, pools: Iterable[PoolInfo]) -> bool:
         """Voids the tickets that have outlived their senders by those pools' `ticket_ttl`. Returns whether any had."""
         if expired := self._roster.expire(pools, time.monotonic()):
-            log.warning("%d pickles expired unloaded, and %s came back", expired, format_size(self.sweep()))
+            freed = await self._sweeper.sweep()
+            log.warning("%d pickles expired unloaded, and %s came back", expired, format_size(freed))
         return bool(expired)
 
     # Registration
@@ -120,14 +117,14 @@ class Pools:
     async def remove(self, pool_id: int, note_done: Callable[[], None]) -> None:
         """`note_done` is saved together with the removal."""
         await self._await_fences(lambda: self._is_draining(pool_id))
+        await self._sweeper.sweep()
         while self[pool_id].arena.unmade:
             await asyncio.sleep(0.005)
         pool = self[pool_id]
         if is_built_in(pool.info.name):
             raise ValueError(f'"{pool.info.name}" is built in and cannot be removed: trim() gives its memory back')
-        self.sweep()
         if not pool.arena.close(time.monotonic()):
-            raise PoolInUse(f'pool "{pool.info.name}" still has buffers: {self.holders.describe(pool)}')
+            raise PoolInUse(f'pool "{pool.info.name}" still has buffers: {await self._holders.describe(pool)}')
         self.supply.release(pool)
         with self._saved.journal:
             self.registry.remove(pool.info)
@@ -159,7 +156,7 @@ class Pools:
 
     def _empty(self, pool: Pool) -> bool:
         """Parts with all its memory, unless it has a buffer."""
-        self.sweep()
+        self._sweeper.if_short()
         is_fixed = pool.arena.is_fixed
         if is_empty := pool.arena.close(time.monotonic()):
             self.supply.release(pool)
@@ -174,19 +171,20 @@ class Pools:
         """Returns the names of those that stay lost, since they still have buffers."""
         return [pool.info.name for pool in self._pools.values() if pool.is_lost and not self._empty(pool)]
 
-    def endangered(self, for_good: bool) -> list[str]:
+    async def endangered(self, for_good: bool) -> list[str]:
         """Says of each pool whose buffers a restart would cost what it has. `for_good` keeps the others empty."""
-        self.sweep()
-        return [
-            f'"{pool.info.name}" has {self.holders.describe(pool)}'
+        await self._sweeper.sweep()
+        found = [
+            pool
             for pool in self._pools.values()
             if not pool.backing.outlives_server and not pool.is_lost
             if pool.arena.survey(time.monotonic()).buffers or (for_good and not self._empty(pool))
         ]
+        return [f'"{pool.info.name}" has {await self._holders.describe(pool)}' for pool in found]
 
     # Growing
 
-    async def make_room(self, request: MakeRoom) -> Room:
+    async def make_room(self, request: MakeRoom, has_swept: bool = False) -> Room:
         """Sees to it that a block for so many bytes is free, which the client then takes like any other."""
         pool, size = self[request.pool], request.size
         self._require_memory(pool)
@@ -210,22 +208,25 @@ class Pools:
                     other.arena.give_way(now)
                     self.supply.release(other)
                     soon = soon or bool(other.leaving) or other.arena.has_promised(now)
+        if request.explain and self._sweeper.lags and not has_swept:  # it will give up, so it waits for a long one too
+            await self._sweeper.sweep()
+            return await self.make_room(request, has_swept=True)
         rivals = [info for info in self.registry if info.device == pool.info.device] if shortage else [pool.info]
-        if self.expire_tickets(rivals):
+        if await self.expire_tickets(rivals):
             return Room(False, soon=True)
-        self.holders.check_letters(pool, min(ledger.class_size(need.exact), pool.info.capacity))
-        is_stuck = request.urgent and self.holders.has_only_letters(pool)
+        block = min(ledger.class_size(need.exact), pool.info.capacity)
+        is_stuck = await self._holders.check_letters(pool, block) and request.urgent
         room = await self._refuse(pool, size, shortage, soon) if request.explain or is_stuck else Room(False)
         if is_stuck and not room.soon and not pool.leaving:
-            self.holders.check_letters(pool, size, self.holders.has_only_letters(pool))
+            await self._holders.check_letters(pool, size, is_last_resort=True)
         return room
 
     async def _await_replaced(self, pool: Pool, need: Need) -> bool:
         """Whether a stored value's old block has come back. One that is replaced often would else take a new one."""
         block = pool.info.id, ledger.class_size(need.exact)
-        if block not in self._listed_in(self._names.stored_blocks()):
+        if block not in self._names.ever_replaced:
             return False
-        return await self._await_fences(lambda: block in self._replaced()) or pool.arena.has_free(need)
+        return await self._await_fences(lambda: block in self._names.replaced()) or pool.arena.has_free(need)
 
     async def _provide(self, pool: Pool, need: Need, urgent: bool) -> int:
         """Returns how many blocks it made free. Raises PoolExhausted if it is the machine that has no room."""
@@ -235,7 +236,7 @@ class Pools:
             self.registry.get(pool.info.id)
             # A block that a client has freed meanwhile is no reason not to grow: a pipeline that is just short
             # of blocks would be told so at every turn, and run at the pace of these requests.
-            if (self.sweep(circles=urgent) or queued) and not need.blocks and arena.has_free(need):
+            if (self._sweeper.if_short() or queued) and not need.blocks and arena.has_free(need):
                 return 1
             if made := arena.carve(need, time.monotonic()):
                 return made
@@ -252,6 +253,7 @@ class Pools:
             return arena.carve(need, time.monotonic(), anywhere=True) or (not need.blocks and arena.has_free(need))
 
     async def _refuse(self, pool: Pool, size: int, shortage: PoolExhausted | None, soon: bool) -> Room:
+        holders = await self._holders.describe(pool)
         machine = await asyncio.to_thread(pool.backing.room) if shortage else None
         soon = soon or self._is_draining(pool.info.id)  # first, or a block that is freed meanwhile counts as neither
         now = time.monotonic()
@@ -260,7 +262,7 @@ class Pools:
         soon = soon or pool.arena.unmade - pool.arena.awaited >= size
         why_not = (
             f'cannot allocate {format_size(size)} from "{pool.info.name}": {f"{shortage}; " if shortage else ""}'
-            f"live buffers have {self.holders.describe(pool)}. {format_size(pool.reserved - found.used)} is idle, "
+            f"live buffers have {holders}. {format_size(pool.reserved - found.used)} is idle, "
             f"and the largest size that would fit is {format_size(largest)}. "
             "Drop buffers, pass timeout=, or raise the capacity. `ipcmem ls` shows the holders."
         )
@@ -290,20 +292,10 @@ class Pools:
 
     # Shrinking
 
-    def _listed_in(self, messages: Collection[int]) -> list[tuple[int, int]]:
-        """The pool and size of each block that they list."""
-        listed = self._keeper.listed() if messages else {}
-        return [block for message in messages for block in listed.get(message, ())]
-
-    def _replaced(self) -> list[tuple[int, int]]:
-        """Those of the stored values that stay only until the GPU has written their successors."""
-        self._names.settle()
-        return self._listed_in([named.block for kept in self._names.unsettled.values() for named, _ in kept[:-1]])
-
     def _is_draining(self, pool_id: int) -> bool:
-        """Whether it has such blocks, or dropped buffers, that wait only for some GPU work."""
+        """Whether it has replaced values, or dropped buffers, that wait only for some GPU work."""
         dropped = self._keeper.tally(self._roster.pages(), ledger.KIND_DRAINING)
-        return pool_id in dropped or any(pool == pool_id for pool, _ in self._replaced())
+        return pool_id in dropped or any(pool == pool_id for pool, _ in self._names.replaced())
 
     async def _await_fences(self, is_pending: Callable[[], bool]) -> bool:
         """Returns whether something was pending, and no longer is."""
@@ -320,8 +312,8 @@ class Pools:
 
     async def trim(self, pool_id: int) -> int:
         await self._await_fences(lambda: self._is_draining(pool_id))
+        await self._sweeper.sweep()
         pool = self[pool_id]
-        self.sweep()
         if pool.is_lost:
             self._empty(pool)
         pool.arena.trim(time.monotonic())
@@ -330,11 +322,14 @@ class Pools:
         await self._await_unmapping(pool)
         return max(leaving - pool.leaving, 0)
 
-    def decay(self) -> None:
-        for pool in self._pools.values():
-            if pool.backing.gives_back:
-                pool.arena.decay(time.monotonic())
+    async def decay(self) -> None:
+        """A pool with many blocks is looked at less often, and delays no other's turn."""
+        async for pool in paced(list(self._pools.values())):
+            now, busy_from = time.monotonic(), time.thread_time()
+            if pool.backing.gives_back and now >= pool.next_decay:
+                pool.arena.decay(now)
                 self.supply.release(pool)
+                pool.next_decay = now + min((time.thread_time() - busy_from) / IDLE_SHARE, _LONGEST_DECAY_SECONDS)
         self.renew_lost()
         self.save_demands()
 
@@ -346,15 +341,9 @@ class Pools:
 
     # Figures
 
-    def stats(self) -> dict[int, PoolStats]:
-        self.sweep()
-        tickets = self._keeper.tally(self._roster.pages(), ledger.KIND_TICKET)
-        listed = self._keeper.listed()
-        stored = self._names.stored_blocks()
-        queued = Counter(pool for block, blocks in listed.items() if block not in stored for pool, _ in blocks)
-        stats = {}
-        for pool_id, pool in self._pools.items():
-            found = pool.arena.survey(time.monotonic())
-            in_transit = queued[pool_id] + (tickets[pool_id][0] if pool_id in tickets else 0)
-            stats[pool_id] = PoolStats(pool.info.capacity, pool.reserved, found.used, found.buffers, in_transit)
-        return stats
+    def stats(self, pool_id: int) -> PoolStats:
+        """What is in queues is as the last sweep saw it."""
+        pool, tickets = self[pool_id], self._keeper.tally(self._roster.pages(), ledger.KIND_TICKET)
+        found = pool.arena.survey(time.monotonic())
+        in_transit = self._sweeper.last.in_messages(pool_id)[0] + (tickets[pool_id][0] if pool_id in tickets else 0)
+        return PoolStats(pool.info.capacity, pool.reserved, found.used, found.buffers, in_transit)

@@ -26,34 +26,53 @@ cdef class Queues:
         return queue
 
     def all(self):
-        """The block and the generation of each queue."""
-        cdef uint32_t index
-        return [
-            (index, self.keeper.generation_at(index))
-            for index in self.keeper.live_containers()
-            if load(&self.t.blocks[index].tag) & 3 == QUEUE
-        ]
+        """Yields the block and the generation of each queue."""
+        cdef Keeper keeper = self.keeper
+        cdef uint32_t shelf, index
+        for shelf in range(keeper.shelves_used):
+            if keeper.has_containers(shelf) and size_of(keeper.keys[shelf]) >= sizeof(QueueHeader):
+                for index in range(shelf * 64, shelf * 64 + 64):
+                    if self.find(index, QUEUE):
+                        yield index, keeper.generation_at(index)
 
-    def reap_taker(self, uint32_t number):
-        """Undoes a dead client's part in all queues.
+    cdef dict held_in(self, list pages):
+        cdef uint32_t page, record
+        cdef uint64_t word
+        cdef dict found = {}
+        for page in pages:
+            for record in range(page * PAGE_RECORDS, (page + 1) * PAGE_RECORDS):
+                word = load(&self.t.records[record])
+                if kind_of(word) != ERASED and self.keeper.is_queue(word & BLOCK_MASK):
+                    found[word & BLOCK_MASK] = self.keeper.generation_at(word & BLOCK_MASK)
+        return found
 
-        Returns, by block, how many items that dropped and whether as dead letters; and the queues that it owned.
+    def reap_taker(self, uint32_t number, list pages):
+        """Undoes a dead client's part in the queues that its records name.
+
+        Returns those that have lost items or ended: each with how many, whether to dead letters, and whether it ended.
         """
         cdef uint32_t index
         cdef uint64_t generation
         cdef QueueHeader* queue
-        dropped, owned = {}, []
-        leave_waiters(&self.t.names, number)
-        for index, generation in self.all():
+        cdef Reaped reaped
+        cdef bint is_owner
+        found = []
+        leave_waiters(&self.t.any_name, number)
+        for index, generation in self.held_in(pages).items():
             if queue := self.enter(index, generation):
-                if load(&queue.owner) == number + 1:
-                    owned.append(index)
-                if count := reap_queue(self.t, queue, self.size(index, queue), number + 1):
-                    dropped[index] = count, keeps_failures(queue)
-                if load(&queue.owner) == number + 1 or load(&queue.state) == DELETED:
+                reaped = reap_queue(self.t, queue, self.size(index, queue), number + 1)
+                is_owner = load(&queue.owner) == number + 1
+                if is_owner or reaped.dropped or reaped.has_doomed:
+                    found.append(((index, generation), reaped.dropped, keeps_failures(queue), is_owner))
+                if is_owner or load(&queue.state) == DELETED:
                     self.delete(index, generation, False)
                 subtract_one(self.t, index, generation)
-        return dropped, owned
+        return found
+
+    def owner(self, uint32_t index):
+        """That client's number, or None."""
+        cdef QueueHeader* queue = self.find(index, QUEUE)
+        return load(&queue.owner) - 1 if queue and load(&queue.owner) else None
 
     def delete(self, uint32_t index, uint64_t generation, bint topic):
         """A queue's own dead letters go with it."""
@@ -75,6 +94,10 @@ cdef class Queues:
         if letters and load(&letters.source) == name_of(index, generation):
             return name & BLOCK_MASK, name >> KIND_SHIFT
         return None
+
+    def is_own_letters(self, uint32_t index):
+        cdef QueueHeader* queue = self.find(index, QUEUE)
+        return queue != NULL and load(&queue.source) != 0
 
     def is_deleted(self, uint32_t index, bint topic):
         cdef QueueHeader* queue = self.find(index, TOPIC if topic else QUEUE)
@@ -117,7 +140,7 @@ cdef class Queues:
             gets=load(&queue.gets),
             redeliveries=load(&queue.redeliveries),
             dropped=load(&queue.dropped),
-            owner=load(&queue.owner) - 1 if load(&queue.owner) else None,
+            owner=self.owner(index),
             dead_letter=f"{target & BLOCK_MASK}.{target >> KIND_SHIFT}" if target else None,
             claims=claims,
             waiting_to_get=waiters_of(&queue.items),
@@ -142,6 +165,31 @@ cdef class Queues:
                         keeper.visits[block] = keeper.visit
                         nbytes += keeper.extent_at(block) * (pool in (0, keeper.keys[block >> 6] >> 8))
         return nbytes, first_put
+
+
+cdef struct Reaped:
+    uint64_t dropped
+    bint has_doomed  # before, and the client may have died without saying so
+
+
+cdef Reaped reap_queue(Tables* t, QueueHeader* queue, uint64_t size, uint64_t taker) except *:
+    cdef uint64_t i, cell, sequence = load(&queue.sequence)
+    cdef Reaped reaped = Reaped(0, False)
+    cdef list claims = []
+    leave_waiters(&queue.items, taker - 1)
+    leave_waiters(&queue.room, taker - 1)
+    for i in range(size):
+        cell = load(&cells_of(queue)[i])
+        reaped.has_doomed |= cell & TAKER_MASK == DOOMED
+        if cell & TAKER_MASK != taker:
+            continue
+        if cell & FILLED:
+            claims.append((-age_of(cell, sequence), i, cell))
+        else:
+            cancel_reservation(t, queue, i, cell)
+    for _, i, cell in sorted(claims):  # oldest first, since a reader may take each at once
+        reaped.dropped += fail_delivery(t, queue, size, i, cell, True)
+    return reaped
 
 
 cdef list waiters_of(End* end):

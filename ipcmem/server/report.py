@@ -2,12 +2,14 @@
 
 import os
 import time
+from collections.abc import AsyncIterator
 from typing import Any
 
 from ipcmem import protocol as p
 from ipcmem.server.keeper import Keeper, Queues
 from ipcmem.server.letters import DeadLetters
 from ipcmem.server.names import Names
+from ipcmem.server.pacing import paced
 from ipcmem.server.pools import Pools
 from ipcmem.server.roster import Roster
 from ipcmem.server.saved import Saved
@@ -27,10 +29,10 @@ class Report:
     def _census(self, queue: tuple[int, int]) -> dict[str, Any] | None:
         return self._queues.census(queue[0], self._letters.parked_for(queue))
 
-    def queue(self, block: int, generation: int, names: dict[int, str] | None = None) -> p.QueueStatus | None:
+    def queue(self, block: int, generation: int) -> p.QueueStatus | None:
         if (found := self._census((block, generation))) is None:
             return None
-        name = (self._names.of_queues() if names is None else names).get(block)
+        name = self._names.of_queues.get(block)
         if (own := self._queues.own_letters(block, generation)) and (letters := self._census(own)):
             found.update(dead_letter=None, dead_letters=letters["waiting"], dead_letter_bytes=letters["nbytes"])
         claims = [(self._process(number), age) for number, age in found["claims"]]
@@ -42,22 +44,38 @@ class Report:
             found[end] = list(filter(None, map(self._process, found[end])))
         return p.QueueStatus(name=name, id=f"{block}.{generation}", claimed=len(found["claims"]), **found)
 
-    def status(self, pid: int) -> p.Status:
-        saved, names = self._saved, self._saved.names
-        stats, holdings, listed = self._pools.stats(), self._roster.holdings(), self._keeper.listed()
-        queue_names, found_queues = self._names.of_queues(), self._queues.all()
-        own_letters = {self._queues.own_letters(*queue) for queue in found_queues}
-        queues = {
+    async def _all_queues(self) -> dict[int, p.QueueStatus]:
+        """By block, and without those that are another's own dead letters."""
+        return {
             queue[0]: found
-            for queue in found_queues
-            if queue not in own_letters and not self._queues.is_deleted(queue[0], False)
-            if (found := self.queue(*queue, queue_names))
+            async for queue in paced(self._queues.all())
+            if not self._queues.is_deleted(queue[0], False) and not self._queues.is_own_letters(queue[0])
+            if (found := self.queue(*queue))
         }
+
+    async def _each(self, space: p.Space) -> AsyncIterator[tuple[str, p.Named]]:
+        names = self._names[space]
+        async for name in paced(list(names)):
+            if named := names.get(name):
+                yield name, named
+
+    async def status(self, pid: int) -> p.Status:
+        """A large one is put together over many turns, so its parts may be of different moments."""
+        saved, queues, holdings = self._saved, await self._all_queues(), await self._roster.holdings()
         topics = [
             p.TopicStatus(
                 name, [queues.pop(block) for block in self._queues.subscribers(topic.block) if block in queues]
             )
-            for name, topic in names["topic"].items()
+            async for name, topic in self._each("topic")
+        ]
+        pools = [
+            p.PoolStatus(info, self._pools.stats(info.id), holdings.get(info.id, []))
+            async for info in paced(list(self._pools.registry))
+            if info.id in saved.pools
+        ]
+        values = [
+            p.ValueStatus(name, value.version, sum(size for _, size in self._keeper.listed_by(value.block)))
+            async for name, value in self._each("store")
         ]
         return p.Status(
             pid=pid,
@@ -67,11 +85,8 @@ class Report:
             uptime_seconds=time.monotonic() - saved.daemon.started,
             clients=self._roster.clients,
             reaped_bytes=saved.counts.get("reaped bytes", 0),
-            pools=[p.PoolStatus(info, stats[info.id], holdings.get(info.id, [])) for info in self._pools.registry],
-            values=[
-                p.ValueStatus(name, value.version, sum(size for _, size in listed.get(value.block, ())))
-                for name, value in names["store"].items()
-            ],
+            pools=pools,
+            values=values,
             queues=list(queues.values()),
             topics=topics,
         )

@@ -94,19 +94,19 @@ class Restarts:
     async def attempt(self, asker: socket.socket, force: bool) -> None:
         async with self.turn:
             try:
-                self._spare_buffers(force, for_good=False)
+                await self._spare_buffers(force, for_good=False)
                 await asyncio.to_thread(_ask_successor, self._saved.journal.snapshot())
                 if descriptors.is_hung_up(asker.fileno()):
                     raise IpcMemError("the command was given up")
-                self._spare_buffers(force, for_good=True)
+                await self._spare_buffers(force, for_good=True)
                 log.info("restarting")
                 self.leave(holder.RESTART_CODE, asker)
             except (IpcMemError, OSError) as error:
                 log.warning("not restarting: %s", error)
                 _tell(asker, protocol.Failure("IpcMemError", f"cannot restart, so the old server goes on: {error}"))
 
-    def _spare_buffers(self, force: bool, for_good: bool) -> None:
-        if not force and (pools := self._service.pools.endangered(for_good)):
+    async def _spare_buffers(self, force: bool, for_good: bool) -> None:
+        if not force and (pools := await self._service.pools.endangered(for_good)):
             raise PoolInUse(
                 f'the memory of a "mempool" pool would end with it, and {"; ".join(pools)}. '
                 "Drop those buffers, or pass --force"

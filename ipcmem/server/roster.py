@@ -6,11 +6,13 @@ from collections.abc import Iterable, Iterator
 from ipcmem.errors import AccessDenied, PoolExhausted
 from ipcmem.protocol import PAGE_RECORDS, Holding, PoolInfo
 from ipcmem.server import keeper as ledger
+from ipcmem.server.pacing import paced
 from ipcmem.server.saved import Member, Saved
 from ipcmem.server.space import Numbers
 from ipcmem.settings import as_printable
 
 MAX_CLIENTS = 4000
+_SPARE_NUMBERS = 90  # for the dead, who keep theirs until the sweep; a queue's cell has room for no more
 _MAX_COUNTERS_EACH = 1024
 
 
@@ -21,7 +23,7 @@ class Roster:
         self._senders = [member for member in self if member.died is not None]  # with tickets still out
         self.by_number = {member.number: member for member in self.living.values()}
         counters = [counter for member in self.living.values() for counter in member.counters]
-        self._numbers = Numbers(MAX_CLIENTS, f"{MAX_CLIENTS:,} clients", self.by_number)
+        self._numbers = Numbers(MAX_CLIENTS + _SPARE_NUMBERS, f"{MAX_CLIENTS:,} clients", self.by_number)
         self._pages = Numbers(ledger.MAX_PAGES, f"{ledger.MAX_PAGES * PAGE_RECORDS:,} references", self.pages())
         self._counters = Numbers(ledger.MAX_COUNTERS, f"{ledger.MAX_COUNTERS:,} fence counters", counters)
 
@@ -44,6 +46,8 @@ class Roster:
         self._members[member.token] = member
 
     def admit(self, uid: int, version: int, pages: int, mapped: Iterable[int]) -> Member:
+        if len(self.living) >= MAX_CLIENTS:
+            raise PoolExhausted(f"the daemon has reached its limit of {MAX_CLIENTS:,} clients")
         member = Member(uid, self._numbers.take()[0], version, mapped=set(mapped))
         try:
             self.grant_pages(member, pages)
@@ -83,14 +87,14 @@ class Roster:
         return counter
 
     def bury(self, member: Member, now: float) -> None:
-        """The one way out, for a goodbye and for a death. The caller sweeps afterwards.
+        """The one way out, for a goodbye and for a death. The caller sweeps, and then releases its number.
 
         The ledger comes first: a server that takes over in between does it all again, which does no harm.
         """
         if self.living.pop(member.token, None) is None:
             return
         member.died, member.mapped = now, set()
-        self._numbers.give_back(self.by_number.pop(member.number).number)
+        del self.by_number[member.number]
         for counter in member.counters:
             if self._keeper.close_counter(counter):
                 self._counters.give_back(counter)
@@ -98,6 +102,9 @@ class Roster:
         self._save_dead(member)
         if member.pages:
             self._senders.append(member)
+
+    def release_number(self, dead: Member) -> None:
+        self._numbers.give_back(dead.number)
 
     def _save_dead(self, dead: Member) -> None:
         if dead.pages:
@@ -129,10 +136,10 @@ class Roster:
         self._senders = [dead for dead in self._senders if dead.pages]
         return voided
 
-    def holdings(self) -> dict[int, list[Holding]]:
+    async def holdings(self) -> dict[int, list[Holding]]:
         """By pool id, who holds how much, largest first."""
         found: dict[int, list[Holding]] = {}
-        for member in self:
+        async for member in paced(self):
             held, draining, sent = (
                 self._keeper.tally(member.pages, kind)
                 for kind in (ledger.KIND_HELD, ledger.KIND_DRAINING, ledger.KIND_TICKET)

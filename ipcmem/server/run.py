@@ -2,6 +2,7 @@
 
 import asyncio
 import dataclasses
+import gc
 import logging
 import os
 import signal
@@ -65,8 +66,9 @@ class Server:
         self._control = Control(service, address)
         for listener in sockets:
             self._accept(listener)
-        for work in (self._control.serve(), service.keep_house(self._idle_seconds), self._stay_reachable()):
+        for work in (self._control.serve(), *service.housework(self._idle_seconds), self._stay_reachable()):
             self._spawn(work)
+        gc.freeze()  # or each full collection would read all the modules
         if is_first:
             log.info("listening at %s", address)
             self._report_ready(ready)

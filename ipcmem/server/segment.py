@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from ipcmem.server.keeper import Keeper, Shelf
+from ipcmem.server.keeper import Keeper, Shelf, has_free, last_held, survey
 from ipcmem.server.space import FreeSpace, Numbers
 
 
@@ -63,10 +63,10 @@ class Segment:
         return self._counts[size_class]
 
     def has_free(self, size_class: int) -> bool:
-        return any(shelf.has_free() for shelf in self._shelves if shelf.size_class == size_class)
+        return has_free(self._shelves, size_class)
 
     def last_held(self, size_class: int) -> int:
-        return sum(shelf.last_held() for shelf in self._shelves if shelf.size_class == size_class)
+        return last_held(self._shelves, size_class)
 
     def carve(self, key: int, size: int, idle_from: list[float], from_end: bool) -> int:
         """Makes up to one free block for each of those times, and returns how many."""
@@ -126,7 +126,7 @@ class Segment:
         self._unusable += self.space.take_out(ranges)
 
     def survey(self, now: float, before: float) -> Survey:
-        found = total(shelf.survey(now, before) for shelf in self._shelves)
+        found = Survey(*survey(self._shelves, now, before))
         return found._replace(gaps=self.space.free + self._unusable if self._gaps_idle_from <= before else 0)
 
     def reclaim(self, now: float, before: float) -> None:
@@ -135,7 +135,7 @@ class Segment:
 
     def reclaim_for(self, size: int, now: float) -> None:
         """Only until a gap has that size, and first from the shelves that have most to spare."""
-        shelves = sorted(self._shelves, key=lambda shelf: (-Survey(*shelf.survey(now, now)).blocks, shelf.index))
+        shelves = sorted(self._shelves, key=lambda shelf: (-Survey(*survey([shelf], now, now)).blocks, shelf.index))
         count = 1
         while shelves and self.space.largest_gap < size:
             self._reclaim(shelves[:count], now, now)
@@ -148,8 +148,9 @@ class Segment:
 
     def _reclaim(self, shelves: list[Shelf], now: float, before: float, only_cut: bool = False) -> None:
         for shelf in shelves:
-            if self._add_gaps(ranges := shelf.reclaim(now, before, only_cut), min(before, now)):
-                self._counts[shelf.size_class] -= len(ranges)
+            had = shelf.blocks
+            if self._add_gaps(shelf.reclaim(now, before, only_cut), min(before, now)):
+                self._counts[shelf.size_class] -= had - shelf.blocks
                 self._vacant[shelf.size_class].add(shelf)
             if not shelf.blocks:
                 del self._shelves[shelf]

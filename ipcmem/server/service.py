@@ -5,7 +5,7 @@ import functools
 import logging
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
 from typing import Any, TypeAlias
 
 from msgspec.structs import astuple
@@ -13,17 +13,20 @@ from msgspec.structs import astuple
 from ipcmem import protocol as p
 from ipcmem.address import Address
 from ipcmem.errors import AccessDenied, ProtocolError, StaleBuffer
+from ipcmem.server.deaths import Deaths
 from ipcmem.server.fdstore import DescriptorStore
+from ipcmem.server.holders import Holders
 from ipcmem.server.keeper import Keeper, Queues
 from ipcmem.server.letters import DeadLetters
 from ipcmem.server.names import Names
+from ipcmem.server.pacing import IDLE_SHARE
 from ipcmem.server.pools import Pools
 from ipcmem.server.replies import Replies
 from ipcmem.server.report import Report
 from ipcmem.server.roster import Roster
 from ipcmem.server.saved import Member, Saved
+from ipcmem.server.sweeper import Sweeper
 from ipcmem.settings import pool_settings
-from ipcmem.sizes import format_size
 
 log = logging.getLogger("ipcmem")
 
@@ -61,9 +64,7 @@ AnyRequest: TypeAlias = (
 _ONCE = p.Bind, p.Unbind, p.GrantPages, p.GrantCounter, p.RemovePool
 
 _TICK_SECONDS = 0.5
-_IDLE_SHARE = 0.004  # of one CPU, for sweeps that nobody asked for
-_REST_FACTOR = 4  # after a sweep for a death or a lost name, the next waits this many times as long as it took
-_LEAST_REST_SECONDS = 0.02
+_LONGEST_SWEEP_PAUSE_SECONDS = 10.0
 _FIRST_SETTLE_SECONDS = 0.001
 _LONGEST_SETTLE_SECONDS = 0.02
 
@@ -76,26 +77,29 @@ class Service:
         self.roster = Roster(self.keeper, saved)
         self.names = Names(self.keeper, saved)
         self._letters = DeadLetters(self.keeper, saved)
-        self.pools = Pools(self.keeper, self.roster, self.names, self._letters, saved, store)
-        self.stopping = asyncio.Event()
         self._replies, self._queues = Replies(saved), Queues(self.keeper)
+        self.deaths = Deaths(self.keeper, self.roster, self.names, self._letters, self._replies, saved)
+        self._sweeper = Sweeper(self.keeper, self.roster, self.names, self._letters, self.deaths)
+        self._holders = Holders(self.roster, self.names, self._letters, self._sweeper)
+        self.pools = Pools(self.keeper, self.roster, self.names, self._sweeper, self._holders, saved, store)
+        self.stopping = asyncio.Event()
         self._report = Report(self.keeper, self.roster, self.names, self.pools, self._letters, saved)
-        self._unswept: list[Member] = []  # dead since the last `_sweep`
-        self._swept_before = 0  # `keeper.swept_bytes` when the first of them died
-        self._next_sweep: asyncio.TimerHandle | None = None
         self._next_settling: asyncio.TimerHandle | None = None
-        self._rested = 0.0
         self._last_used = time.monotonic()
 
     def resume(self) -> None:
         """Finishes what an earlier server was doing, and tells the clients to send their calls again."""
+        queues = list(self._queues.all())
+        self._letters.resume(queues)
+        for queue in queues:  # before a new client can get a dead owner's number
+            if (owner := self._queues.owner(queue[0])) is not None and owner not in self.roster.by_number:
+                self.deaths.delete_orphan(queue)
         for space in ("queue", "topic"):
             for name, named in list(self.names[space].items()):
                 if self._queues.is_deleted(named.block, space == "topic"):
                     self._delete_channel(p.DeleteChannel(space, name, named.block, named.generation))
-        self._letters.resume()
         self._settle()
-        self._sweep()
+        self._sweeper.if_short()
         for name in self.pools.renew_lost():
             log.warning("the memory of pool %r ended with the last server, and it still has buffers", name)
         for member in self.roster.living.values():
@@ -130,7 +134,7 @@ class Service:
                 return named
             case p.Unbind(space, name, only):
                 if found := self.names.unbind(space, name, only):
-                    self._saved.journal.after(self._sweep_soon)
+                    self._saved.journal.after(self._sweeper.soon)
                 return found
             case p.GrantPages(count):
                 return self.roster.grant_pages(member, count)
@@ -157,7 +161,8 @@ class Service:
             case p.ListPools():
                 return [pool for pool in self.pools.registry if pool.name != p.MESSAGE_POOL]
             case p.GetStats(pool):
-                return self.pools.stats()[self.pools.registry.get(pool).id]
+                await self._sweeper.sweep()
+                return self.pools.stats(pool)
             case p.Trim(pool):
                 return await self.pools.trim(pool)
             case p.NextVersion(name):
@@ -170,25 +175,25 @@ class Service:
                 return list(self.names[space])
             case p.DeleteChannel():
                 return self._delete_channel(request)
-            case p.MoveDeadLetters():
-                return self._letters.tend()
+            case p.MoveDeadLetters(queue):
+                return self._sweeper.soon() if queue is None else self._letters.tend(queue)
             case p.DiscardLetters(block, generation):
-                count = self._letters.discard((block, generation))
-                self._sweep_soon()
+                count = await self._letters.discard((block, generation))
+                self._sweeper.soon()
                 return count
             case p.CheckLetters(pool, size):
-                return self.pools.holders.check_letters(self.pools[pool], size)
+                await self._holders.check_letters(self.pools[pool], size)
             case p.GetQueueStatus(block, generation):
                 if found := self._report.queue(block, generation):
                     return found
                 raise StaleBuffer("this queue is gone")
             case p.GetStatus():
-                return self.status()
+                return await self.status()
             case p.GetAudit():
-                self.pools.sweep()
+                await self._sweeper.sweep()
                 return p.Audit(*self.keeper.audit())
             case p.Collect(older_than):
-                return self._collect(older_than)
+                return await self._collect(older_than)
             case p.Move(path):
                 if member.uid != os.geteuid():
                     raise AccessDenied("only the daemon's own user may move it")
@@ -204,22 +209,22 @@ class Service:
         self.roster.member(grant[:16], uid)
         return self.pools.supply.descriptor(int.from_bytes(grant[16:], "big"))
 
-    def status(self) -> p.Status:
-        if self._unswept:
-            self._sweep()
-        return self._report.status(self._pid)
+    async def status(self) -> p.Status:
+        await self._sweeper.sweep()
+        return await self._report.status(self._pid)
 
     def _delete_channel(self, request: p.DeleteChannel) -> None:
-        self._queues.delete(request.block, request.generation, request.space == "topic")
-        self.names.unbind(request.space, request.name or "", (request.block, request.generation))  # not its successor
-        self._letters.tend()
-        self._sweep_soon()
+        channel = request.block, request.generation
+        self._queues.delete(*channel, topic=request.space == "topic")
+        self.names.unbind(request.space, request.name or "", channel)  # not its successor
+        self._letters.tend(channel)
+        self._sweeper.soon()
 
-    def _collect(self, older_than: float) -> p.Collected:
-        self.pools.sweep()
+    async def _collect(self, older_than: float) -> p.Collected:
+        await self._sweeper.sweep()
         pools = {pool.id for pool in self.pools.registry}
         pickles = sum(self.keeper.void_tickets(page, pools, older_than) for page in self.roster.pages())
-        return p.Collected(pickles, self.pools.sweep())
+        return p.Collected(pickles, await self._sweeper.sweep())
 
     def unmapped(self, member: Member, segment: int) -> None:
         member.mapped.discard(segment)
@@ -229,32 +234,14 @@ class Service:
     def bury(self, member: Member) -> None:
         if member.died is not None:
             return
-        had_records = bool(member.pages)
         if member.kernels_may_outlive:
             self.pools.supply.withhold(member)
-        if had_records:
-            self._reap_queues(member)
-        with self._saved.journal:
-            self._replies.forget(member)
-            self.roster.bury(member, time.monotonic())
+        has_left_some = self.deaths.bury(member)
         if member.has_process:
             self._last_used = time.monotonic()
         self.pools.supply.destroy_unmapped()
-        if had_records:
-            if not self._unswept:
-                self._swept_before = self.keeper.swept_bytes
-            self._unswept.append(member)
-            self._sweep_soon()
-
-    def _reap_queues(self, dead: Member) -> None:
-        dropped, owned = self._queues.reap_taker(dead.number)
-        names = self.names.of_queues() if dropped or owned else {}
-        for block, (count, are_letters) in dropped.items():
-            fate = "keeps as dead letters" if are_letters else "dropped"
-            log.warning("queue %r %s %d item(s) whose last delivery ended with %s", names.get(block), fate, count, dead)
-        for block in names.keys() & owned:
-            self.names.unbind("queue", names[block])
-        self._letters.tend()
+        if has_left_some:
+            self._sweeper.soon()
 
     def _settle(self, pause: float = _FIRST_SETTLE_SECONDS) -> None:
         """A GPU cannot call us, so we look at the fences of stored values until none is pending."""
@@ -264,56 +251,28 @@ class Service:
             later = min(2 * pause, _LONGEST_SETTLE_SECONDS)
             self._next_settling = asyncio.get_running_loop().call_later(pause, self._settle, later)
 
-    def _sweep_soon(self) -> None:
-        """A sweep reads the whole ledger, so one for each of many deaths or deletions would take quadratic time.
-
-        Nobody sees the delay: a request for figures, or for memory that is short, sweeps for itself.
-        """
-        if self._next_sweep is None:
-            wait = self._rested - time.monotonic()
-            if wait > 0:
-                self._next_sweep = asyncio.get_running_loop().call_later(wait, self._sweep)
-            else:
-                self._sweep()
-
-    def _sweep(self) -> None:
-        if self._next_sweep is not None:
-            self._next_sweep.cancel()
-            self._next_sweep = None
-        busy_from = time.thread_time()
-        self.pools.sweep()
-        self._rested = time.monotonic() + max((time.thread_time() - busy_from) * _REST_FACTOR, _LEAST_REST_SECONDS)
-        dead, self._unswept = self._unswept, []
-        if dead:
-            freed = self.keeper.swept_bytes - self._swept_before
-            self._saved.counts["reaped bytes"] = self._saved.counts.get("reaped bytes", 0) + freed
-            who = f"{dead[0]} and {len(dead) - 1} more" if dead[1:] else dead[0]
-            log.log(logging.INFO if freed else logging.DEBUG, "%s ended, and %s came back", who, format_size(freed))
-
     def is_empty(self) -> bool:
         """Whether it has no client, and holds no value, item or pickle. Empty queues and topics do not count."""
-        if self.roster.living or self.roster.has_dead_senders:
-            return False
-        blocks = sum(stats.buffers for stats in self.pools.stats().values())
-        return blocks <= len(self._queues.all()) + len(self.names["topic"])
+        return not self.roster.living and not self.roster.has_dead_senders and self.keeper.has_only_channels()
 
-    async def keep_house(self, idle_seconds: float | None) -> None:
-        """Expires tickets, sweeps, and gives idle memory back.
+    def housework(self, idle_seconds: float | None) -> list[Coroutine[Any, Any, None]]:
+        """With `idle_seconds`, it stops the daemon once that is so long empty and unused."""
+        return [self._keep_sweeping(), self._keep_house(idle_seconds)]
 
-        With `idle_seconds`, it stops the daemon once that is so long empty and unused.
-        """
-        pause = _TICK_SECONDS
+    async def _keep_sweeping(self) -> None:
         while True:
-            await asyncio.sleep(pause)
-            now, busy_from = time.monotonic(), time.thread_time()
-            self.pools.expire_tickets(() if self.roster.clients else self.pools.registry)
-            self._letters.tend()
-            self.pools.sweep()
-            self.pools.decay()
-            if idle_seconds is not None:
-                if not self.is_empty():
-                    self._last_used = now
-                elif now - self._last_used >= idle_seconds:
-                    log.info("stopping: empty and unused")
-                    self.stopping.set()
-            pause = max(_TICK_SECONDS, (time.thread_time() - busy_from) / _IDLE_SHARE)
+            await asyncio.sleep(
+                min(max(_TICK_SECONDS, self._sweeper.seconds / IDLE_SHARE), _LONGEST_SWEEP_PAUSE_SECONDS)
+            )
+            await self.pools.expire_tickets(() if self.roster.clients else self.pools.registry)
+            await self._sweeper.sweep()
+
+    async def _keep_house(self, idle_seconds: float | None) -> None:
+        while True:
+            await asyncio.sleep(_TICK_SECONDS)
+            await self.pools.decay()
+            if idle_seconds is None or not self.is_empty():
+                self._last_used = time.monotonic()
+            elif time.monotonic() - self._last_used >= idle_seconds:
+                log.info("stopping: empty and unused")
+                self.stopping.set()

@@ -5,6 +5,9 @@ cdef enum:
     SIGNATURE_BITS = 19
     TICKS_PER_SECOND = 64
 
+cdef struct Figures:
+    uint64_t buffers, used, busy, idle, freed, tails
+
 
 @cython.final
 @cython.no_gc
@@ -112,15 +115,14 @@ cdef class Shelf:
     cdef inline uint64_t extent(self, uint32_t block, uint64_t word) noexcept:
         return min(extent_of(self.keeper.t, block, generation_of(word), self.key), self.size_at(block))
 
-    def has_free(self):
+    cdef bint has_free(self) noexcept:
         cdef uint32_t block
         for block in range(self.index * 64, self.index * 64 + 64):
             if self.keeper.exists(block) and can_be_allocated(load(&self.keeper.t.blocks[block].word)):
                 return True
         return False
 
-    def last_held(self):
-        """The bytes of the buffers that the free blocks last had. Call it after `survey`."""
+    cdef uint64_t last_held(self) noexcept:
         cdef uint32_t block
         cdef uint64_t word, total = 0
         for block in range(self.index * 64, self.index * 64 + 64):
@@ -129,31 +131,28 @@ cdef class Shelf:
                 total += self.extent(block, word)
         return total
 
-    def survey(self, double now, double before):
-        """All but the last figure of a `segment.Survey`."""
+    cdef void survey(self, double now, double before, Figures* sums) noexcept:
         cdef uint32_t block
-        cdef uint64_t word, extent, buffers = 0, used = 0, busy = 0, idle = 0, freed = 0, tails = 0
+        cdef uint64_t word, size, extent, left = self.keeper.carved[self.index]
         cdef bint old
-        for block in range(self.index * 64, self.index * 64 + 64):
-            if not self.keeper.exists(block):
-                continue
-            word = load(&self.keeper.t.blocks[block].word)
+        while left:
+            block, left = self.index * 64 + lowest_bit(left), left & (left - 1)
+            word, size = load(&self.keeper.t.blocks[block].word), self.size_at(block)
             old = self.observe(block, word, now, before)
-            busy += self.size_at(block) * (not old)
+            sums.busy += size * (not old)
             if is_live(word):
                 extent = self.extent(block, word)
-                buffers += 1
-                used += extent
-                tails += (self.size_at(block) - extent) * old
+                sums.buffers += 1
+                sums.used += extent
+                sums.tails += (size - extent) * old
             elif old:
-                idle += self.size_at(block)
-                freed += self.size_at(block) * (self.unused & bit(block) == 0)
-        return buffers, used, busy, idle, freed, tails
+                sums.idle += size
+                sums.freed += size * (self.unused & bit(block) == 0)
 
     def reclaim(self, double now, double before, bint only_cut):
-        """Takes back the idle blocks, and returns their ranges."""
+        """Takes back the idle blocks, and returns their ranges, with neighbours merged."""
         cdef uint32_t block
-        cdef uint64_t word
+        cdef uint64_t word, start = 0, end = 0
         ranges = []
         for block in range(self.index * 64, self.index * 64 + 64):
             word = load(&self.keeper.t.blocks[block].word)
@@ -164,8 +163,11 @@ cdef class Shelf:
             if cas(&self.keeper.t.blocks[block].word, word, word | ABSENT):
                 self.keeper.carved[self.index] &= ~bit(block)
                 self.blocks -= 1
-                ranges.append((self.offsets[block & 63], self.size_at(block)))
-        return ranges
+                if self.offsets[block & 63] != end:
+                    ranges.append((start, end - start))
+                    start = self.offsets[block & 63]
+                end = self.offsets[block & 63] + self.size_at(block)
+        return [piece for piece in (*ranges, (start, end - start)) if piece[1]]
 
     @property
     def has_cut(self):
@@ -190,6 +192,32 @@ cdef class Shelf:
                 ranges.append((self.offsets[block & 63] + extent, self.size_at(block) - extent))
                 self.classes[block & 63] = class_of(extent)
         return ranges
+
+
+def survey(shelves, double now, double before):
+    """All but the last figure of a `segment.Survey`."""
+    cdef Figures sums = Figures(0, 0, 0, 0, 0, 0)
+    cdef Shelf shelf
+    for shelf in shelves:
+        shelf.survey(now, before, &sums)
+    return sums.buffers, sums.used, sums.busy, sums.idle, sums.freed, sums.tails
+
+
+def has_free(shelves, uint32_t size_class):
+    cdef Shelf shelf
+    for shelf in shelves:
+        if shelf.size_class == size_class and shelf.has_free():
+            return True
+    return False
+
+
+def last_held(shelves, uint32_t size_class):
+    """The bytes of the buffers that the free blocks of that class last had. Call it after `survey`."""
+    cdef Shelf shelf
+    cdef uint64_t total = 0
+    for shelf in shelves:
+        total += shelf.last_held() if shelf.size_class == size_class else 0
+    return total
 
 
 cdef inline uint64_t ticks(double seconds) noexcept:

@@ -30,6 +30,7 @@ class Pool:
     leaving: int = 0  # bytes that the arena has parted with, and that the machine does not have back yet
     lines: dict[int, asyncio.Lock] = field(default_factory=dict)  # see `Need.line`
     shrunk: asyncio.Event = field(default_factory=asyncio.Event)
+    next_decay: float = 0
     is_lost: bool = False  # its segments were an earlier server's, and did not outlive that
 
     @property

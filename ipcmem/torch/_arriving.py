@@ -5,9 +5,11 @@ program may have ordered after the tensor's last write and not after the send, c
 can happen the tensor is of a subclass, which lets the CPU wait for the copy if another stream comes to use it.
 """
 
+import sys
 import types
 import weakref
 from collections import deque
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -72,7 +74,9 @@ class _Guard:
             if type(tensor) is _Guarded:
                 tensor.__class__ = torch.Tensor
 
-    __del__ = lift
+    def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+        if not is_finalizing():
+            self.lift()
 
 
 _pending: "deque[weakref.ref[Arrival]]" = deque()

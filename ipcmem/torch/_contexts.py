@@ -1,5 +1,6 @@
 """multiprocessing's contexts, processes and pipes, which move the tensors that they send."""
 
+import abc
 import multiprocessing
 from multiprocessing import connection, context
 from typing import Any
@@ -22,10 +23,15 @@ def _load_connection(descriptor: Any, readable: bool, writable: bool) -> Connect
     return Connection(descriptor.detach(), readable, writable)
 
 
-class _Moving(multiprocessing.process.BaseProcess):
+class _Moving(multiprocessing.process.BaseProcess, metaclass=abc.ABCMeta):
     def start(self) -> None:
         with tensors.finding_with(find_and_move):
             super().start()
+
+    @classmethod
+    def __subclasshook__(cls, other: type) -> Any:
+        """In torch's module these are multiprocessing's own classes, so its processes are their instances."""
+        return issubclass(other, cls.__bases__[-1]) if cls.__module__ == __name__ else NotImplemented
 
 
 # A process is named after its class, so these keep multiprocessing's names.

@@ -18,7 +18,7 @@ from ipcmem.client.memory.pool import built_in_pool, chosen_pool
 from ipcmem.client.objects import tensors
 from ipcmem.client.session.session import Session
 from ipcmem.errors import CudaUnavailable, PoolExhausted
-from ipcmem.interop.torch import current_stream, is_strided, tensors_over
+from ipcmem.interop.torch import current_stream, is_strided, require_storage, tensors_over
 from ipcmem.interop.torch_exports import is_exported
 from ipcmem.torch._arriving import Arrival
 from ipcmem.torch._in_flight import may_be_written_elsewhere
@@ -281,7 +281,7 @@ def share_memory_(obj: T, *, pool: Pool | str | None = None) -> T:
     for tensor in _tensors_in(obj, set()):
         if not is_strided(tensor):
             raise TypeError(f"cannot move a {tensor.layout} {tensor.dtype} tensor on {tensor.device} into a pool")
-        by_storage.setdefault(tensor.untyped_storage()._cdata, []).append(tensor)
+        by_storage.setdefault(require_storage(tensor, "move")._cdata, []).append(tensor)
     with Mover(session, chosen_pool(session, pool), asked=True) as mover:
         for known in by_storage.values():
             if isinstance(obstacle := mover.add(known[0], known), str):

@@ -14,8 +14,6 @@ from typing import Any
 
 from ipcmem.client import connect, native
 from ipcmem.client.channels.chain import Chain
-from ipcmem.client.channels.queue import Queue as Bounded
-from ipcmem.client.channels.reader import MAX_SIZE
 from ipcmem.errors import DaemonUnavailable, NeverFits, PoolExhausted
 from ipcmem.torch._moving import Mover, Overtaken
 
@@ -42,7 +40,7 @@ def _poll(condition: Callable[[], object], until: float) -> bool:
 class _Reader:
     """A queue's `_reader`, which concurrent.futures and many programs pass to `multiprocessing.connection.wait`."""
 
-    def __init__(self, channel: Chain | Bounded) -> None:
+    def __init__(self, channel: Chain) -> None:
         self._channel, self.pid = channel, os.getpid()
         self._fd = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
         self._lock, self._watched = threading.Lock(), False
@@ -58,7 +56,7 @@ class _Reader:
         return self._fd
 
     def _update(self) -> bool:
-        ready = self._channel._reference.session.dead or self._channel.qsize() > 0
+        ready = self._channel._reference.session.dead or not self._channel.empty()
         if ready:
             os.eventfd_write(self._fd, 1)
         else:
@@ -79,7 +77,7 @@ class _Reader:
                 channel._await_item()
 
     def poll(self, timeout: float | None = 0) -> bool:
-        return not self.closed and _poll(self._channel.qsize, _deadline(True, timeout))
+        return not self.closed and _poll(lambda: not self._channel.empty(), _deadline(True, timeout))
 
     def recv(self) -> Any:
         try:
@@ -96,7 +94,7 @@ def _is_orphan() -> bool:
     return parent is not None and not parent.is_alive()
 
 
-def _receive(channel: Chain | Bounded, until: float) -> Any:
+def _receive(channel: Chain, until: float) -> Any:
     with native.Limit(until, queue.Empty):
         if (delivery := channel._take(until)) is None:
             raise queue.Empty
@@ -107,7 +105,7 @@ def _receive(channel: Chain | Bounded, until: float) -> Any:
 
 
 class _Common:
-    def __init__(self, channel: Chain | Bounded) -> None:
+    def __init__(self, channel: Chain) -> None:
         self._channel, self._closed = channel, False
         self._own_reader: _Reader | None = None
 
@@ -137,7 +135,9 @@ class _Common:
         return self._own_reader
 
     def empty(self) -> bool:
-        return not self._channel.qsize()
+        if self._closed:
+            raise OSError("handle is closed")
+        return self._channel.empty()
 
     def close(self) -> None:
         self._closed = True
@@ -151,11 +151,8 @@ class _Common:
 
 class Queue(_Common, multiprocessing.queues.Queue):  # type: ignore[type-arg]
     def __init__(self, maxsize: int = 0, *, ctx: object = None) -> None:
-        client = connect()
-        is_bounded = 0 < maxsize <= MAX_SIZE
-        super().__init__(client.queue(maxsize=maxsize, dead_letter=False) if is_bounded else Chain.new(client._session))
         self._maxsize = maxsize if maxsize > 0 else 2**31 - 1
-        self._counts = maxsize > MAX_SIZE  # its channel does not enforce the bound
+        super().__init__(Chain.new(connect()._session, max(maxsize, 0)))
 
     def _check_open(self) -> None:
         if self._closed:
@@ -164,8 +161,8 @@ class Queue(_Common, multiprocessing.queues.Queue):  # type: ignore[type-arg]
     def put(self, obj: object, block: bool = True, timeout: float | None = None) -> None:
         self._check_open()
         until = _deadline(block, timeout)
-        if (self._counts or not block) and not _poll(lambda: not self.full(), until):
-            raise queue.Full
+        if not block and self.full():
+            raise queue.Full  # before moving anything
         try:
             with native.Limit(until, queue.Full, patient=not block):
                 if not self._channel._send(self._pack(obj, until)[0], until):
@@ -183,11 +180,7 @@ class Queue(_Common, multiprocessing.queues.Queue):  # type: ignore[type-arg]
         return self._channel.qsize()
 
     def full(self) -> bool:
-        return (
-            self._channel.full()
-            if isinstance(self._channel, Bounded)
-            else self._counts and self.qsize() >= self._maxsize
-        )
+        return self._channel.full()
 
     def join_thread(self) -> None:
         """There is no thread: what was put is in shared memory already."""
@@ -224,15 +217,15 @@ class SimpleQueue(_Common, multiprocessing.queues.SimpleQueue):  # type: ignore[
 
     def __init__(self, *, ctx: object = None) -> None:
         super().__init__(Chain.new(connect()._session))
-        self._unread: deque[tuple[tuple[int, int], int]] = deque()  # this process's messages, and the bytes before each
+        self._unread: deque[tuple[object, int]] = deque()  # where this process's items are, and the bytes before each
         self._written = 0
         self._holds_back, self._only_reads = True, False
 
     def _has_room(self) -> bool:
-        session, unread = self._channel._reference.session, self._unread
-        session.check_alive()
+        unread = self._unread
+        self._channel._reference.session.check_alive()
         try:
-            while not session.is_live(*unread[0][0]):
+            while not self._channel._is_waiting(unread[0][0]):
                 unread.popleft()
             if not self._holds_back or len(unread) < 2 or self._written - unread[0][1] <= _PIPE_BYTES:
                 return True
@@ -251,9 +244,8 @@ class SimpleQueue(_Common, multiprocessing.queues.SimpleQueue):  # type: ignore[
         message, size = self._pack(obj, native.FOREVER)
         if not self._has_room():
             _poll(self._has_room, native.FOREVER)
-        self._unread.append((message.name, self._written))
+        self._unread.append((self._channel._place(message, 0), self._written))
         self._written += size
-        self._channel._send(message, 0)
 
     def get(self) -> Any:
         self._check_open()

@@ -60,8 +60,9 @@ cdef bint is_short_of_memory(size_t size) noexcept:
 # Libraries report a shortage in words of their own, or wrap the error, so look at the process and at the causes too.
 # `raised_before` is what the caller was handling, which is no cause.
 cdef Blame blame_for(error, Contents contents, raised_before) except *:
-    cdef bint lacks_memory = False
-    if not isinstance(error, Exception):
+    cdef bint lacks_memory = False, is_unpickling = contents is not None and contents.unpickling
+    cdef bint is_an_exit = not isinstance(error, Exception)  # the item's own code may ask for one, and so may a thread
+    if isinstance(error, KeyboardInterrupt) or (is_an_exit and not is_unpickling):
         return RECEIVER
     for _ in range(16):
         if error is None or error is raised_before:
@@ -74,10 +75,10 @@ cdef Blame blame_for(error, Contents contents, raised_before) except *:
                 return RECEIVER
             lacks_memory = True
         error = error.__cause__ or error.__context__
-    if lacks_memory and (contents is None or not contents.unpickling):
+    if lacks_memory and not is_unpickling:
         return RECEIVER
     if is_short_of_descriptors() or is_short_of_memory(SPARE_BYTES):
         return RECEIVER
     if not lacks_memory:
-        return CONTENTS
+        return UNCLEAR if is_an_exit else CONTENTS
     return RECEIVER if is_short_of_memory(2 * contents.sizes.body_size + SPARE_BYTES) else UNCLEAR

@@ -95,7 +95,7 @@ cdef class Channel:
         return ShutDown(f"{self._label()} is shut down{advice}")
 
     cdef inline Wish wish(self, Want want) noexcept:
-        cdef Wish wish = Wish(self.queue, NULL, self.size, 0, want)
+        cdef Wish wish = Wish(self.queue, NULL, self.size, 0, want, 0)
         if self.upstream is not None:
             wish.upstream, wish.upstream_size = self.upstream.queue, self.upstream.cells_with_items()
         return wish
@@ -104,12 +104,6 @@ cdef class Channel:
     cdef bint wait(self, Want want, double until) except -1:
         cdef Wish wish = self.wish(want)
         return await_any(self.session, &wish, 1, &self.patience[<int>want], until)
-
-    def _await_item(self):
-        """Sleeps until a get may succeed, or for a short while."""
-        cdef Wish wish = self.wish(ITEM)
-        sleep_on(self.session, &wish, 1, NAP)
-        PyErr_CheckSignals()
 
     # Waking a reader takes about as long as sending a GPU array, so the two overlap. The reader spins for the rest.
     cdef inline void herald(self) noexcept:

@@ -19,7 +19,8 @@ cdef class Queue(Reader):
         stamp(message)
         if self.queue.drop_oldest:
             self.check_open()
-            if push_out_oldest(self, message):
+            self.session.reserve_record()
+            if put_over_oldest(self, message):
                 return note_sent(message)
         elif put(self.session.t, self.queue, self.size, message.ref.block, message.ref.generation):
             return note_sent(message)
@@ -42,17 +43,33 @@ cdef inline Channel note_sent(Reference message):
 
 
 # Make room first, so that a race with a reader costs an old item and never the newest. Returns False if it is closed.
-cdef bint push_out_oldest(Reader reader, Reference message) except -1:
-    cdef Delivery oldest
+# It needs one spare record, and runs no Python code, so it cannot fail between two subscribers.
+cdef bint put_over_oldest(Reader reader, Reference message) noexcept:
+    cdef Session session = reader.session
     cdef QueueHeader* queue = reader.queue
+    cdef uint64_t waiting, held
+    cdef uint32_t record = session.spare[session.spare_count - 1]
     while load(&queue.state) == OPEN:
-        if reader._count()[1]:
-            if put(reader.session.t, queue, reader.size, message.ref.block, message.ref.generation):
+        if reader.has_room(&waiting):
+            if put(session.t, queue, reader.size, message.ref.block, message.ref.generation):
                 return True
-        elif (oldest := reader.try_take(FIRST)) is not None:  # so that our death here does not count against it
-            fetch_add(&queue.dropped, oldest.discard())
-        elif not any(reader._count()):  # every cell is claimed
+        elif not waiting:  # every cell is claimed
             fetch_add(&queue.puts, 1)
             fetch_add(&queue.dropped, 1)
             return True
+        elif push_out_oldest(session.t, queue, reader.size, session.taker, record, &held) and held:
+            drop_message(session, record, held & BLOCK_MASK, held >> KIND_SHIFT)
     return False
+
+
+# One that this process has not mapped is left to the sweep.
+cdef void drop_message(Session session, uint32_t record, uint32_t index, uint64_t generation) noexcept:
+    cdef Block* block = &session.t.blocks[index]
+    cdef Mapping mapping = session.mappings.get(2 * <uint64_t>block.segment)
+    cdef Message* message
+    if mapping is None or load(&block.tag) != generation << 2 | MESSAGE:
+        subtract_one(session.t, index, generation)
+    else:
+        message = <Message*>(mapping.address + block.offset)
+        subtract_message(session.t, index, generation, message, checked_list(message, block.key))
+    erase_record(session.t, record)

@@ -93,11 +93,7 @@ cdef class Reader(Channel):
 
     # Whether a get would not have to wait.
     cdef bint has_news(self) noexcept:
-        cdef uint64_t i
-        for i in range(self.size):
-            if is_waiting(load(&cells_of(self.queue)[i])):
-                return True
-        return self.is_drained()
+        return has_waiting(self.queue, self.size) or self.is_drained()
 
     # Hold the message ourselves, then check that the cell is still ours: a deletion can free it under us.
     cdef Delivery try_take(self, Company company, Found* found=NULL):
@@ -118,18 +114,31 @@ cdef class Reader(Channel):
 
     def _count(self):
         """How many items wait, and whether there is room for another."""
-        cdef uint64_t i, cell, waiting = 0, empty = 0
+        cdef uint64_t waiting
         self.check()
         self.session.collect()
+        cdef bint has_room = self.has_room(&waiting)
+        return waiting, has_room
+
+    cdef bint has_room(self, uint64_t* count) noexcept:
+        cdef uint64_t i, cell, waiting = 0, empty = 0
         for i in range(self.size):
             cell = load(&cells_of(self.queue)[i])
             waiting += is_waiting(cell)
             empty += cell == EMPTY or cell == SEALED
-        return waiting, empty > 0 and waiting < limit_of(self.queue, self.size)
+        count[0] = waiting
+        return empty > 0 and waiting < limit_of(self.queue, self.size)
 
-    def _delete(self):
-        """Frees at once the items that this process can read. The sweep deals with the others."""
+    def _end(self):
+        """Deletes a queue that this process owns, which a forked child does not.
+
+        It frees at once the items that this process can read. The sweep deals with the others.
+        """
         cdef Delivery delivery
+        if not self.queue or self.session.dead or self.session.owner != incarnation or not self._is_ours:
+            return
+        if self._reference.error is not None or load(&self.queue.state) == DELETED:
+            return
         shut_down(self.session.t, self.queue)
         while (delivery := self.try_take(ALONE)) is not None:
             delivery.discard()

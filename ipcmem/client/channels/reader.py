@@ -124,7 +124,7 @@ class Reader(native.Reader):
         return self._discarded > 0
 
     def _fetch_parked(self) -> None:
-        self._ask(protocol.MoveDeadLetters())
+        self._ask(protocol.MoveDeadLetters(self._reference.name))
 
     def _note_drop(self) -> None:
         if not self._has_dead_letter:
@@ -132,4 +132,4 @@ class Reader(native.Reader):
             return
         log.warning("%s keeps an item that has failed among its dead letters", self._label())
         with contextlib.suppress(DaemonUnavailable, OSError), native.Limit(0, TimeoutError):  # it looks by itself too
-            self._ask(protocol.MoveDeadLetters())
+            self._ask(protocol.MoveDeadLetters(self._reference.name))

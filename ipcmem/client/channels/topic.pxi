@@ -22,13 +22,14 @@ cdef class Topic(Channel):
         return note_sent(message) if full is None else full
 
     # Reserve a cell in every queue that blocks, then fill them all; or return one that is full.
-    # No Python code runs between the first reservation and the last fill.
+    # No Python code runs, and nothing can fail, between the first reservation and the last fill.
     cdef Reader deliver(self, Reference message, list subscribers):
         cdef Reader subscriber, full = None
         cdef Tables* t = self.session.t
         cdef uint64_t taker = self.session.taker
         cdef int64_t reserved[SUBSCRIBER_LIMIT]
         cdef Py_ssize_t i, count = 0
+        self.session.reserve_record()
         for subscriber in subscribers:
             reserved[count] = -1
             if not subscriber.queue.drop_oldest and load(&subscriber.queue.state) == OPEN:
@@ -43,16 +44,15 @@ cdef class Topic(Channel):
             if reserved[i] < 0:
                 continue
             if refused or not fill_cell(
-                t, subscriber.queue, reserved[i], taker, message.ref.block, message.ref.generation
+                t, subscriber.queue, subscriber.size, reserved[i], taker, message.ref.block, message.ref.generation
             ):
-                cas(&cells_of(subscriber.queue)[reserved[i]], taker, EMPTY)
-                announce_empty(t, subscriber.queue)
+                cancel_reservation(t, subscriber.queue, reserved[i], taker)
         if refused:
             self.check_open()
             return full
         for subscriber in subscribers:
             if subscriber.queue.drop_oldest:
-                push_out_oldest(subscriber, message)
+                put_over_oldest(subscriber, message)
         return None
 
     cpdef list _subscribers(self):

@@ -57,13 +57,11 @@ class Subscription(Reader):
     """Reads like a queue. It ends with `close()`, a `with` block, its last reference, or its process."""
 
     __module__ = "ipcmem"
-    _incarnation: int | None = None
 
     def __init__(self, topic: Topic, maxsize: int, overflow: str, writable: bool) -> None:
         messages, self._topic_label = message_pool(topic._session), topic._label()
         reference = native.format_channel(messages, maxsize, DEFAULT_DELIVERIES, False, overflow == "drop_oldest", True)
         self._open(reference, messages, topic, native.Access.COMMON if writable else native.Access.READ)
-        self._incarnation = native.current_incarnation()
         if not topic._enlist(reference):
             raise IpcMemError(f"{topic._label()} has reached its limit of {native.MAX_SUBSCRIBERS} subscribers")
 
@@ -75,10 +73,7 @@ class Subscription(Reader):
 
     def close(self) -> None:
         """Stops holding the publisher back, and gives up the items that wait."""
-        incarnation, self._incarnation = self._incarnation, None
-        # A forked child inherits the object, but the subscription is its parent's.
-        if incarnation is not None and incarnation == native.current_incarnation() and not self._reference.session.dead:
-            self._delete()
+        self._end()
 
     def __enter__(self) -> Self:
         return self
@@ -87,7 +82,7 @@ class Subscription(Reader):
         self.close()
 
     def __del__(self) -> None:
-        self.close()
+        self._end()  # which needs no global, since Python may be shutting down
 
     def __reduce__(self) -> Any:
         raise TypeError("a subscription belongs to one process: send the topic, and subscribe there")

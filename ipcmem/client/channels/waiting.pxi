@@ -15,6 +15,8 @@ cdef extern from *:
 cdef enum Want:
     ITEM
     ROOM
+    NEXT  # an item, or that the queue is shut down
+    FEWER  # unread items than there were
 
 cdef double SPIN = 250e-6  # longer than a sleeping peer takes to wake and answer
 cdef double GPU_SPIN = 1e-3  # where an answer also takes the GPU's switch between two processes
@@ -33,14 +35,27 @@ cdef struct Patience:
 
 
 cdef inline End* end_of(QueueHeader* queue, Want want) noexcept nogil:
-    return &queue.items if want == ITEM else &queue.room
+    return &queue.items if want == ITEM or want == NEXT else &queue.room
+
+
+cdef struct Wish:
+    QueueHeader* queue
+    QueueHeader* upstream  # whose end also ends the wait, or NULL
+    uint64_t size, upstream_size
+    Want want
+    uint64_t unread
 
 
 # Whether it is worth trying again.
-cdef bint is_ready(QueueHeader* queue, uint64_t size, Want want) noexcept nogil:
-    cdef uint64_t i, cell, sealed = 0
-    if want == ROOM:
+cdef bint is_ready(Wish* wish) noexcept nogil:
+    cdef QueueHeader* queue = wish.queue
+    cdef uint64_t i, cell, size = wish.size, sealed = 0
+    if wish.want == ROOM:
         return load(&queue.state) != OPEN or find_empty(queue, size) >= 0
+    if wish.want == NEXT:
+        return load(&queue.state) != OPEN or has_waiting(queue, size)
+    if wish.want == FEWER:
+        return count_unread(queue, size) < wish.unread
     cdef bint closed = can_be_sealed(queue)
     for i in range(size):
         cell = load(&cells_of(queue)[i])
@@ -50,17 +65,10 @@ cdef bint is_ready(QueueHeader* queue, uint64_t size, Want want) noexcept nogil:
     return closed and sealed == size
 
 
-cdef struct Wish:
-    QueueHeader* queue
-    QueueHeader* upstream  # whose end also ends the wait, or NULL
-    uint64_t size, upstream_size
-    Want want
-
-
 cdef bint any_is_ready(Wish* wishes, size_t count) noexcept nogil:
     cdef Wish* wish
     for wish in wishes[:count]:
-        if is_ready(wish.queue, wish.size, wish.want):
+        if is_ready(wish):
             return True
         if wish.upstream and wish.want == ITEM and load(&wish.queue.state) == OPEN:
             if has_run_dry(wish.upstream, wish.upstream_size):

@@ -6,20 +6,23 @@ cdef Patience patience_for_several
 @cython.final
 @cython.no_gc
 cdef class Watch:
-    """Some channels' items or room, or with a `token` the names. Inside its `with` block, news rings our bell."""
+    """Some channels' items or room, or with a `token` the stored names that have the `checksum`.
+
+    Inside its `with` block, news rings our bell.
+    """
 
     cdef readonly Session session
     cdef list channels
     cdef Wish* wishes
     cdef size_t count, joined
-    cdef bint for_names
+    cdef End* names
     cdef uint32_t token
     cdef uint64_t owner
 
-    def __cinit__(self, Session session, list channels, bint room=False, token=None):
+    def __cinit__(self, Session session, list channels, bint room=False, uint32_t checksum=0, token=None):
         cdef Channel channel
         self.session, self.channels, self.owner = session, channels, incarnation
-        self.for_names, self.token = token is not None, token or 0
+        self.names, self.token = NULL if token is None else end_of_name(session.t, checksum), token or 0
         self.wishes = <Wish*>malloc((len(channels) + 1) * sizeof(Wish))
         if not self.wishes:
             raise MemoryError
@@ -33,10 +36,10 @@ cdef class Watch:
         free(self.wishes)
 
     cdef inline End* end(self, size_t i) noexcept:
-        return end_of(self.wishes[i].queue, self.wishes[i].want) if i < self.count else &self.session.t.names
+        return end_of(self.wishes[i].queue, self.wishes[i].want) if i < self.count else self.names
 
     def __enter__(self):
-        while self.joined < self.count + self.for_names:
+        while self.joined < self.count + (self.names != NULL):
             join_end(self.session, self.end(self.joined))
             self.joined += 1
 
@@ -50,7 +53,7 @@ cdef class Watch:
 
     def is_ready(self):
         """Whether it is worth trying again."""
-        if self.for_names and load32(&self.session.t.names.signal.word) != self.token:
+        if self.names and load32(&self.names.signal.word) != self.token:
             return True
         return self.session.dead or any_is_ready(self.wishes, self.count)
 

@@ -89,6 +89,18 @@ cdef class Buffer:
         raise TypeError("a Buffer comes from a pool: use pool.empty(), pool.zeros() or pool.copy_from()")
 
     @property
+    def ndim(self):
+        return len(self.shape)
+
+    @property
+    def size(self):
+        return self.nbytes // self.dtype.itemsize
+
+    @property
+    def itemsize(self):
+        return self.dtype.itemsize
+
+    @property
     def strides(self):
         cdef int64_t stride = self.dtype.itemsize if self.nbytes else 0
         if self.explicit_strides is not None:

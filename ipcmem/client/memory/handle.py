@@ -1,6 +1,8 @@
 """A buffer's memory, described for code that maps it by itself."""
 
 import os
+import sys
+from collections.abc import Callable
 from typing import Any, Self
 from uuid import UUID
 
@@ -60,8 +62,9 @@ class AllocationHandle:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def __del__(self) -> None:
-        self.close()
+    def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+        if not is_finalizing():
+            self.close()
 
     def __reduce__(self) -> Any:
         raise TypeError("an AllocationHandle's descriptor means nothing in another process: send the buffer")

@@ -1,7 +1,9 @@
 """What a parcel asks of Python: which objects are arrays, and the layouts that its native half cannot tell."""
 
+import copy
 import pickle
 import sys
+from types import FunctionType
 from typing import Any
 
 import numpy as np
@@ -49,6 +51,8 @@ def classify(cls: Any) -> Kind:
 def reduce_special(obj: Any, is_snapshot: bool) -> Any:
     if type(obj) is Shared:
         return obj._reduce_in_parcel(is_snapshot)
+    if type(obj) is FunctionType:
+        return copy.copy, (torch.rebuild_tensor,)
     if type(obj) is memoryview:  # as which an out-of-band buffer arrives, and must be able to travel on
         return (
             (_as_memoryview, (pickle.PickleBuffer(obj),))

@@ -51,9 +51,12 @@ class _Pickler(Pickler):
         cdef Parcel parcel = self.parcel
         if kind == BUFFER:  # another daemon's, or a broken one
             return reduce_buffer(obj)
-        if kind != SPECIAL and kind != TORCH:
-            return NotImplemented
-        return arrays.reduce_special(obj, parcel.snapshot) if parcel.mover is None else parcel.mover.reduce(obj)
+        if parcel.mover is not None:
+            reduced = parcel.mover.reduce(obj) if kind == SPECIAL or kind == TORCH else NotImplemented
+            return ForkingPickler.reducer_override(self, obj) if reduced is NotImplemented and has_rival() else reduced
+        if kind == SPECIAL or kind == TORCH or (type(obj) is FunctionType and obj.__name__ == "_rebuild_tensor_v3"):
+            return arrays.reduce_special(obj, parcel.snapshot)
+        return NotImplemented
 
 
 class _MultiprocessingPickler(_Pickler):
@@ -105,7 +108,7 @@ cdef class Parcel:
         if kind > SPECIAL and (mover is None or kind == TORCH) and self.add_part(obj, kind) is not None:
             return
         self.seen, self.body = {}, []
-        if mover is not None and is_builtin(obj):
+        if mover is not None and not has_rival() and is_builtin(obj):
             self.write(dumps(obj))
             return
         elif mover is not None:
@@ -205,6 +208,8 @@ cdef class Parcel:
             self.private, part.is_value = appended(self.private, part), self.writable is not True
             part.on_streams = part.device >= 0 or (part.nbytes > 0 and is_page_locked(part.address))
             self.awaits_download |= part.on_streams and part.device < 0
+            if part.kind == TORCH and part.nbytes and found is None:
+                part.require_elements()
             if found is not None and found.narrow is not None and self.is_named:
                 self.session.fences.wait(self.session.fences.cover([found], False))
         else:

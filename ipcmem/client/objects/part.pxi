@@ -66,6 +66,11 @@ cdef class Part:
             and self.strides == other.strides
         )
 
+    cdef inline int require_elements(self) except -1:
+        if not self.base or self.high - self.base > <uintptr_t>self.owner.untyped_storage().nbytes():
+            interop_torch.require_elements(self.owner, "send")
+        return 0
+
     # Returns the reference under it, if it lies in one of that daemon's pools. It is not yet the part's.
     cdef Reference find_in_pool(self, Session session):
         cdef bint protected = False
@@ -134,8 +139,6 @@ cdef Part torch_part(tensor):
     if part is None:
         return None
     part.flags, part.base = flags, part.address - <int64_t>part.owner.storage_offset() * part.itemsize
-    if part.nbytes and not part.base:
-        raise ValueError(f"cannot send a tensor of shape {part.shape} whose storage has no memory")
     return part
 
 
@@ -182,7 +185,18 @@ cdef tuple whole_layout(tensor):
     return part.shape, part.wire_dtype, part.nbytes
 
 
+# Another library's, which multiprocessing's pickler had before ours.
+cdef object former_override = getattr(ForkingPickler, "reducer_override", None)
+
+
 def reducer_override(pickler, obj):
     """For multiprocessing's pickler. A registered reducer would not do: torch replaces those when it is imported."""
+    if former_override is not None and (reduced := former_override(pickler, obj)) is not NotImplemented:
+        return reduced
     cdef int kind = kind_of_type(type(obj))
     return tensors.reduce_for_multiprocessing(obj) if kind == TORCH or kind == SPECIAL else NotImplemented
+
+
+# Whether another library has a say in that pickler, before or after us.
+cdef inline bint has_rival() except -1:
+    return former_override is not None or ForkingPickler.reducer_override is not reducer_override

@@ -1,11 +1,11 @@
 # The native half of `Store`.
 
-def await_change(Session session, token, double until):
-    """Sleeps until a stored name changes, and returns False if the time runs out first.
+def await_change(Session session, uint32_t checksum, token, double until):
+    """Sleeps until a name with that checksum is stored, and returns False if the time runs out first.
 
     With no token, returns the one to pass next. Take it before looking at the names.
     """
-    cdef Signal* signal = &session.t.names.signal
+    cdef Signal* signal = &end_of_name(session.t, checksum).signal
     if token is None:
         return arm(signal)
     cdef uint32_t expected = token

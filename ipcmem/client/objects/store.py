@@ -93,12 +93,13 @@ class Store(MutableMapping[str, Any]):
         return default if found is None else found[1]
 
     def _next(self, name: str, writable: bool, newer_than: int, timeout: float | None) -> tuple[int, Any]:
+        checksum = protocol.checksum(check_name(name, "value"))
         with native.Limit(until := native.deadline(timeout), TimeoutError, patient=not timeout):
             while True:
-                token = native.await_change(self._session, None, until)
+                token = native.await_change(self._session, checksum, None, until)
                 if found := self._read(name, writable, newer_than):
                     return found[0].version, found[1]
-                if not native.await_change(self._session, token, until):
+                if not native.await_change(self._session, checksum, token, until):
                     raise _too_late(name, newer_than)
 
     def wait(self, name: str, timeout: float | None = None, *, writable: bool = False) -> Any:
@@ -111,15 +112,15 @@ class Store(MutableMapping[str, Any]):
         return _Watch(self, name, timeout, writable)
 
     async def _anext(self, name: str, writable: bool, newer_than: int, timeout: float | None) -> tuple[int, Any]:
-        session, until = self._session, native.deadline(timeout)
+        session, until, checksum = self._session, native.deadline(timeout), protocol.checksum(name)
         limit = until, TimeoutError, None, not timeout
         while True:
-            token = native.await_change(session, None, until)
+            token = native.await_change(session, checksum, None, until)
             async with hub.turn_for_a_thread(session, "store", until):
                 found = await hub.in_thread(limit, self._read, name, writable, newer_than)
             if found:
                 return found[0].version, found[1]
-            if not await hub.hub_of(session).sleep(native.Watch(session, [], token=token), until):
+            if not await hub.hub_of(session).sleep(native.Watch(session, [], False, checksum, token), until):
                 raise _too_late(name, newer_than)
 
     async def await_value(self, name: str, timeout: float | None = None, *, writable: bool = False) -> Any:

@@ -13,7 +13,7 @@ from ipcmem.client import native
 from ipcmem.client.memory.buffer import Buffer
 from ipcmem.interop import libraries
 from ipcmem.interop.importing import after_import
-from ipcmem.interop.torch import is_strided
+from ipcmem.interop.torch import is_strided, require_elements
 
 # Given a tensor or a bare storage, it returns the buffer that has, or will have, the storage's bytes; or None.
 Finder: TypeAlias = Callable[[Any], Buffer | None]
@@ -75,6 +75,7 @@ def reduce(obj: Any, find: Finder) -> Any:
         return NotImplemented
     if find(obj) is None:
         return NotImplemented
+    require_elements(obj, "send")
     if obj.requires_grad:
         torch.utils.hooks.warn_if_has_hooks(obj)
     return _load_tensor, (obj.untyped_storage(), layout_of(obj), type(obj) is torch.nn.Parameter, obj.requires_grad)

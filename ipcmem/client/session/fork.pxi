@@ -158,6 +158,7 @@ cdef bar(Mapping mapping):
     if mapping is not None and mapping.device < 0 and not mapping.barred:
         start, mapping.barred = mapping.address // getpagesize() * getpagesize(), True
         mprotect(<void*>start, mapping.address + mapping.size - start, PROT_NONE)
+        mapping.forbidden = forbid(mapping.forbidden, mapping.address, mapping.size, LOST_IN_FORK)
 
 
 cdef let_go(Reference reference, error):

@@ -67,6 +67,7 @@ class Mapping(native.Mapping):
         return True
 
     def close(self) -> None:
+        super().close()
         try:
             self._unregister()
             if self.second is not None:

@@ -1,0 +1,77 @@
+"""What a client's end means for its queues, and what the sweep then gets back."""
+
+import logging
+import time
+
+from ipcmem.server.keeper import Keeper, Queues
+from ipcmem.server.letters import DeadLetters
+from ipcmem.server.names import Names
+from ipcmem.server.pacing import Chores
+from ipcmem.server.replies import Replies
+from ipcmem.server.roster import Roster
+from ipcmem.server.saved import Member, Saved
+from ipcmem.sizes import format_size
+
+log = logging.getLogger("ipcmem")
+
+
+class Deaths:
+    """A client can have a part only in the queues that its records name, so a burial reads no others.
+
+    But it can own one that it has let go of. The sweep finds those, and until then nobody gets the client's number.
+    """
+
+    def __init__(
+        self, keeper: Keeper, roster: Roster, names: Names, letters: DeadLetters, replies: Replies, saved: Saved
+    ) -> None:
+        self._keeper, self._roster, self._names, self._letters = keeper, roster, names, letters
+        self._queues, self._replies, self._saved = Queues(keeper), replies, saved
+        self.burials = Chores()
+        self._unswept: list[Member] = []
+        self._swept_before = 0  # `keeper.swept_bytes` when the first of them died
+
+    @property
+    def unswept(self) -> int:
+        return len(self._unswept)
+
+    def bury(self, dead: Member) -> bool:
+        """Returns whether it has left anything to sweep."""
+        had_records = bool(dead.pages)
+        for queue, dropped, are_letters, was_owner in self._queues.reap_taker(dead.number, dead.pages):
+            if dropped:
+                fate, name = "keeps as dead letters" if are_letters else "dropped", self._names.of_queues.get(queue[0])
+                log.warning("queue %r %s %d item(s) whose last delivery ended with %s", name, fate, dropped, dead)
+            self._forget(queue) if was_owner else self._letters.tend(queue)
+        with self._saved.journal:
+            self._replies.forget(dead)
+            self._roster.bury(dead, time.monotonic())
+        if not had_records:
+            self._roster.release_number(dead)
+            return False
+        if not self._unswept:
+            self._swept_before = self._keeper.swept_bytes
+        self._unswept.append(dead)
+        return True
+
+    def delete_orphan(self, queue: tuple[int, int]) -> bool:
+        """One whose owner has ended, or that nobody can reach. Returns False if it was deleted already."""
+        is_new = not self._queues.is_deleted(queue[0], False)
+        self._queues.delete(*queue, topic=False)
+        self._forget(queue)
+        return is_new
+
+    def _forget(self, queue: tuple[int, int]) -> None:
+        self._names.unbind("queue", self._names.of_queues.get(queue[0], ""), queue)
+        self._letters.tend(queue)
+
+    def note_swept(self, count: int) -> None:
+        """For so many, which had died when a sweep began."""
+        dead, self._unswept = self._unswept[:count], self._unswept[count:]
+        if not dead:
+            return
+        for member in dead:
+            self._roster.release_number(member)
+        freed, self._swept_before = self._keeper.swept_bytes - self._swept_before, self._keeper.swept_bytes
+        self._saved.counts["reaped bytes"] = self._saved.counts.get("reaped bytes", 0) + freed
+        who = f"{dead[0]} and {len(dead) - 1} more" if dead[1:] else dead[0]
+        log.log(logging.INFO if freed else logging.DEBUG, "%s ended, and %s came back", who, format_size(freed))

@@ -1,0 +1,52 @@
+"""The server has one thread, so long work, and a burst of short work, must leave turns for the requests."""
+
+import asyncio
+import functools
+import time
+from collections import deque
+from collections.abc import AsyncIterator, Callable, Iterable
+from typing import TypeVar
+
+T = TypeVar("T")
+
+IDLE_SHARE = 0.004  # of one CPU, for each kind of work that nobody asked for
+_TURN_SECONDS = 0.001  # a request takes several turns of the loop, and waits for this in each
+
+
+async def paced(items: Iterable[T]) -> AsyncIterator[T]:
+    """Anything may have changed between two items."""
+    until = time.monotonic() + _TURN_SECONDS
+    for item in items:
+        yield item
+        if time.monotonic() > until:
+            await asyncio.sleep(0)
+            until = time.monotonic() + _TURN_SECONDS
+
+
+class Chores:
+    """Does one in each turn of the loop, in order, and the first at once."""
+
+    def __init__(self) -> None:
+        self._waiting: deque[Callable[[], object]] = deque()
+        self._has_had_turn = False
+
+    def __len__(self) -> int:
+        return len(self._waiting)
+
+    def add(self, chore: Callable[[], object]) -> None:
+        self._waiting.append(chore)
+        if not self._has_had_turn:
+            self._take_turn()
+
+    def _take_turn(self) -> None:
+        self._has_had_turn = bool(self._waiting)
+        if self._waiting:
+            asyncio.get_running_loop().call_soon(self._take_turn)
+            self._waiting.popleft()()
+
+    async def done(self) -> None:
+        """Waits for those that have been added so far."""
+        if self._waiting:
+            reached = asyncio.get_running_loop().create_future()
+            self.add(functools.partial(reached.set_result, None))
+            await reached

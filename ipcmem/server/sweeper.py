@@ -1,0 +1,111 @@
+"""When the sweep runs. It reads the whole ledger, so only those who need its result wait for a long one."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Iterator
+
+from ipcmem.server.deaths import Deaths
+from ipcmem.server.keeper import Circles, Keeper, Sweep
+from ipcmem.server.letters import DeadLetters
+from ipcmem.server.names import Names
+from ipcmem.server.roster import Roster
+
+log = logging.getLogger("ipcmem")
+
+_STEPS_AT_ONCE = 8  # a sweep that needs no more is over before anything else happens
+_REST_FACTOR = 4  # a sweep that nobody waits for begins this many times as long after the last as that took
+_LEAST_REST_SECONDS = 0.02
+
+
+class Sweeper:
+    def __init__(self, keeper: Keeper, roster: Roster, names: Names, letters: DeadLetters, deaths: Deaths) -> None:
+        self._keeper, self._roster, self._names, self._letters, self._deaths = keeper, roster, names, letters, deaths
+        self.last = self._new_sweep()
+        self.seconds = 0.0  # of CPU, that the last took
+        self._steps: Iterator[None] | None = None  # of the one in progress
+        self._taken, self._spent = 0, 0.0  # its steps so far, and their seconds
+        self._was_long = self._is_wanted = False
+        self._rested = 0.0
+        self._call: asyncio.Handle | None = None  # of the next step, or of the next beginning
+        # Those who wait for the one in progress, and for the next.
+        self._ending: asyncio.Future[None] | None = None
+        self._next_ending: asyncio.Future[None] | None = None
+
+    @property
+    def lags(self) -> bool:
+        """Whether `if_short` leaves something undone."""
+        return self._was_long or self._steps is not None or bool(self._deaths.burials)
+
+    def soon(self) -> None:
+        """After a rest, since one for each of many deaths or deletions would take quadratic time."""
+        self._is_wanted = True
+        if self._steps is None and self._call is None:
+            if (rest := self._rested - time.monotonic()) > 0:
+                self._call = asyncio.get_running_loop().call_later(rest, self._begin)
+            else:
+                self._begin()
+
+    def if_short(self) -> int:
+        """Sweeps at once if that is quick, and otherwise soon. Returns the bytes that it has freed."""
+        before = self._keeper.swept_bytes
+        self.soon() if self._was_long or self._steps is not None else self._begin()
+        return self._keeper.swept_bytes - before
+
+    async def sweep(self) -> int:
+        """Waits for a whole one that begins after the deaths so far. Returns the bytes that were freed meanwhile."""
+        before = self._keeper.swept_bytes
+        await self._deaths.burials.done()
+        ending = self._next_ending = self._next_ending or asyncio.get_running_loop().create_future()
+        if self._ending is None:  # if one is in progress, nobody waits for it
+            self._begin()
+        await ending
+        return self._keeper.swept_bytes - before
+
+    def _begin(self) -> None:
+        if self._call is not None:
+            self._call.cancel()
+        self._ending, self._next_ending, self._is_wanted = self._next_ending, None, False
+        self._steps, self._taken, self._spent = self._work(), 0, 0.0
+        self._advance(self._steps, 1 if self._was_long else _STEPS_AT_ONCE)
+
+    def _advance(self, steps: Iterator[None], most: int) -> None:
+        started = time.thread_time()
+        try:
+            taken = len(list(zip(range(most), steps, strict=False)))
+        except Exception as error:
+            log.exception("the sweep failed")
+            return self._end(error)
+        self._taken, self._spent = self._taken + taken, self._spent + time.thread_time() - started
+        if taken < most:
+            return self._end(None)
+        self._call = asyncio.get_running_loop().call_soon(self._advance, steps, 1)
+
+    def _end(self, error: Exception | None) -> None:
+        ending, self._ending, self._steps, self._call = self._ending, None, None, None
+        self._was_long, self.seconds = self._taken >= _STEPS_AT_ONCE, self._spent
+        self._rested = time.monotonic() + max(self._spent * _REST_FACTOR, _LEAST_REST_SECONDS)
+        if ending is not None:
+            ending.set_result(None) if error is None else ending.set_exception(error)
+        if self._next_ending is not None:
+            self._begin()
+        elif self._is_wanted:
+            self.soon()
+
+    def _new_sweep(self) -> Sweep:
+        return Sweep(self._keeper, self._roster.pages, self._letters.tend)
+
+    def _work(self) -> Iterator[None]:
+        self._names.settle()
+        dead, sweep = self._deaths.unswept, self._new_sweep()
+        yield from sweep.steps()
+        unreachable: list[tuple[int, int]] = []
+        if sweep.has_queues_in_items:
+            yield from (circles := Circles(self._keeper, self._roster.pages, self._letters.parked_for)).steps()
+            unreachable = circles.found
+        living = self._roster.by_number
+        unreachable += [(block, generation) for block, generation, owner in sweep.owned if owner not in living]
+        if sum(map(self._deaths.delete_orphan, unreachable)):
+            yield from (sweep := self._new_sweep()).steps()
+        self.last = sweep
+        self._deaths.note_swept(dead)
