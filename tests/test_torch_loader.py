@@ -1,6 +1,12 @@
+import collections
+import dataclasses
 import importlib.util
 import inspect
 import itertools
+import random
+import re
+from collections.abc import Mapping
+from multiprocessing.reduction import ForkingPickler
 
 import numpy as np
 import pytest
@@ -9,7 +15,11 @@ from support import open_files, python, wait_until
 import ipcmem
 
 torch = pytest.importorskip("torch")
+from torch.utils.data._utils.collate import collate, default_collate_fn_map  # noqa: E402
+
 from ipcmem.torch import DataLoader  # noqa: E402
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")  # torch's, about sparse tensors and a missing GPU
 
 
 class Samples(torch.utils.data.Dataset):
@@ -33,13 +43,12 @@ def first_only(samples):
 @pytest.mark.parametrize(
     "options",
     [
-        {"batch_size": 8},
         {"batch_size": 8, "num_workers": 2, "shuffle": True},
         {"batch_size": 8, "num_workers": 1, "multiprocessing_context": "spawn", "drop_last": True},
         {"batch_size": 8, "num_workers": 2, "persistent_workers": True, "collate_fn": first_only},
         {"batch_size": None, "num_workers": 1},
     ],
-    ids=["in process", "shuffled", "spawn", "own collate", "unbatched"],
+    ids=["shuffled", "spawn", "own collate", "unbatched"],
 )
 def test_the_loader_gives_torchs_batches_in_shared_memory(client, options):
     ours = DataLoader(Samples(), client=client, generator=torch.Generator().manual_seed(1), **options)
@@ -48,6 +57,364 @@ def test_the_loader_gives_torchs_batches_in_shared_memory(client, options):
         batches = list(ours)
         assert plain(batches) == plain(list(theirs)) and len(batches) == len(ours)
         ipcmem.buffer_of(batches[0] if "collate_fn" in options else batches[0]["x"])
+
+
+Point = collections.namedtuple("Point", "x y")
+
+
+class Tagged(torch.Tensor):
+    pass
+
+
+class Padded(torch.Tensor):
+    pass
+
+
+class Fields(dict):
+    pass
+
+
+class Rows(list):
+    pass
+
+
+@dataclasses.dataclass
+class Record:
+    x: object
+
+
+class Handle:
+    """Only multiprocessing's pickler can send it."""
+
+    def __init__(self, x):
+        self.x = x
+
+    def __reduce__(self):
+        raise TypeError("a handle cannot be pickled")
+
+
+class SelfPinning:
+    def __init__(self, x):
+        self.x, self.was_pinned = x, False
+
+    def pin_memory(self):
+        self.was_pinned = True
+        return self
+
+
+def noted(obj):
+    obj.note = "noted"
+    return obj
+
+
+def numbers(*shape, dtype=torch.float32):
+    return torch.arange(int(np.prod(shape))).reshape(shape).to(dtype)
+
+
+def facts(obj, arrays):
+    """All that a program can tell about an object, but for where it lies. Its arrays are added to `arrays`."""
+    if isinstance(obj, torch.Tensor):
+        found = [obj.dtype, obj.layout, obj.requires_grad, obj.is_leaf, obj.is_conj(), obj.is_neg()]
+        if obj.is_nested:
+            found += [each.tolist() for each in obj.unbind()]
+        elif obj.layout is not torch.strided:
+            found += [obj.to_dense().tolist()]
+        else:
+            found += [obj.shape, obj.stride(), obj.is_meta or obj.tolist()]
+            arrays += [] if obj.is_meta else [obj]
+    elif isinstance(obj, np.ndarray):
+        found = [obj.dtype, obj.shape, obj.strides, obj.flags.writeable, obj.tolist()]
+        arrays.append(obj)
+    elif isinstance(obj, Mapping):
+        found = [(key, facts(item, arrays)) for key, item in obj.items()]
+    elif isinstance(obj, list | tuple):
+        found = [facts(item, arrays) for item in obj]
+    else:
+        found = None if hasattr(obj, "__dict__") else obj
+    return type(obj), found, {name: facts(item, arrays) for name, item in getattr(obj, "__dict__", {}).items()}
+
+
+def as_numpy(array):
+    if isinstance(array, np.ndarray):
+        return array
+    bare = torch.empty(0, dtype=getattr(torch, f"int{min(8 * array.element_size(), 64)}"))
+    return bare.set_(array.untyped_storage(), array.storage_offset(), array.shape, array.stride()).numpy()
+
+
+def outcomes(loader, names, dataset=None):
+    """By name, each batch's facts and which of its arrays overlap each other or the dataset's; or its error."""
+    found, batches, own = {}, iter(loader), []
+    facts(dataset, own)
+    for name in names:
+        try:
+            batch, arrays = next(batches), []
+        except Exception as error:
+            # A worker's error has its traceback in front.
+            found[name] = type(error), re.split(r"\n\w+Error: ", str(error))[-1].strip()
+            continue
+        described = facts(batch, arrays)
+        pairs = itertools.product(arrays, arrays + own)
+        found[name] = described, [(a is b, np.shares_memory(as_numpy(a), as_numpy(b))) for a, b in pairs]
+    assert next(batches, None) is None
+    return found
+
+
+def assert_collates_as_torch(cases, pool, client, **options):
+    """Each case is the samples of one batch."""
+    samples, places = [sample for case in cases.values() for sample in case], itertools.count()
+    options["batch_sampler"] = [[next(places) for _ in case] for case in cases.values()]
+    ours = outcomes(DataLoader(samples, client=client, pool=pool, **options), cases)
+    assert ours == outcomes(torch.utils.data.DataLoader(samples, **options), cases)
+    return ours
+
+
+def samples_to_collate():
+    x, image = numbers(40, 30), numbers(2, 3, 4, 5)
+    last = image.contiguous(memory_format=torch.channels_last)
+    return {
+        "plain": [x, x + 1],
+        "transposed": [x.T, x.T],
+        "channels last": [last, last],
+        "one channel, last": [numbers(2, 4, 5, 1).permute(0, 3, 1, 2)] * 2,
+        "channels last in 3D": [numbers(2, 3, 4, 5, 6).contiguous(memory_format=torch.channels_last_3d)] * 2,
+        "mixed formats": [last, image],
+        "decoded images": [numbers(4, 5, 3).permute(2, 0, 1)] * 2,
+        "no dimensions": [x[0, 0], x[0, 1]],
+        "empty": [x[:0], x[:0]],
+        "bfloat16": [x.bfloat16()] * 2,
+        "narrow, then wide": [x.half(), x.double()],
+        "integers, then floats": [x.long(), x],
+        "long, then short": [x, x[:5]],
+        "short, then long": [x[:5], x],
+        "sparse": [x.to_sparse()] * 2,
+        "dense, then sparse": [x, x.to_sparse()],
+        "nested": [torch.nested.nested_tensor([x[0], x[1, :3]])] * 2,
+        "a tensor, then a number": [x, 1],
+        "subclass": [noted(x.as_subclass(Tagged))] * 2,
+        "plain, then subclass": [x, x.as_subclass(Tagged)],
+        "gradients": [x.clone().requires_grad_()] * 2,
+        "numpy": [x.numpy().T, x.numpy().T],
+        "numpy backwards": [x.numpy()[::-1]] * 2,
+        "numpy text": [np.array(["a"])] * 2,
+        "scalars": [(1, 2.0, True, np.float16(3), np.bool_(True), "a", b"b")] * 2,
+        "containers": [(Point(x, 1), noted(Fields(x=x)), noted(Rows([x])))] * 2,
+        "other mappings": [(collections.defaultdict(None, x=x), noted(collections.UserDict(x=x)))] * 2,
+        "ragged lists": [[1], [1, 2]],
+        "dataclass": [Record(x)] * 2,
+    }
+
+
+WAYS = pytest.mark.parametrize(("workers", "pool_name"), [(0, None), (0, "host"), (1, "host")])
+
+
+@WAYS
+def test_the_default_collate_gives_torchs_batch_or_torchs_error(client, workers, pool_name):
+    assert_collates_as_torch(samples_to_collate(), pool_name, client, num_workers=workers)
+
+
+@WAYS
+def test_conjugated_and_negated_samples_are_stacked_by_their_values(client, workers, pool_name):
+    x = (numbers(3) * 1j).conj()
+    (batch,) = DataLoader([(x, x.imag)] * 2, 2, num_workers=workers, pool=pool_name, client=client)
+    assert facts(batch, []) == facts(torch.utils.data.default_collate([(x, x.imag)] * 2), [])
+
+
+def pad(batch, *, collate_fn_map):
+    return torch.nn.utils.rnn.pad_sequence([each.as_subclass(torch.Tensor) for each in batch], batch_first=True)
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize("padded", [torch.Tensor, Padded])
+def test_what_is_registered_with_the_default_collate_runs(client, monkeypatch, workers, padded):
+    def collate_records(batch, *, collate_fn_map):
+        return Record(collate([record.x for record in batch], collate_fn_map=collate_fn_map))
+
+    monkeypatch.setitem(default_collate_fn_map, padded, pad)
+    monkeypatch.setitem(default_collate_fn_map, np.ndarray, lambda batch, collate_fn_map: np.stack(batch))
+    monkeypatch.setitem(default_collate_fn_map, int, lambda batch, collate_fn_map: sum(batch))
+    monkeypatch.setitem(default_collate_fn_map, Record, collate_records)
+    cases = {
+        "padded": [numbers(size).as_subclass(padded) for size in (2, 3)],
+        "others": [(np.ones(2000), 1, Record(numbers(3)))] * 2,
+    }
+    found = assert_collates_as_torch(cases, "host", client, num_workers=workers)
+    assert [described[0] for described, _ in found.values()] == [torch.Tensor, list]
+
+
+def whole_batches():
+    x, array = numbers(40, 60), np.arange(2400.0).reshape(40, 60)
+    readonly = array.copy()
+    readonly.flags.writeable = False
+    return {
+        "plain": x,
+        "small": numbers(2, 3).T,
+        "transposed": x.T,
+        "gaps": x[::2, 5:20],
+        "a channels-last crop": numbers(2, 9, 9, 3).permute(0, 3, 1, 2)[..., 1:5, 1:5],
+        "one channel, last": numbers(2, 4, 5, 1).permute(0, 3, 1, 2),
+        "expanded": x[0].expand(3, 60),
+        "empty": x[40:],
+        "twice": {"inputs": x, "labels": x},
+        "a container twice": [{"x": x}] * 2,
+        "shifted": (x[:, :-1], x[:, 1:]),
+        "two dtypes": [x, x.view(torch.int32)],
+        "attributes": noted(numbers(3)),
+        "gradients": [numbers(3).requires_grad_(), torch.nn.Parameter(numbers(3))],
+        "subclass": [noted(x[3:].T.as_subclass(Tagged)), x],
+        "sparse": [x.to_sparse(), x.to_sparse_csr()],
+        "nested": torch.nested.nested_tensor([x[0], x[1, :3]]),
+        "meta": x.to("meta"),
+        "numpy": [array, array, array[1:], array.T, array[::-1], array[:2, ::2], readonly, torch.from_numpy(array)],
+        "numpy's other types": [array.astype(each) for each in (">f4", "M8[s]", "U3", "i2,f8", object)],
+        "containers": [Point(x, 1), noted(Fields(x=x)), noted(Rows([x])), x.shape, range(2)],
+        "dataclass": Record(x),
+        "registered reducer": Handle(x),
+        "pins itself": SelfPinning(x),
+    }
+
+
+def as_it_is(sample):
+    return sample
+
+
+def assert_hands_on_as_torch(client, pool, but=None, **options):
+    def run(cls, **more):  # torch's workers move the dataset's storages, so each loader has its own
+        cases = {name: batch for name, batch in whole_batches().items() if name != but}
+        dataset = list(cases.values())
+        return outcomes(cls(dataset, batch_size=None, **options, **more), cases, dataset)
+
+    assert run(DataLoader, client=client, pool=pool) == run(torch.utils.data.DataLoader)
+
+
+@pytest.fixture
+def handles(monkeypatch):
+    monkeypatch.setitem(ForkingPickler._extra_reducers, Handle, lambda handle: (Handle, (handle.x,)))
+
+
+@WAYS
+@pytest.mark.parametrize("collate_fn", [None, as_it_is])
+def test_any_other_batch_arrives_as_from_torch(client, handles, workers, pool_name, collate_fn):
+    assert_hands_on_as_torch(client, pool_name, num_workers=workers, collate_fn=collate_fn)
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_tensordict_keeps_its_state(host, workers):
+    tensordict = pytest.importorskip("tensordict")
+
+    def describe(batch):
+        state = batch.batch_size, batch.names, batch.is_locked, batch.is_consolidated(), batch["note"]
+        return state, batch["x"].tolist(), batch["more", "y"].tolist()
+
+    data = tensordict.TensorDict({"x": numbers(4, 2000), "more": {"y": numbers(4)}, "note": "kept"}, [4], names=["row"])
+    given = [data, data.clone().lock_(), data.consolidate(), data.consolidate(metadata=True)]
+    options = {"batch_size": None, "num_workers": workers, "collate_fn": as_it_is}
+    batches = list(DataLoader(given, pool=host, **options))
+    assert list(map(describe, batches)) == list(map(describe, torch.utils.data.DataLoader(given, **options)))
+    assert not workers or all(ipcmem.buffer_of(batch["x"]).pool.name == "host" for batch in batches)
+
+
+def test_what_torchs_workers_would_spoil_arrives_intact(host):
+    x, weights = numbers(3) * 1j, numbers(3).requires_grad_()
+    given = [x.conj(), x.conj().imag, weights * 2, torch.quantize_per_tensor(numbers(3), 0.5, 0, torch.qint8)]
+    batches = iter(DataLoader([*given, lambda: 0], None, num_workers=1, pool=host))
+    *others, quantized = itertools.islice(batches, 4)
+    assert [(each.tolist(), each.requires_grad) for each in others] == [
+        (each.tolist(), each.requires_grad) for each in given[:3]
+    ]
+    assert quantized.dequantize().tolist() == [0, 1, 2]
+    with pytest.raises(Exception, match=r"Can't (pickle|get) local object"):
+        next(batches)
+
+
+def test_a_view_does_not_bring_its_dataset_along(client):
+    pool, table = client.register_pool("small", kind="host", capacity="2MiB"), numbers(8, 512, 128, 3)
+    given = [table[3, :9], table[3, :9].as_subclass(Tagged), table.permute(0, 3, 1, 2)[..., :8, :8]]
+    batches = list(DataLoader(given, None, num_workers=1, pool=pool))
+    assert all(map(torch.equal, batches, given)) and batches[2].is_contiguous(memory_format=torch.channels_last)
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_the_default_collate_stacks_straight_into_a_named_pool(client, monkeypatch, workers):
+    def stack(tensors, dimension, out=None):
+        return real(tensors, dimension, out=out).fill_(ipcmem.buffer_of(out)._reference.name[0])
+
+    real, pool = torch.stack, client.register_pool("small", kind="host", capacity="2MiB")  # no room for a copy
+    monkeypatch.setattr(torch, "stack", stack)
+    (batch,) = DataLoader([np.zeros(200_000, "int32")] * 2, 2, num_workers=workers, pool=pool)
+    assert batch.shape == (2, 200_000) and batch[0, 0] == ipcmem.buffer_of(batch)._reference.name[0]
+
+
+def test_a_workers_arrays_arrive_in_the_pool_and_only_what_was_shared_is_the_same_bytes(client, host):
+    shared = host.zeros(5000, "float32")
+    given = [np.zeros(5000), torch.zeros(5000).share_memory_(), shared.numpy(), shared.torch()[:10], shared]
+    ((array, tensor, *views),) = DataLoader([given], None, num_workers=1, collate_fn=as_it_is, pool=host)
+    assert ipcmem.buffer_of(array).pool.name == ipcmem.buffer_of(tensor).pool.name == "host"
+    (queue := client.queue()).put(array)
+    array += 1
+    tensor += 1
+    shared.numpy()[0] = 7
+    assert not queue.get().any() and not given[1].any() and [float(view[0]) for view in views] == [7, 7, 7]
+
+
+def assert_can_be_resized(batch):
+    images, labels = batch
+    assert images.resize_(100, 3)[:2].tolist() == [[0, 1, 2], [3, 4, 5]]
+    assert torch.arange(5000, out=labels.resize_(0))[-1] == 4999
+
+
+def test_without_workers_a_batch_can_be_resized(client):
+    assert_can_be_resized(*DataLoader(list(zip(numbers(2, 3), range(2), strict=True)), 2, client=client))
+
+
+class Draws(torch.utils.data.IterableDataset):
+    def __iter__(self):
+        return ((torch.rand(2000), random.random(), np.random.rand()) for _ in range(3))
+
+
+@pytest.mark.parametrize("options", [{}, {"num_workers": 2, "persistent_workers": True}])
+def test_it_draws_the_random_numbers_that_torchs_would(host, options):
+    def run(cls, **more):
+        for seed in (torch.manual_seed, random.seed, np.random.seed):
+            seed(1)
+        loader = cls(Draws(), 2, **options, **more)
+        return plain([*loader, *loader, next(iter(Draws()))])
+
+    assert run(DataLoader, pool=host) == run(torch.utils.data.DataLoader)
+
+
+def test_a_loader_without_workers_can_run_in_anothers_worker(host):
+    class Nested(torch.utils.data.IterableDataset):
+        def __iter__(self):
+            return (batch + 1 for batch in DataLoader(numbers(4), 2, pool=host))
+
+    assert [batch.tolist() for batch in DataLoader(Nested(), None, num_workers=1, pool=host)] == [[1, 2], [3, 4]]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("workers", [0, 1])
+def test_pinning_does_to_a_batch_what_torchs_does(client, handles, workers):
+    torch.ones(1, device="cuda")
+    options = {"num_workers": workers, "pin_memory": True}
+    assert_hands_on_as_torch(client, None, "expanded", collate_fn=as_it_is, **options)  # which torch cannot pin
+    assert_collates_as_torch(samples_to_collate(), None, client, **options)
+
+
+@pytest.mark.gpu
+def test_pinning_copies_only_what_is_not_in_a_pinned_pool(client):
+    torch.ones(1, device="cuda")
+    options = {"num_workers": 1, "pin_memory": True, "client": client}
+    for batch in DataLoader(Samples(), 25, **options):
+        assert ipcmem.buffer_of(batch["x"]).pool.name == ipcmem.buffer_of(batch["rest"][1]).pool.name == "pinned"
+    assert [batch["x"].is_pinned() for batch in DataLoader(Samples(), 25, pool="host", **options)] == [True, True]
+
+
+@pytest.mark.gpu
+def test_without_workers_the_default_collate_pins_its_batch_once_cuda_is_in_use(client):
+    torch.ones(1, device="cuda")
+    (batch,) = DataLoader(list(zip(numbers(2, 3), range(2), strict=True)), 2, client=client)
+    assert batch[0].is_pinned() and batch[1].is_pinned()
+    assert_can_be_resized(batch)
+    assert_collates_as_torch(samples_to_collate(), None, client)
 
 
 def test_a_loop_that_is_left_early_leaves_nothing_behind(client, host):
@@ -78,6 +445,7 @@ def test_it_shows_its_arguments_and_can_be_rebuilt_from_them(client, host):
     ]
     twin = type(loader)(loader.dataset, **{name: getattr(loader, name) for name in given})
     twin.collate_fn = lambda samples: samples[-1]["x"]
+    twin.num_workers, twin.prefetch_factor, twin.pin_memory = 1, 2, False
     assert [ipcmem.buffer_of(batch).torch().max().item() for batch in twin] == list(range(4, 50, 5))
 
 

@@ -71,9 +71,6 @@ class Handover:
         parcel.place(until)
         self._payload, self._references = parcel.payload(), parcel.references
 
-    def load(self) -> Any:
-        return native.contents_of(self._payload, self._references).load(Access.LAST)
-
     def __reduce__(self) -> Any:
         return _take, (self._payload, native.write_tickets(self._references, True))
 
