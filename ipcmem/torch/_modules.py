@@ -1,41 +1,18 @@
 """A module's weights, once in memory for any number of processes."""
 
 import functools
-import io
-import pickle
+import warnings
 import weakref
 from typing import Any
 
 import torch
 
-from ipcmem.client import Buffer, Client, Pool, Shared, native
+from ipcmem.client import Client, Pool, native
+from ipcmem.torch import _filling
+from ipcmem.torch._layers import complete, layers_of, tensors_of
+from ipcmem.torch._parts import Parts, Pickler, Unpickler
 
-
-def _tensors(module: Any) -> dict[str, Any]:
-    """Under every name, tied or not, and with the buffers that a state dict leaves out."""
-    return dict([*module.named_parameters(remove_duplicate=False), *module.named_buffers(remove_duplicate=False)])
-
-
-class _SkeletonPickler(pickle.Pickler):
-    def __init__(self, file: io.BytesIO, tensors: dict[str, Any]) -> None:
-        super().__init__(file, pickle.HIGHEST_PROTOCOL)
-        self._names = {id(tensor): name for name, tensor in tensors.items()}
-        self.handles: dict[int, object] = {}  # whose tickets would serve only one reader
-
-    def persistent_id(self, obj: object) -> str | int | None:
-        if isinstance(obj, Buffer | Shared | native.Reference):
-            self.handles[id(obj)] = obj
-            return id(obj)
-        return self._names.get(id(obj))
-
-
-class _SkeletonUnpickler(pickle.Unpickler):
-    def __init__(self, skeleton: bytes, parts: dict[Any, Any]) -> None:
-        super().__init__(io.BytesIO(skeleton))
-        self._parts = parts
-
-    def persistent_load(self, name: str | int) -> Any:
-        return self._parts[name]
+_OPTIONAL_KEYS = {"handles", "storages", "private", "contents"}  # values of earlier releases have at most the first
 
 
 class _FlattenUnlessShared:
@@ -55,25 +32,27 @@ class _FlattenUnlessShared:
 
 
 def _keep_shared(module: Any) -> Any:
-    for rnn in module.modules():
+    for rnn in layers_of(module).values():
         if isinstance(rnn, torch.nn.RNNBase):
             rnn.flatten_parameters = _FlattenUnlessShared(rnn)
     return module
 
 
 def stored_form(module: Any) -> dict[str, Any]:
-    """What `load_module` expects to find in the store."""
-    tensors = _tensors(module)
-    if meta := [key for key, tensor in tensors.items() if tensor.is_meta]:
-        raise ValueError(f"{meta[0]} is on the meta device, so it has no values to share")
+    """What `load_module` expects to find in the store. "tensors" has every parameter and buffer by name."""
+    parts = Parts(tensors_of(module))
+    for key, tensor in parts.tensors.items():
+        if torch.nn.parameter.is_lazy(tensor):
+            raise ValueError(f"{key} is lazy, so it has no values to share until the module has been called")
+        if tensor.is_meta:
+            raise ValueError(f"{key} is on the meta device, so it has no values to share")
     skeleton: bytes | str
-    pickler = _SkeletonPickler(file := io.BytesIO(), tensors)
     try:
-        pickler.dump(module)
-        skeleton = file.getvalue()
-    except (pickle.PicklingError, AttributeError, TypeError, RuntimeError) as error:
-        skeleton = str(error)  # its weights can still be loaded into a module that the reader builds
-    return {"tensors": tensors, "skeleton": skeleton} | ({"handles": pickler.handles} if pickler.handles else {})
+        skeleton = Pickler(parts).dumps(module)
+    except Exception as error:
+        skeleton = str(error)  # it can still be loaded into a module that the reader builds
+    contents = _filling.describe(module, parts)
+    return vars(parts) | {"skeleton": skeleton, "contents": vars(contents)}
 
 
 def share_module(
@@ -99,29 +78,34 @@ def load_module(
 ) -> Any:
     """The module that was shared under that name, with no copy of its weights. Waits `timeout` for the name.
 
-    Pass `module`, perhaps built on the meta device, to put the weights into that instead. The weights are
-    mapped read-only unless `writable`: an in-place operation on them crashes this process, not the others.
+    Pass `module`, perhaps built on the meta device, to load into that instead. It then computes what the shared one
+    did, in the same mode; or the call raises and leaves it as it was. The weights are mapped read-only unless
+    `writable`: an in-place operation on them crashes this process, not the others.
     """
+    if module is not None and not isinstance(module, torch.nn.Module):
+        raise TypeError(f"load_module loads into a torch.nn.Module, not a {type(module).__name__}")
     shared = client.store.wait(name, timeout, writable=writable)
-    if not isinstance(shared, dict) or shared.keys() - {"handles"} != {"tensors", "skeleton"}:
+    if not isinstance(shared, dict) or shared.keys() - _OPTIONAL_KEYS != {"tensors", "skeleton"}:
         raise TypeError(f'"{name}" was not stored by share_module')
-    tensors, skeleton = shared["tensors"], shared["skeleton"]
+    skeleton, contents = shared.pop("skeleton"), shared.pop("contents", None)
+    parts = Parts(**shared)
     if module is None:
         if isinstance(skeleton, str):
             raise TypeError(f'"{name}" could not be pickled ({skeleton}): build the module, and pass it in')
-        return _keep_shared(_SkeletonUnpickler(skeleton, tensors | shared.get("handles", {})).load())
+        return _keep_shared(complete(Unpickler(skeleton, parts, {}).load()))
 
-    own = _tensors(module)
-    problems = [f"{key} is not shared" for key in own if key not in tensors]
-    problems += [f"{key} is not in the module" for key in tensors if key not in own]
-    problems += [
-        f"{key} has shape {tuple(own[key].shape)} here and {tuple(tensor.shape)} there"
-        for key, tensor in tensors.items()
-        if key in own and own[key].shape != tensor.shape
-    ]
-    if problems:
-        raise ValueError(f'the module does not match "{name}": {"; ".join(problems[:5])}')
-    for key, tensor in tensors.items():
-        path, _, attribute = key.rpartition(".")
-        setattr(module.get_submodule(path), attribute, tensor)
+    try:
+        if contents is not None:
+            _filling.fill(module, _filling.Contents(**contents), parts, writable)
+        elif isinstance(skeleton, bytes):
+            whole = _keep_shared(complete(Unpickler(skeleton, parts, layers_of(module)).load()))
+            _filling.fill(module, _filling.describe(whole, parts), parts, writable)
+        else:
+            if module.training:
+                warnings.warn(
+                    f'"{name}" was stored without its mode, so the module stays in training mode', stacklevel=2
+                )
+            _filling.fill_with_tensors_alone(module, parts, writable)
+    except _filling.Mismatch as mismatch:
+        raise ValueError(f'the module does not match "{name}": {"; ".join(mismatch.args[:5])}') from None
     return _keep_shared(module)
