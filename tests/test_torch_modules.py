@@ -418,6 +418,12 @@ def test_weights_are_tied_as_the_shared_ones_were(client, share, is_tied):
     assert (built[0].weight is built[-1].weight) == is_tied
 
 
+def test_what_a_built_module_cached_of_its_own_weights_is_dropped(client, share):
+    original = share(Attributes())
+    output(built := Attributes())
+    check_same(load_module(client, "m", built), output(original))
+
+
 def test_a_buffer_that_has_grown_is_restored(client, share):
     (original := observed())(X)
     share(original)
