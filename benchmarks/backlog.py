@@ -158,7 +158,8 @@ class _Scene:
             time.sleep(0.05)
         figures = {"stats": _seconds(pool.stats), "ls": _seconds(_ls, self.client.address)}
         self._pipe.send(None)
-        self.figures.append(figures | {"wait": max(self._pipe.recv().values())})
+        longest = self._pipe.recv()
+        self.figures.append(figures | longest | {"wait": max(longest.values())})
         return self.figures[-1]["wait"]
 
     def median(self, what):

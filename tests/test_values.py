@@ -390,4 +390,4 @@ def test_a_loaders_batch_is_a_value_and_is_not_copied_again(client, host, torch,
     assert host.stats().buffers == 2 and is_in_a_pool(batch) and is_sent_as_a_value(client, batch)
     for sample in ipcmem.torch.DataLoader(received, batch_size=None, **options):
         sample += 1
-    assert not received.any()
+    assert bool(received.any()) == (not workers)

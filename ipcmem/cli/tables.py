@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeAlias
 
 from msgspec.structs import asdict
@@ -27,27 +27,33 @@ def lines(table: Table, width: int) -> Iterator[str]:
     headers, rows = table[0].split(","), table[1]
     if not rows:
         return
-    texts = [[header.lstrip(">") for header in headers]]
-    texts += [[*map(str, row), *[""] * (len(headers) - len(row))] for row in rows]
-    widths = [max(map(cell_len, column)) for column in zip(*texts, strict=True)]
+    columns = [list(map(str, cells)) for cells in itertools.zip_longest(headers, *rows, fillvalue="")]
+    for column in columns:
+        column[0] = column[0].lstrip(">")
+    widths = [max(map(_measure(column), column)) for column in columns]
     foldable = [place for place, header in enumerate(headers) if header[0] != ">"]
-    for _ in range(sum(widths) + 2 * (len(widths) - 1) - width):
+    for _ in range(excess := sum(widths) + 2 * (len(widths) - 1) - width):
         widest = max(foldable, key=widths.__getitem__)
         widths[widest] -= widths[widest] > _NARROWEST
-    yield ""
-    for row in texts:
-        cells = [
-            [text] if cell_len(text) <= most else chop_cells(text, most) for text, most in zip(row, widths, strict=True)
-        ]
-        for parts in itertools.zip_longest(*cells, fillvalue=""):
-            yield "  ".join(map(_pad, parts, widths, headers)).rstrip()
-        if row is texts[0]:
-            yield "-" * (sum(widths) + 2 * (len(widths) - 1))
+    if excess > 0:
+        folded = (itertools.zip_longest(*map(_fold, row, widths), fillvalue="") for row in zip(*columns, strict=True))
+        columns = list(map(list, zip(*itertools.chain.from_iterable(folded), strict=True)))
+    found = ["  ".join(row).rstrip() for row in zip(*map(_pad, columns, widths, headers), strict=True)]
+    head = max(len(_fold(header.lstrip(">"), most)) for header, most in zip(headers, widths, strict=True))
+    yield from ("", *found[:head], "-" * (sum(widths) + 2 * (len(widths) - 1)), *found[head:])
 
 
-def _pad(text: str, width: int, header: str) -> str:
-    padding = " " * (width - cell_len(text))
-    return padding + text if header[0] == ">" else text + padding
+def _measure(column: list[str]) -> Callable[[str], int]:
+    return len if all(map(str.isascii, column)) else cell_len
+
+
+def _fold(text: str, width: int) -> list[str]:
+    return [text] if cell_len(text) <= width else chop_cells(text, width)
+
+
+def _pad(column: list[str], width: int, header: str) -> list[str]:
+    measure, pad = _measure(column), str.rjust if header[0] == ">" else str.ljust
+    return [pad(text, width + len(text) - measure(text)) for text in column]
 
 
 def _holdings(status: Status) -> list[tuple[str, Holding]]:

@@ -158,7 +158,9 @@ class Arena:
         return total(self._surveys(now, before).values())
 
     def _surveys(self, now: float, before: float) -> dict[Segment, Survey]:
-        surveys = {segment: segment.survey(now, before) for segment in self.segments.values()}
+        return self.note_surveys({segment: segment.survey(now, before) for segment in self.segments.values()})
+
+    def note_surveys(self, surveys: dict[Segment, Survey]) -> dict[Segment, Survey]:
         self.demand.peak = max(self.demand.peak, sum(survey.used for survey in surveys.values()))
         return surveys
 
@@ -377,12 +379,15 @@ class Arena:
         self.trim(now)
         return True
 
-    def decay(self, now: float) -> None:
-        """Parts with what has long been idle, as far as that leaves `keep` bytes idle. Call it every few seconds."""
+    def decay(self, now: float, surveys: dict[Segment, Survey] | None = None) -> None:
+        """Parts with what has long been idle, as far as that leaves `keep` bytes idle. Call it every few seconds.
+
+        The `surveys` are of what has been idle for that long, and may be a moment old.
+        """
         if self.is_fixed:
             return
         size, before = self.size, now - IDLE_SECONDS
-        surveys = self._surveys(now, before)
+        surveys = self._surveys(now, before) if surveys is None else surveys
         found = total(surveys.values())
         if found.idle <= found.busy // 2:  # a pipeline needs its last few blocks only now and then
             return

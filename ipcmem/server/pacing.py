@@ -10,21 +10,28 @@ from typing import TypeVar
 T = TypeVar("T")
 
 IDLE_SHARE = 0.004  # of one CPU, for each kind of work that nobody asked for
-_TURN_SECONDS = 0.001  # a request takes several turns of the loop, and waits for this in each
+_STRETCH_SECONDS = 0.001
+_TURNS = 6  # of the loop, that a request takes from its arrival to its reply
+
+
+def after_requests(work: Callable[[], object], turns: int = _TURNS) -> None:
+    """Calls it once the requests that wait have been answered."""
+    asyncio.get_running_loop().call_soon(functools.partial(after_requests, work, turns - 1) if turns else work)
 
 
 async def paced(items: Iterable[T]) -> AsyncIterator[T]:
     """Anything may have changed between two items."""
-    until = time.monotonic() + _TURN_SECONDS
+    until = time.monotonic() + _STRETCH_SECONDS
     for item in items:
         yield item
         if time.monotonic() > until:
-            await asyncio.sleep(0)
-            until = time.monotonic() + _TURN_SECONDS
+            for _ in range(_TURNS):
+                await asyncio.sleep(0)
+            until = time.monotonic() + _STRETCH_SECONDS
 
 
 class Chores:
-    """Does one in each turn of the loop, in order, and the first at once."""
+    """Does them in order, with the requests in between, and the first at once."""
 
     def __init__(self) -> None:
         self._waiting: deque[Callable[[], object]] = deque()
@@ -41,7 +48,7 @@ class Chores:
     def _take_turn(self) -> None:
         self._has_had_turn = bool(self._waiting)
         if self._waiting:
-            asyncio.get_running_loop().call_soon(self._take_turn)
+            after_requests(self._take_turn)
             self._waiting.popleft()()
 
     async def done(self) -> None:

@@ -3,6 +3,7 @@
 import asyncio
 import copy
 import logging
+import math
 import time
 from collections.abc import Callable, Iterable, Sequence
 
@@ -13,7 +14,7 @@ from ipcmem.errors import PoolExhausted, PoolInUse
 from ipcmem.protocol import MESSAGE_POOL, Demand, MakeRoom, PoolInfo, PoolSettings, PoolStats, Room
 from ipcmem.server import keeper as ledger
 from ipcmem.server import registration
-from ipcmem.server.arena import Arena, Growth, Need
+from ipcmem.server.arena import IDLE_SECONDS, Arena, Growth, Need
 from ipcmem.server.fdstore import DescriptorStore
 from ipcmem.server.holders import Holders
 from ipcmem.server.names import Names
@@ -22,6 +23,7 @@ from ipcmem.server.pacing import IDLE_SHARE, paced
 from ipcmem.server.registry import Registry
 from ipcmem.server.roster import Roster
 from ipcmem.server.saved import Saved
+from ipcmem.server.segment import Segment, Survey, total
 from ipcmem.server.space import Numbers
 from ipcmem.server.supply import Pool, Supply
 from ipcmem.server.sweeper import Sweeper
@@ -327,7 +329,7 @@ class Pools:
         async for pool in paced(list(self._pools.values())):
             now, busy_from = time.monotonic(), time.thread_time()
             if pool.backing.gives_back and now >= pool.next_decay:
-                pool.arena.decay(now)
+                pool.arena.decay(now, await self._surveys(pool, now - IDLE_SECONDS))
                 self.supply.release(pool)
                 pool.next_decay = now + min((time.thread_time() - busy_from) / IDLE_SHARE, _LONGEST_DECAY_SECONDS)
         self.renew_lost()
@@ -341,9 +343,15 @@ class Pools:
 
     # Figures
 
-    def stats(self, pool_id: int) -> PoolStats:
+    async def _surveys(self, pool: Pool, before: float) -> dict[Segment, Survey]:
+        """A segment at a time, since a million blocks take 10 ms. It leaves out those that went back meanwhile."""
+        segments = pool.arena.segments
+        found = {each: each.survey(time.monotonic(), before) async for each in paced(list(segments.values()))}
+        return pool.arena.note_surveys({each: survey for each, survey in found.items() if each.number in segments})
+
+    async def stats(self, pool: Pool) -> PoolStats:
         """What is in queues is as the last sweep saw it."""
-        pool, tickets = self[pool_id], self._keeper.tally(self._roster.pages(), ledger.KIND_TICKET)
-        found = pool.arena.survey(time.monotonic())
-        in_transit = self._sweeper.last.in_messages(pool_id)[0] + (tickets[pool_id][0] if pool_id in tickets else 0)
+        found, number = total((await self._surveys(pool, math.inf)).values()), pool.info.id
+        tickets = self._keeper.tally(self._roster.pages(), ledger.KIND_TICKET).get(number, (0,))[0]
+        in_transit = self._sweeper.last.in_messages(number)[0] + tickets
         return PoolStats(pool.info.capacity, pool.reserved, found.used, found.buffers, in_transit)

@@ -69,7 +69,7 @@ class Report:
             async for name, topic in self._each("topic")
         ]
         pools = [
-            p.PoolStatus(info, self._pools.stats(info.id), holdings.get(info.id, []))
+            p.PoolStatus(info, await self._pools.stats(self._pools[info.id]), holdings.get(info.id, []))
             async for info in paced(list(self._pools.registry))
             if info.id in saved.pools
         ]

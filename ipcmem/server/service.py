@@ -162,7 +162,7 @@ class Service:
                 return [pool for pool in self.pools.registry if pool.name != p.MESSAGE_POOL]
             case p.GetStats(pool):
                 await self._sweeper.sweep()
-                return self.pools.stats(pool)
+                return await self.pools.stats(self.pools[pool])
             case p.Trim(pool):
                 return await self.pools.trim(pool)
             case p.NextVersion(name):

@@ -1,6 +1,7 @@
 """When the sweep runs. It reads the whole ledger, so only those who need its result wait for a long one."""
 
 import asyncio
+import functools
 import logging
 import time
 from collections.abc import Iterator
@@ -9,6 +10,7 @@ from ipcmem.server.deaths import Deaths
 from ipcmem.server.keeper import Circles, Keeper, Sweep
 from ipcmem.server.letters import DeadLetters
 from ipcmem.server.names import Names
+from ipcmem.server.pacing import after_requests
 from ipcmem.server.roster import Roster
 
 log = logging.getLogger("ipcmem")
@@ -27,7 +29,7 @@ class Sweeper:
         self._taken, self._spent = 0, 0.0  # its steps so far, and their seconds
         self._was_long = self._is_wanted = False
         self._rested = 0.0
-        self._call: asyncio.Handle | None = None  # of the next step, or of the next beginning
+        self._timer: asyncio.Handle | None = None  # of the next beginning
         # Those who wait for the one in progress, and for the next.
         self._ending: asyncio.Future[None] | None = None
         self._next_ending: asyncio.Future[None] | None = None
@@ -40,9 +42,9 @@ class Sweeper:
     def soon(self) -> None:
         """After a rest, since one for each of many deaths or deletions would take quadratic time."""
         self._is_wanted = True
-        if self._steps is None and self._call is None:
+        if self._steps is None and self._timer is None:
             if (rest := self._rested - time.monotonic()) > 0:
-                self._call = asyncio.get_running_loop().call_later(rest, self._begin)
+                self._timer = asyncio.get_running_loop().call_later(rest, self._begin)
             else:
                 self._begin()
 
@@ -63,13 +65,16 @@ class Sweeper:
         return self._keeper.swept_bytes - before
 
     def _begin(self) -> None:
-        if self._call is not None:
-            self._call.cancel()
+        if self._timer is not None:
+            self._timer.cancel()
+            self._timer = None
         self._ending, self._next_ending, self._is_wanted = self._next_ending, None, False
         self._steps, self._taken, self._spent = self._work(), 0, 0.0
         self._advance(self._steps, 1 if self._was_long else _STEPS_AT_ONCE)
 
     def _advance(self, steps: Iterator[None], most: int) -> None:
+        if steps is not self._steps:  # it has been given up for a later one
+            return
         started = time.thread_time()
         try:
             taken = len(list(zip(range(most), steps, strict=False)))
@@ -79,10 +84,10 @@ class Sweeper:
         self._taken, self._spent = self._taken + taken, self._spent + time.thread_time() - started
         if taken < most:
             return self._end(None)
-        self._call = asyncio.get_running_loop().call_soon(self._advance, steps, 1)
+        after_requests(functools.partial(self._advance, steps, 1))
 
     def _end(self, error: Exception | None) -> None:
-        ending, self._ending, self._steps, self._call = self._ending, None, None, None
+        ending, self._ending, self._steps = self._ending, None, None
         self._was_long, self.seconds = self._taken >= _STEPS_AT_ONCE, self._spent
         self._rested = time.monotonic() + max(self._spent * _REST_FACTOR, _LEAST_REST_SECONDS)
         if ending is not None:
