@@ -4,6 +4,7 @@ The names in `__all__` are the public interface. The modules behind them are pri
 """
 
 import importlib
+import sys
 from typing import TYPE_CHECKING
 
 from ipcmem import forking as _forking  # noqa: F401  (its hook must be in place before any fork)
@@ -79,6 +80,9 @@ __all__ = [
     "synchronize",
     "wait",
 ]
+
+if getattr(sys.flags, "gil", None) == 0:  # otherwise a free-threaded Python turns it on as it loads our native code
+    raise ImportError("ipcmem needs the GIL, which is forced off: run Python without PYTHON_GIL=0 and -X gil=0")
 
 # A send must know of the streams and exports that came before the program's first call.
 _after_import("torch", lambda: importlib.import_module("ipcmem.interop.torch_watch"))

@@ -57,9 +57,6 @@ from ipcmem.interop import cupy as interop_cupy
 from ipcmem.interop import torch as interop_torch
 from ipcmem.interop.strided import packed_strides
 
-if not getattr(sys, "_is_gil_enabled", lambda: True)():
-    raise ImportError("ipcmem needs the GIL, which is forced off: run Python without PYTHON_GIL=0 and -X gil=0")
-
 cnp.import_array()
 
 # The Python halves, which import this module and so cannot be imported by it.

@@ -1,6 +1,7 @@
 """torch tensors."""
 
 import contextlib
+import ctypes
 import functools
 import operator
 import sys
@@ -49,7 +50,7 @@ def require_elements(tensor: Any, verb: str) -> None:
 
 
 def describe(tensor: Any) -> Strided:
-    torch, dtype = sys.modules["torch"], dtypes.of_torch(tensor.dtype)
+    torch, dtype = libraries.load("torch"), dtypes.of_torch(tensor.dtype)
     if dtype is None or not is_plain_tensor(tensor):
         raise TypeError(f"cannot copy a {tensor.layout} {tensor.dtype} tensor on {tensor.device}")
     require_elements(tensor, "copy")
@@ -69,7 +70,13 @@ def current_stream(gpu: int) -> int:
 
 
 def tensors_over(storage: Any) -> int:
-    return int(sys.modules["torch"]._C._storage_Use_Count(storage._cdata)) - 1
+    count = getattr(sys.modules["torch"]._C, "_storage_Use_Count", _read_use_count)
+    return int(count(storage._cdata)) - 1
+
+
+def _read_use_count(address: int) -> int:
+    """CPU builds up to 2.7 do not tell it. In all of those it is the first field, after the virtual table."""
+    return ctypes.c_uint32.from_address(address + ctypes.sizeof(ctypes.c_void_p)).value
 
 
 def storage_under(array: Any) -> Any:

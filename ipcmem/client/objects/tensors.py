@@ -66,7 +66,7 @@ def _known_storage(address: int, size: int) -> Any:
 def reduce(obj: Any, find: Finder) -> Any:
     """NotImplemented leaves the object to torch, which comes back here with the storages of unusual tensors."""
     torch = sys.modules.get("torch")
-    if torch is None:
+    if torch is None or libraries.is_too_old("torch"):
         return NotImplemented
     if type(obj) is torch.UntypedStorage:
         buffer = find(obj) if obj.device.type in ("cpu", "cuda") else None
