@@ -440,6 +440,28 @@ class Unbounded(Case):
         assert got == [1, 2][: len(got)] and len(got) >= len(said)
 
 
+class Bounded(Case):
+    """The victim and the survivor both want a chain's last place."""
+
+    def set_up(self):
+        self.chain = Chain.new(self.client._session, 1)
+
+    def put(self, number):
+        return self.chain._send(self.chain._write(native.Parcel(self.client._session, number), 0), 0)
+
+    def act(self, say):
+        say(self.put(1))
+
+    def meanwhile(self):
+        self.has_put = self.put(9)
+
+    def check(self, said, killed):
+        got = [delivery.consume() for delivery in iter(lambda: self.chain._take(0), None)]
+        assert got == ([9] if self.has_put else [1]) or (killed and not self.has_put and not got)
+        assert killed or said == [not self.has_put]
+        assert self.put(2) and not self.put(3)
+
+
 class Unlink(Unbounded):
     """The victim's get finds that queue drained."""
 
@@ -490,6 +512,7 @@ CASES += [
     Subscribe,
     Store,
     Unbounded,
+    Bounded,
     Unlink,
     Abandon,
 ]

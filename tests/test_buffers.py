@@ -69,6 +69,12 @@ def test_every_fixed_size_dtype_travels_bit_for_bit(host, dtype):
     assert host.copy_from(arrived.numpy()).copy_to_host().tobytes() == bits.tobytes()
 
 
+@pytest.mark.parametrize("shape", [(), (2, 3), (4, 0)])
+def test_a_buffer_has_an_arrays_figures(host, shape):
+    buffer, array = host.empty(shape, "float32"), np.empty(shape, "float32")
+    assert (buffer.ndim, buffer.size, buffer.itemsize) == (array.ndim, array.size, array.itemsize)
+
+
 def test_a_dtype_with_a_shape_adds_dimensions(host):
     assert host.empty(5, "(2,3)f4").shape == np.empty(5, "(2,3)f4").shape
 

@@ -218,6 +218,8 @@ def test_dlpack_options(pool):
 
 @pytest.mark.parametrize("name", ["bfloat16", "float8_e4m3fn"])
 def test_dlpack_names_the_small_floats(host, torch, name):
+    if name != "bfloat16" and torch.__version__ < "2.10":
+        pytest.skip("this torch may not know that DLPack code")
     assert torch.from_dlpack(host.zeros(4, name)).dtype == getattr(torch, name)
 
 

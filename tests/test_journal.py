@@ -27,7 +27,9 @@ def replayed(contents):
     return [dict(again.table(name, int, str)) for name in "ab"]
 
 
-def test_a_death_in_any_write_leaves_the_state_before_it_or_the_one_after(files, monkeypatch):
+@pytest.mark.parametrize("part", [2, 100])
+def test_a_death_in_any_write_leaves_the_state_before_it_or_the_one_after(files, monkeypatch, part):
+    monkeypatch.setattr(journal, "_PART", part)
     rng, saving, write, seen = random.Random(1), journal.Journal(), os.pwrite, []
     tables = [saving.table(name, int, str) for name in "ab"]
     monkeypatch.setattr(journal, "_SLACK_BYTES", 100)
@@ -91,3 +93,21 @@ def test_a_new_server_finds_the_same_blocks_and_gaps_in_the_ledger(trace, holes)
             simulation.take_over()
             assert books(simulation) == before
     assert simulation.arena.demand.varies
+
+
+def test_a_large_journal_is_copied_in_parts_and_keeps_its_order(files, monkeypatch):
+    saving, write, sizes = journal.Journal(), os.pwrite, []
+    table = saving.table("a", int, str)
+    monkeypatch.setattr(journal, "_PART", 10)
+    monkeypatch.setattr(journal, "_SLACK_BYTES", 0)
+    table.update(dict.fromkeys(range(200), "first"))
+    saving.write_to(files)
+    monkeypatch.setattr(journal.os, "pwrite", lambda fd, data, at: sizes.append(len(data)) or write(fd, data, at))
+    rng = random.Random(2)
+    for number in range(1500):
+        if (key := rng.randrange(250)) in table and number % 4 == 0:
+            del table[key]
+        else:
+            table[key] = str(number)
+        assert list(replayed(contents(files))[0].items()) == list(table.items())
+    assert saving._turn > 3 and max(sizes) < len(saving.snapshot()) // 2

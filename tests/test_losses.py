@@ -8,6 +8,7 @@ import os
 import pickle
 import queue
 import signal
+import sys
 import threading
 import time
 
@@ -34,6 +35,7 @@ from support import (
 )
 
 import ipcmem
+from ipcmem.client import native
 from ipcmem.client.memory import pool as pools
 from ipcmem.protocol import MESSAGE_POOL
 
@@ -454,3 +456,48 @@ def test_a_pool_without_its_daemon_starts_no_more_workers_and_can_be_joined(mort
     wait_until(lambda: [worker.pid for worker in workers._pool] == [None, None])
     workers.close()
     workers.join()
+
+
+class Interruption(BaseException):
+    pass
+
+
+def interrupt():
+    raise Interruption
+
+
+@pytest.mark.parametrize("how", ["get", "claim"])
+@pytest.mark.parametrize(("call", "error"), [((sys.exit, 2), SystemExit), ((interrupt,), Interruption)])
+def test_an_item_that_ends_its_readers_reaches_the_dead_letters(client, how, call, error):
+    jobs = client.queue(max_deliveries=2)
+    jobs.put(Loads(*call))
+    jobs.put("next")
+    for _ in range(2):
+        with pytest.raises(error):
+            TAKERS[how](jobs)
+    assert TAKERS[how](jobs) == "next" and jobs.dead_letter.qsize() == 1
+
+
+def test_an_exit_that_a_signal_asks_for_does_not_count_against_the_item(client):
+    jobs, previous = client.queue(max_deliveries=1), signal.signal(signal.SIGUSR1, lambda *_: sys.exit())
+    jobs.put(Loads(signal.raise_signal, signal.SIGUSR1))
+    try:
+        with pytest.raises(SystemExit):
+            jobs.get_nowait()
+    finally:
+        signal.signal(signal.SIGUSR1, previous)
+    assert jobs.qsize() == 1 and not jobs.dropped
+
+
+def test_an_item_does_not_inherit_the_failures_of_one_whose_number_it_has(client):
+    jobs = client.queue(maxsize=1, max_deliveries=2)
+    jobs.put("old")
+    fail(jobs)
+    assert jobs.get_nowait() == "old"
+    sequence = native.make_buffer(jobs._reference, (), "uint64", 64).numpy()
+    assert sequence == 1
+    sequence[...] = 1 << 28  # as after so many puts
+    jobs.put("new")
+    fail(jobs)
+    with (claim := jobs.claim(0)) as item:
+        assert (item, claim.attempt) == ("new", 2)

@@ -1,5 +1,6 @@
 """Objects as programs really build them, of any size."""
 
+import itertools
 import pickle
 
 import numpy as np
@@ -135,13 +136,48 @@ def test_tensors_that_numpy_cannot_describe_travel(carry, torch):
     assert torch.equal(got[3], negated) and torch.equal(got[4].to_dense(), torch.eye(99))
 
 
-def test_a_tensor_whose_storage_was_freed_is_refused(carry, torch):
-    tensor = torch.ones(100_000)
-    tail = tensor[5:]
-    tensor.untyped_storage().resize_(0)
-    for sent in (tensor, tail):
-        with pytest.raises(ValueError, match="no memory"):
-            carry(sent)
+def as_bytes(torch, tensor):
+    return torch.Tensor.view(
+        tensor.detach().as_subclass(torch.Tensor), getattr(torch, f"int{8 * min(tensor.element_size(), 8)}")
+    )
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_tensor_of_every_dtype_arrives_bit_for_bit(carry, torch):
+    dtypes = {dtype for dtype in vars(torch).values() if isinstance(dtype, torch.dtype)}
+    quantized = {dtype for dtype in dtypes if str(dtype).startswith("torch.q")}
+    for dtype in dtypes - quantized:
+        whole = (torch.from_numpy(pattern(1, 64 * KiB)) % (2 if dtype is torch.bool else 255)).view(dtype)
+        sent = [whole, whole[:10], whole.view(64, -1)[::2]]
+        for tensor in [*sent, torch.nn.Parameter(whole, False)]:
+            got = carry(tensor)
+            assert (type(got), got.dtype, got.shape) == (type(tensor), dtype, tensor.shape)
+            assert torch.equal(as_bytes(torch, got), as_bytes(torch, tensor)), dtype
+    for dtype in quantized:
+        sent = torch.quantize_per_tensor(torch.arange(9000.0) % 3, 1, 0, dtype)
+        assert torch.equal(carry(sent).int_repr(), sent.int_repr())
+
+
+def test_a_subclass_with_its_own_pickle_arrives_in_a_newer_dtype(carry, torch):
+    global Own
+
+    class Own(torch.Tensor):
+        def __reduce_ex__(self, protocol):
+            return super().__reduce_ex__(protocol)
+
+    Own.__qualname__ = "Own"
+    got = carry(torch.ones(9000).to(torch.float8_e5m2).as_subclass(Own))
+    assert type(got) is Own and got.float().sum() == 9000
+
+
+@pytest.mark.parametrize("left", [0, 64])
+def test_a_tensor_whose_storage_was_freed_or_shrunk_is_refused(carry, host, torch, left):
+    tensor = torch.ones(1 << 20, dtype=torch.complex64)
+    views = tensor, tensor[5:], tensor[100:110], tensor[5::2], tensor.conj()
+    tensor.untyped_storage().resize_(left)
+    for view, send in itertools.product(views, (carry, host.copy_from)):
+        with pytest.raises(ValueError, match=f"storage has only {left} bytes left"):
+            send(view)
 
 
 def test_a_shared_pickle_of_any_size_leaves_the_chosen_pool_to_the_arrays(client):

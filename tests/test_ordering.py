@@ -1,6 +1,7 @@
 """What of ordering needs no GPU: `stream=` on the host, and the watch on torch."""
 
 import asyncio
+import contextlib
 
 import numpy as np
 import pytest
@@ -53,9 +54,10 @@ print(*(is_exported(tensor.untyped_storage()) for tensor in tensors), type(torch
 def test_a_host_view_through_dlpack_keeps_its_memory_when_the_tensor_moves(client, host, torch):
     tensor = torch.ones(1 << 20)
     view = np.from_dlpack(tensor)
-    ipcmem.torch.share_memory_(tensor, pool=host)
+    with contextlib.suppress(RuntimeError):  # in older releases, the export is another tensor that could not follow
+        ipcmem.torch.share_memory_(tensor, pool=host)
     others = [torch.zeros(1 << 20) for _ in range(4)]
-    assert others and (view == 1).all()
+    assert others and (view == 1).all() and (tensor.is_shared() or torch.__version__ < "2.8")
 
 
 def test_a_mock_of_torch_is_left_alone():

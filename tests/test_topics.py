@@ -1,10 +1,13 @@
+import contextlib
+import os
 import pickle
 import queue
+import signal
 import threading
 
 import numpy as np
 import pytest
-from support import MiB, kill, linger, pattern, receive, wait_until
+from support import MiB, kill, linger, pattern, receive, server_of, suspend, wait_until
 
 import ipcmem
 
@@ -99,3 +102,24 @@ def test_an_item_that_is_being_read_does_not_cost_the_newest_its_place(client):
             topic.publish(2)
             topic.publish(3)
         assert subscription.full() and subscription.get_nowait() == 3 and subscription.dropped == 1
+
+
+def test_a_publisher_that_must_ask_a_stopped_daemon_reaches_all_subscribers_or_none(own_daemon):
+    client = ipcmem.connect(own_daemon.address)
+    session, topic, outcomes = client._session, client.topic(), set()
+    patient, latest = topic.subscribe(maxsize=64), topic.subscribe(maxsize=1, overflow="drop_oldest")
+    held = [client.pool("host").empty(1)._reference]
+    for spare in range(2, 6):
+        topic.publish("old")
+        held += [held[0].twin(()) for _ in range(session.record_count - session.ref_count - spare)]
+        suspend(server := server_of(own_daemon))
+        try:
+            with contextlib.suppress(queue.Full):
+                topic.publish("new", timeout=0)
+                outcomes.add("sent")
+        finally:
+            os.kill(server, signal.SIGCONT)
+        del held[1:]
+        outcomes.add(last := latest.get_nowait())
+        assert patient.get_batch(64, 0)[-1] == last
+    assert outcomes == {"old", "new", "sent"}

@@ -91,6 +91,29 @@ def test_bad_arguments_are_named_and_move_nothing(client):
     assert not tensor.is_shared() and ipcmem.buffer_of(share_memory_(tensor, pool="small")).pool is small
 
 
+class Wrapper(torch.Tensor):
+    """As a DTensor is."""
+
+    def __new__(cls, inner):
+        wrapper = torch.Tensor._make_wrapper_subclass(cls, inner.shape, dtype=inner.dtype)
+        wrapper.inner = inner
+        return wrapper
+
+    @classmethod
+    def __torch_dispatch__(cls, *arguments, **options):
+        raise NotImplementedError
+
+
+def test_a_tensor_without_memory_of_its_own_is_named_and_moves_nothing(host):
+    with torch._subclasses.FakeTensorMode():
+        fake = torch.ones(5000)
+    for tensor in (Wrapper(torch.ones(5000)), fake):
+        for call in (lambda tensor: share_memory_([torch.ones(3), tensor]), host.copy_from, ipcmem.buffer_of):
+            with pytest.raises(TypeError, match=f"a {type(tensor).__name__} that has no memory of its own"):
+                call(tensor)
+    assert not host.stats().used
+
+
 def add_one(pipe):
     tensor = pipe.recv()
     tensor += 1

@@ -90,7 +90,8 @@ def test_every_kind_of_tensor_arrives_as_it_does_with_torch(either):
     parameter.grad = torch.ones(3)
     sent = [parameter, torch.ones(2, requires_grad=True), torch.arange(9)[4::2], torch.empty(0, 3)]
     sent += [torch.eye(3).to_sparse(), torch.ones(2).bfloat16(), torch.nn.Parameter(torch.tensor(1), False)]
-    q.put([*sent, torch.empty(2, device="meta"), torch.arange(3).storage()])
+    device = "meta" if torch.__version__ >= "2.7" else "cpu"  # an earlier one cannot send that
+    q.put([*sent, torch.empty(2, device=device), torch.arange(3).storage()])
     *got, meta, storage = q.get()
     for a, b in zip(sent, got, strict=True):
         assert (type(a), a.dtype, a.shape, a.requires_grad, b.grad) == (
@@ -102,7 +103,7 @@ def test_every_kind_of_tensor_arrives_as_it_does_with_torch(either):
         )
         assert a.to_dense().tolist() == b.to_dense().tolist()
     assert (got[2].storage_offset(), got[2].stride(), got[2].untyped_storage().nbytes()) == (4, (2,), 72)
-    assert meta.is_meta and storage.tolist() == [0, 1, 2]
+    assert meta.device.type == device and storage.tolist() == [0, 1, 2]
     with pytest.raises(RuntimeError, match="requires_grad"):
         q.put(parameter * 2)
 
