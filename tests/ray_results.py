@@ -168,7 +168,7 @@ def test_a_tensor_that_cannot_be_shared_fails_its_receivers_and_not_its_sender(n
         return ipcmem.connect().pool("host").zeros(MiB).torch(), hollow
 
     result = workers["a1"].make.remote(make)
-    with pytest.raises(RayError, match="storage has no memory"):
+    with pytest.raises(RayError, match="storage has only 0 bytes"):
         run(workers["b1"], len, result)
     assert run(workers["a1"], lambda: "alive") == "alive"
 
@@ -237,7 +237,7 @@ def test_a_task_that_fails_for_one_argument_does_not_keep_the_others(nodes, work
         return tensor
 
     sender = workers["a1"]
-    with pytest.raises(RayError, match="storage has no memory"):
+    with pytest.raises(RayError, match="storage has only 0 bytes"):
         run(
             workers["b1"],
             print,

@@ -107,8 +107,8 @@ def test_every_request_with_wild_values_gets_an_answer(start):
     target = start("from ipcmem.server import pools; pools._UNMAP_SECONDS = 0")  # a raw client unmaps nothing
     kept, queue = target.client.pool("host").copy_from(pattern(2)), target.client.queue()
     queue.put(kept)
-    raw, answers = Raw(target), set()
-    for number, request in enumerate(wild_requests(4, 2000, without=[p.DeleteChannel, p.GrantPages])):
+    raw, answers, too_large = Raw(target), set(), p.MakeRoom(kept.pool._info.id, 1 << 62, True)
+    for number, request in enumerate([too_large, *wild_requests(4, 2000, without=[p.DeleteChannel, p.GrantPages])]):
         raw.dealer.send(raw.encode(request))
         answers.add(answer(raw.dealer))
         if number % 500 == 0:

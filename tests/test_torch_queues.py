@@ -1,4 +1,4 @@
-"""The drop-in's queues beside forks, kills and slow readers. torch's own run the same programs, against the same model."""
+"""The drop-in's queues beside forks, kills and slow readers. torch's own run the same programs and model."""
 
 import array
 import fcntl
