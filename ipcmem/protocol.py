@@ -412,7 +412,7 @@ class DeleteChannel(Request[None]):
 
 
 class MoveDeadLetters(Request[None]):
-    """Those that have failed in that queue, and those that wait for room in it. Without one, those of all."""
+    """Those that have failed in that queue or wait for room in it. By default, of all that the client holds."""
 
     queue: tuple[Index, Count] | None = None
 

@@ -11,7 +11,7 @@ from support import GiB, KiB, MiB
 from ipcmem import linux
 from ipcmem.backing import memfd
 from ipcmem.client import native
-from ipcmem.server.arena import Arena
+from ipcmem.server.arena import IDLE_SECONDS, Arena
 from ipcmem.server.keeper import LEDGER_BYTES, MAX_SHELVES, Keeper
 from ipcmem.server.space import Numbers
 
@@ -75,7 +75,7 @@ class Simulation:
         for _ in range(seconds):
             meanwhile()
             self.now += 1
-            self.arena.decay(self.now)
+            list(self.arena.decay(self.now, self.arena._surveys(self.now, self.now - IDLE_SECONDS)))
 
     def replay(self, sizes, depth):
         """Keeps the last few buffers, or at a size of 0 none. Yields the live bytes after each allocation."""

@@ -16,6 +16,7 @@ from support import (
     audit,
     churn,
     cli,
+    dumps,
     finish,
     hold,
     holds,
@@ -30,6 +31,7 @@ from support import (
 import ipcmem
 from ipcmem import protocol
 from ipcmem.cli import tables
+from ipcmem.client.channels.reader import Reader
 from ipcmem.client.link import Link
 
 # While the file exists, no sweep gets past its first step.
@@ -78,6 +80,12 @@ def test_only_those_who_need_the_sweep_wait_for_it(start, short_path, children):
             worker, pipe = children.talk(claim_and_linger, jobs)
             assert receive(pipe) == "job"
             kill(worker)
+        owner, pipe = children.talk(own_and_let_go, client, "replies")
+        replies = receive(pipe)
+        kill(owner)
+        with pytest.raises(ipcmem.ShutDown):
+            replies.get(timeout=PATIENCE)
+        client.queue("replies", owned=True).put("the name is free")
         assert jobs.dead_letter.get(timeout=PATIENCE) == "job" and jobs.stats().dropped == 1
         client.store["value"] = pool.copy_from(pattern(1, MiB))
         assert holds(client.store.pop("value"), 1) and not figures.done()
@@ -136,23 +144,29 @@ def test_a_long_queue_that_is_dropped_gives_everything_back(client, host):
 
 
 def own_and_let_go(pipe, client, name):
-    pipe.send(client.queue(name, owned=True))
+    pickled = dumps(client.queue(name, owned=True))
+    pipe.send_bytes(pickled)
     linger()
 
 
-@pytest.mark.parametrize("name", [None, "replies"])
-def test_a_queue_ends_with_its_owner_although_that_had_let_go_of_it(client, children, name):
-    owner, pipe = children.talk(own_and_let_go, client, name)
+def test_a_nameless_queue_ends_with_its_owner_although_that_had_let_go_of_it(client, children):
+    owner, pipe = children.talk(own_and_let_go, client, None)
     replies = receive(pipe)
-    wait_until(lambda: not any(holder.buffers for holder in holders_of(client, owner)))
     kill(owner)
     with pytest.raises(ipcmem.ShutDown):
         replies.get(timeout=PATIENCE)
     assert not status_of(client.address).queues
 
 
-def holders_of(client, process):
-    return [each for pool in status_of(client.address).pools for each in pool.holders if each.pid == process.pid]
+def test_a_client_that_names_no_queue_has_the_dead_letters_of_all_its_own_moved(client, monkeypatch):
+    """As those of protocol 8 and before do."""
+    monkeypatch.setattr(Reader, "_note_drop", lambda reader: reader._ask(protocol.MoveDeadLetters()))
+    jobs = client.queue(max_deliveries=1)
+    for number in range(5):
+        jobs.put(number)
+        with contextlib.suppress(OSError), jobs.claim():
+            raise OSError
+        assert jobs.dead_letter.get_nowait() == number
 
 
 @pytest.mark.parametrize("on_a_loop", [False, True])

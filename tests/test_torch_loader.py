@@ -3,6 +3,7 @@ import dataclasses
 import importlib.util
 import inspect
 import itertools
+import multiprocessing
 import random
 import re
 from collections.abc import Mapping
@@ -20,6 +21,15 @@ from torch.utils.data._utils.collate import collate, default_collate_fn_map  # n
 from ipcmem.torch import DataLoader  # noqa: E402
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")  # torch's, about sparse tensors and a missing GPU
+
+
+@pytest.fixture(autouse=True)
+def fork_by_default():
+    """As before Python 3.14. Many of these datasets, and what is registered for them, cannot be pickled."""
+    before = multiprocessing.get_start_method(allow_none=True)
+    multiprocessing.set_start_method("fork", force=True)
+    yield
+    multiprocessing.set_start_method(before, force=True)
 
 
 class Samples(torch.utils.data.Dataset):

@@ -424,6 +424,19 @@ def test_what_a_built_module_cached_of_its_own_weights_is_dropped(client, share)
     check_same(load_module(client, "m", built), output(original))
 
 
+class Scaled(nn.Module):
+    scale = 1
+
+    def forward(self, x):
+        return x * self.scale + getattr(self, "shift", 0)
+
+
+def test_a_setting_that_only_the_built_module_has_goes_and_its_users_note_stays(client, share):
+    share(Scaled())
+    vars(built := Scaled()).update(scale=3, shift=1, note="mine")
+    assert torch.equal(load_module(client, "m", built)(X), X) and built.note == "mine"
+
+
 def test_a_buffer_that_has_grown_is_restored(client, share):
     (original := observed())(X)
     share(original)

@@ -5,6 +5,7 @@ import itertools
 import multiprocessing.connection
 import multiprocessing.pool
 import os
+import pickle
 import queue
 import selectors
 import signal
@@ -115,7 +116,7 @@ def test_other_objects_go_by_value_and_connections_travel(either, host):
     copy[:] = 1
     connection.send(tensor := torch.zeros(2))
     ours.recv().fill_(1)
-    assert not array.any() and copy.flags.owndata and tensor.sum() == 2
+    assert not array.any() and not native.locate(copy.ctypes.data) and tensor.sum() == 2
 
 
 def test_a_tensor_that_torch_shares_already_stays_shared_with_whoever_has_it(either, run):
@@ -322,7 +323,7 @@ def test_a_pool_shares_arguments_and_results_and_reports_errors(either):
     with either.Pool(2) as pool:
         assert [t.tolist() for t in pool.map(fill_and_add, tensors, 1)] == [[5, 5]] * 4
         assert sum(t.sum() for t in tensors) == 32 and pool.starmap(pow, iter([(2, 3)])) == [8]
-        with pytest.raises(AttributeError, match="local"):
+        with pytest.raises((AttributeError, pickle.PicklingError), match="local"):
             pool.apply(lambda: 0)
         with pytest.raises(ZeroDivisionError):
             pool.apply(divmod, (1, 0))

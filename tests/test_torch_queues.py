@@ -14,6 +14,9 @@ from collections import deque
 import pytest
 from support import PATIENCE, Loads, finish, kill, linger, receive, wait_until
 
+import ipcmem
+from ipcmem.client import native
+
 torch = pytest.importorskip("torch")
 import ipcmem.torch.multiprocessing as mp  # noqa: E402
 
@@ -208,6 +211,28 @@ def test_every_process_counts_a_long_queue_right(children):
         finish(children.start(lambda taken=taken: [q.get() for _ in range(taken)], method="fork"))
         assert q.qsize() == before - taken
     assert q.empty() and not q.qsize()
+
+
+def test_readers_need_no_memory_to_drain_a_queue_that_could_not_grow(monkeypatch):
+    def refuse(*_):
+        raise ipcmem.PoolExhausted("the pool of messages is full")
+
+    q = fork.Queue()
+    count_up(q, 100)
+    monkeypatch.setattr(native, "format_channel", refuse)
+    with pytest.raises(queue.Full):
+        count_up(q, 10_000)
+    count = q.qsize()
+    assert count > 100 and [q.get_nowait() for _ in range(count)][-1] == count - 101 and q.empty()
+
+
+def test_a_wait_on_the_descriptor_sleeps_after_another_process_has_drained_the_queue(children):
+    count_up(q := fork.Queue(), 100)
+    finish(children.start(lambda: [q.get() for _ in range(100)], method="fork"))
+    started = time.monotonic()
+    q._channel._await_item()
+    q._channel._await_item()
+    assert time.monotonic() - started > 0.1  # each is a nap, where a spin returns at once
 
 
 def slow_len(item):

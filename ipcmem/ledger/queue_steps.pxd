@@ -182,7 +182,6 @@ cdef inline bint find_next(QueueHeader* queue, uint64_t size, Found* found) noex
 # `found` is that of the last call, or has no index.
 cdef inline bint take(QueueHeader* queue, uint64_t size, uint64_t taker, Company company, Found* found) noexcept nogil:
     cdef bint newer
-    cdef uint64_t taken_at
     while True:
         newer = not find_next(queue, size, found) and find_oldest(queue, size, found)
         if found.index < 0:
@@ -191,10 +190,18 @@ cdef inline bint take(QueueHeader* queue, uint64_t size, uint64_t taker, Company
         elif company == FURTHER and is_flagged(found.cell):
             found.index = COMES_ALONE
             return False
-        elif cas(&cells_of(queue)[found.index], found.cell, as_taken(found.cell, taker, company)):
-            taken_at = coarse_milliseconds() % bit(CLAIMED_SHIFT)
-            publish(&cells_of(queue)[2 * size + found.index], with_sequence(found.cell, taken_at))
+        elif take_found(queue, size, taker, company, found):
             return True
+
+# It fails if another has come first.
+cdef inline bint take_found(
+    QueueHeader* queue, uint64_t size, uint64_t taker, Company company, Found* found
+) noexcept nogil:
+    if not cas(&cells_of(queue)[found.index], found.cell, as_taken(found.cell, taker, company)):
+        return False
+    cdef uint64_t taken_at = coarse_milliseconds() % bit(CLAIMED_SHIFT)
+    publish(&cells_of(queue)[2 * size + found.index], with_sequence(found.cell, taken_at))
+    return True
 
 cdef inline uint64_t as_taken(uint64_t cell, uint64_t taker, Company company) noexcept nogil:
     return (cell & ~bit(FLAG_SHIFT) if company == ALONE else cell ^ bit(FLAG_SHIFT)) | taker

@@ -379,28 +379,31 @@ class Arena:
         self.trim(now)
         return True
 
-    def decay(self, now: float, surveys: dict[Segment, Survey] | None = None) -> None:
+    def decay(self, now: float, surveys: dict[Segment, Survey]) -> Iterator[None]:
         """Parts with what has long been idle, as far as that leaves `keep` bytes idle. Call it every few seconds.
 
-        The `surveys` are of what has been idle for that long, and may be a moment old.
+        The `surveys` are of what has been idle for that long, and may be a moment old. It yields after each segment,
+        and anything may happen to the pool in between.
         """
         if self.is_fixed:
             return
         size, before = self.size, now - IDLE_SECONDS
-        surveys = self._surveys(now, before) if surveys is None else surveys
         found = total(surveys.values())
         if found.idle <= found.busy // 2:  # a pipeline needs its last few blocks only now and then
             return
         goal = found.used + self.keep
         for segment in sorted(surveys, key=lambda segment: -segment.size):
-            if surveys[segment].idle == segment.size <= self.size - goal:
+            if segment.number in self.segments and surveys[segment].idle == segment.size <= self.size - goal:
                 self._retire(segment, now, before)
+                yield
         # Holes are for good, so they are not made for the little that a pool has to spare in its steady state.
         rest = {segment: survey for segment, survey in surveys.items() if segment.number in self.segments}
         if min(total(rest.values()).idle, self.size - goal) > 2 * _SMALLEST_SEGMENT + self.size // 16:
             for segment, survey in sorted(rest.items(), key=lambda each: -each[1].idle):
-                if survey.idle and self.size > goal and (survey.buffers or segment.can_have_holes):
+                can_shrink = segment.number in self.segments and (survey.buffers or segment.can_have_holes)
+                if survey.idle and self.size > goal and can_shrink:
                     self._punch(segment, min(self.size - goal, survey.idle), now, before)
+                    yield
         if self.size < size:
             self._shrunk()
 

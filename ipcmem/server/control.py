@@ -63,7 +63,7 @@ class Control:
                 log.exception("a request failed")
             reply = protocol.failure_of(error)
         with contextlib.suppress(zmq.ZMQError):
-            await self._socket.send_multipart([peer, protocol.encode(reply, version)], zmq.DONTWAIT)
+            await self._socket.send_multipart([peer, protocol.encode(reply, version)], zmq.DONTWAIT, copy=False)
 
     async def _call(self, call: protocol.Call[AnyRequest], uid: int) -> object:
         member = self._service.roster.member(call.token, uid)

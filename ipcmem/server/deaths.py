@@ -2,6 +2,7 @@
 
 import logging
 import time
+from collections.abc import Iterator
 
 from ipcmem.server.keeper import Keeper, Queues
 from ipcmem.server.letters import DeadLetters
@@ -18,7 +19,8 @@ log = logging.getLogger("ipcmem")
 class Deaths:
     """A client can have a part only in the queues that its records name, so a burial reads no others.
 
-    But it can own one that it has let go of. The sweep finds those, and until then nobody gets the client's number.
+    But it can own one that it has let go of. The sweep finds those without a name, and until then nobody gets the
+    client's number.
     """
 
     def __init__(
@@ -34,14 +36,23 @@ class Deaths:
     def unswept(self) -> int:
         return len(self._unswept)
 
-    def bury(self, dead: Member) -> bool:
-        """Returns whether it has left anything to sweep."""
-        had_records = bool(dead.pages)
-        for queue, dropped, are_letters, was_owner in self._queues.reap_taker(dead.number, dead.pages):
+    def reap_queues(self, dead: Member) -> Iterator[None]:
+        """Yields between them."""
+        for queue in dict.fromkeys([*self._queues.held_in(dead.pages), *self._names.owned_by(dead.number)]):
+            dropped, are_letters, has_doomed = self._queues.reap_taker(*queue, dead.number)
             if dropped:
                 fate, name = "keeps as dead letters" if are_letters else "dropped", self._names.of_queues.get(queue[0])
                 log.warning("queue %r %s %d item(s) whose last delivery ended with %s", name, fate, dropped, dead)
-            self._forget(queue) if was_owner else self._letters.tend(queue)
+            if self._queues.owner(queue[0]) == dead.number:
+                self.delete(queue)
+            elif dropped or has_doomed:
+                self._letters.tend(queue)
+            yield
+
+    def bury(self, dead: Member) -> bool:
+        """After `reap_queues`. Returns whether it has left anything to sweep."""
+        had_records = bool(dead.pages)
+        self._keeper.forget_waiter(dead.number)
         with self._saved.journal:
             self._replies.forget(dead)
             self._roster.bury(dead, time.monotonic())
@@ -53,16 +64,18 @@ class Deaths:
         self._unswept.append(dead)
         return True
 
-    def delete_orphan(self, queue: tuple[int, int]) -> bool:
-        """One whose owner has ended, or that nobody can reach. Returns False if it was deleted already."""
+    def delete_if_orphaned(self, queue: tuple[int, int]) -> bool:
+        """The owner is read after the generation, so it is another queue's only if the deletion does nothing."""
+        owner = self._queues.owner(queue[0])
+        return owner is not None and owner not in self._roster.by_number and self.delete(queue)
+
+    def delete(self, queue: tuple[int, int]) -> bool:
+        """Returns False if it was deleted already."""
         is_new = not self._queues.is_deleted(queue[0], False)
         self._queues.delete(*queue, topic=False)
-        self._forget(queue)
-        return is_new
-
-    def _forget(self, queue: tuple[int, int]) -> None:
         self._names.unbind("queue", self._names.of_queues.get(queue[0], ""), queue)
         self._letters.tend(queue)
+        return is_new
 
     def note_swept(self, count: int) -> None:
         """For so many, which had died when a sweep began."""

@@ -51,7 +51,7 @@ cdef class Keeper:
     cdef uint32_t shelves_used
     cdef readonly Holds names, letters
     cdef Containers containers
-    cdef uint32_t message_pool
+    cdef readonly uint32_t message_pool
     cdef readonly uint64_t swept_bytes  # freed by all sweeps so far
     cdef int64_t surplus  # counts that sweeps have wiped out, less the tickets that the daemon voided
     cdef uint64_t reaped  # records of dead clients
@@ -99,6 +99,9 @@ cdef class Keeper:
         """Lets one pool's size class borrow from so many larger ones."""
         if load32(&self.t.reach[key & 0xFFFF]) != reach:
             store32(&self.t.reach[key & 0xFFFF], reach)
+
+    def forget_waiter(self, uint32_t number):
+        leave_waiters(&self.t.any_name, number)
 
     def wake_waiters(self, uint32_t pool_id):
         wake(&self.t.room[pool_id & 0xFF])

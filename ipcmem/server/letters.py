@@ -8,7 +8,7 @@ import asyncio
 import itertools
 import logging
 import time
-from collections import deque
+from collections import defaultdict, deque
 from typing import TypeAlias
 
 from ipcmem.server.keeper import Keeper, LetterSteps
@@ -29,6 +29,7 @@ class DeadLetters:
         self._keeper, self._steps, self._letters = keeper, LetterSteps(keeper), saved.letters
         self._lines: dict[Queue, deque[str]] = {}  # by dead-letter queue, those that wait for room
         self._sources: dict[Queue, int] = {}  # of each dead-letter queue that may have some, one source's block
+        self._pools: defaultdict[Queue, set[int]] = defaultdict(set)  # that the letters in its line may hold
         self._retrying: asyncio.Task[None] | None = None
         self._pause = _FIRST_PAUSE_SECONDS
         for key, letter in self._letters.items():
@@ -40,6 +41,8 @@ class DeadLetters:
             self._collect(queue)
             if target := self._steps.target(queue[0]):
                 self._sources[target] = queue[0]
+        for letter in self._letters.values():
+            self._note_pools(letter)
         for queue in list(self._lines):
             self._deliver(queue)
         for queue in queues:
@@ -54,11 +57,18 @@ class DeadLetters:
         found = {}
         async for queue, source in paced(self._sources.copy().items()):
             messages, is_read = self._steps.letters_in(*queue)
-            if not messages and queue not in self._lines:
-                self._sources.pop(queue, None)
-            elif not is_read and self.weigh(messages := messages + self.parked_for(queue), pool):
-                found[source] = messages
-        return found
+            if not is_read and (pool in self._pools.get(queue, ()) or self.weigh(messages, pool)):
+                found[source] = messages + self.parked_for(queue)
+        return {source: messages for source, messages in found.items() if self.weigh(messages, pool)}
+
+    async def forget_empty(self) -> None:
+        async for queue in paced(list(self._sources)):
+            if queue not in self._lines and not self._steps.letters_in(*queue)[0]:
+                del self._sources[queue]
+
+    def _note_pools(self, letter: Letter) -> None:
+        listed = self._keeper.listed_by(letter.message[0])
+        self._pools[letter.queue].update([self._keeper.message_pool, *(pool for pool, _ in listed)])
 
     def weigh(self, messages: list[int], pool: int) -> int:
         return self._steps.weigh(messages, 0, pool)[0]
@@ -93,6 +103,7 @@ class DeadLetters:
             key = f"{source} {cell}"
             if key not in self._letters and self._keeper.hold(self._keeper.letters, *message):
                 self._letters[key] = Letter(message, queue)
+                self._note_pools(self._letters[key])
                 self._lines.setdefault(queue, deque()).append(key)
             self._sources.setdefault(queue, source[0])
             self._steps.announce(*queue, len(self._lines.get(queue, ())), False)
@@ -112,7 +123,7 @@ class DeadLetters:
         if dropped:
             log.warning("%d dead letter(s) are dropped, because their queue has ended", dropped)
         if not line:
-            del self._lines[queue]
+            del self._lines[queue], self._pools[queue]
         elif self._retrying is None or self._retrying.done():
             self._retrying = asyncio.create_task(self._retry())
 

@@ -2,9 +2,9 @@
 
 import asyncio
 import contextlib
-import functools
 import logging
 import os
+from collections.abc import Iterator
 
 from ipcmem.errors import ProtocolError
 from ipcmem.server.fdstore import DescriptorStore
@@ -75,11 +75,11 @@ class Lives:
         if (pidfd := self._pidfds.pop(member, None)) is not None:
             self._loop.remove_reader(pidfd)
             os.close(pidfd)
-        self._service.deaths.burials.add(functools.partial(self._bury, member))
+        self._service.deaths.burials.add(self._bury(member))
 
-    def _bury(self, member: Member) -> None:
+    def _bury(self, member: Member) -> Iterator[None]:
         if member.died is None:
-            self._service.bury(member)
+            yield from self._service.bury(member)
             self._store.drop(_stored_name(member))
             member.hang_up()
 

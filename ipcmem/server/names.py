@@ -1,10 +1,11 @@
 """Stored values, queues and topics by name. Each name is a reference of the daemon's own."""
 
 import functools
+from collections import defaultdict
 
 from ipcmem.errors import IncompleteBuffer, IpcMemError, StaleBuffer
 from ipcmem.protocol import Bind, Named, Space, checksum
-from ipcmem.server.keeper import Keeper
+from ipcmem.server.keeper import Keeper, Queues
 from ipcmem.server.saved import Saved, Versions
 from ipcmem.settings import check_name
 
@@ -25,6 +26,20 @@ class Names:
                 for named, _ in self._versions(space, name):
                     keeper.names.adopt(named.block)
         self.of_queues = {named.block: name for name, named in self._spaces["queue"].items()}
+        self._queues = Queues(keeper)
+        self._owned: defaultdict[int | None, set[tuple[int, int]]] = defaultdict(set)  # by the owner's number
+
+    def find_owners(self) -> None:
+        """Once the queues are mapped."""
+        for named in self._spaces["queue"].values():
+            self._note_owner(named)
+
+    def _note_owner(self, named: Named) -> None:
+        if named.settings.owned:
+            self._owned[self._queues.owner(named.block)].add((named.block, named.generation))
+
+    def owned_by(self, number: int) -> set[tuple[int, int]]:
+        return self._owned.get(number, set())
 
     def __getitem__(self, space: Space) -> dict[str, Named]:
         return self._spaces[space]
@@ -57,7 +72,9 @@ class Names:
         named = Named(request.block, request.generation, version, request.settings, request.stamp)
         if request.space != "store":
             names[name] = named
-            self.of_queues |= {named.block: name} if request.space == "queue" else {}
+            if request.space == "queue":
+                self.of_queues[named.block] = name
+                self._note_owner(named)
             return named
         self._keeper.announce_value(
             checksum(name)
@@ -108,6 +125,8 @@ class Names:
                 self._let_go(named)
             del self._spaces[space][name]
             self.of_queues.pop(old.block, None)
+            if old.settings.owned:
+                self._owned[self._queues.owner(old.block)].discard((old.block, old.generation))
             if space == "store":
                 self._counts[_DELETED] = max(self._counts.get(_DELETED, 0), old.version)
                 if name in self.unsettled:

@@ -4,7 +4,7 @@ import asyncio
 import functools
 import time
 from collections import deque
-from collections.abc import AsyncIterator, Callable, Iterable
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator
 from typing import TypeVar
 
 T = TypeVar("T")
@@ -31,16 +31,16 @@ async def paced(items: Iterable[T]) -> AsyncIterator[T]:
 
 
 class Chores:
-    """Does them in order, with the requests in between, and the first at once."""
+    """Does them in order, with the requests in between, and begins the first at once. Each yields between its steps."""
 
     def __init__(self) -> None:
-        self._waiting: deque[Callable[[], object]] = deque()
+        self._waiting: deque[Iterator[None]] = deque()
         self._has_had_turn = False
 
     def __len__(self) -> int:
         return len(self._waiting)
 
-    def add(self, chore: Callable[[], object]) -> None:
+    def add(self, chore: Iterator[None]) -> None:
         self._waiting.append(chore)
         if not self._has_had_turn:
             self._take_turn()
@@ -49,11 +49,18 @@ class Chores:
         self._has_had_turn = bool(self._waiting)
         if self._waiting:
             after_requests(self._take_turn)
-            self._waiting.popleft()()
+            chore, until = self._waiting.popleft(), time.monotonic() + _STRETCH_SECONDS
+            if any(time.monotonic() > until for _ in chore):
+                self._waiting.appendleft(chore)
 
     async def done(self) -> None:
         """Waits for those that have been added so far."""
+
+        def announce() -> Iterator[None]:
+            reached.set()
+            yield
+
         if self._waiting:
-            reached = asyncio.get_running_loop().create_future()
-            self.add(functools.partial(reached.set_result, None))
-            await reached
+            reached = asyncio.Event()
+            self.add(announce())
+            await reached.wait()

@@ -315,6 +315,8 @@ class Pools:
     async def trim(self, pool_id: int) -> int:
         await self._await_fences(lambda: self._is_draining(pool_id))
         await self._sweeper.sweep()
+        async for segment in paced(list(self[pool_id].arena.segments.values())):  # the long part
+            segment.reclaim(time.monotonic(), math.inf)
         pool = self[pool_id]
         if pool.is_lost:
             self._empty(pool)
@@ -329,8 +331,8 @@ class Pools:
         async for pool in paced(list(self._pools.values())):
             now, busy_from = time.monotonic(), time.thread_time()
             if pool.backing.gives_back and now >= pool.next_decay:
-                pool.arena.decay(now, await self._surveys(pool, now - IDLE_SECONDS))
-                self.supply.release(pool)
+                async for _ in paced(pool.arena.decay(now, await self._surveys(pool, now - IDLE_SECONDS))):
+                    self.supply.release(pool)
                 pool.next_decay = now + min((time.thread_time() - busy_from) / IDLE_SHARE, _LONGEST_DECAY_SECONDS)
         self.renew_lost()
         self.save_demands()

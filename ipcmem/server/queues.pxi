@@ -35,7 +35,8 @@ cdef class Queues:
                     if self.find(index, QUEUE):
                         yield index, keeper.generation_at(index)
 
-    cdef dict held_in(self, list pages):
+    def held_in(self, list pages):
+        """The queues that those records name."""
         cdef uint32_t page, record
         cdef uint64_t word
         cdef dict found = {}
@@ -44,30 +45,22 @@ cdef class Queues:
                 word = load(&self.t.records[record])
                 if kind_of(word) != ERASED and self.keeper.is_queue(word & BLOCK_MASK):
                     found[word & BLOCK_MASK] = self.keeper.generation_at(word & BLOCK_MASK)
-        return found
+        return found.items()
 
-    def reap_taker(self, uint32_t number, list pages):
-        """Undoes a dead client's part in the queues that its records name.
+    def reap_taker(self, uint32_t index, uint64_t generation, uint32_t number):
+        """Undoes a dead client's part in a queue, and finishes a deletion that it may have begun.
 
-        Returns those that have lost items or ended: each with how many, whether to dead letters, and whether it ended.
+        Returns how many items that dropped, whether to dead letters, and whether any was on its way there before.
         """
-        cdef uint32_t index
-        cdef uint64_t generation
-        cdef QueueHeader* queue
-        cdef Reaped reaped
-        cdef bint is_owner
-        found = []
-        leave_waiters(&self.t.any_name, number)
-        for index, generation in self.held_in(pages).items():
-            if queue := self.enter(index, generation):
-                reaped = reap_queue(self.t, queue, self.size(index, queue), number + 1)
-                is_owner = load(&queue.owner) == number + 1
-                if is_owner or reaped.dropped or reaped.has_doomed:
-                    found.append(((index, generation), reaped.dropped, keeps_failures(queue), is_owner))
-                if is_owner or load(&queue.state) == DELETED:
-                    self.delete(index, generation, False)
-                subtract_one(self.t, index, generation)
-        return found
+        cdef QueueHeader* queue = self.enter(index, generation)
+        if not queue:
+            return 0, False, False
+        cdef Reaped reaped = reap_queue(self.t, queue, self.size(index, queue), number + 1)
+        cdef bint has_letters = keeps_failures(queue)
+        if load(&queue.state) == DELETED:
+            self.delete(index, generation, False)
+        subtract_one(self.t, index, generation)
+        return reaped.dropped, has_letters, reaped.has_doomed
 
     def owner(self, uint32_t index):
         """That client's number, or None."""

@@ -2,8 +2,10 @@
 
 import os
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from typing import Any
+
+import msgspec
 
 from ipcmem import protocol as p
 from ipcmem.server.keeper import Keeper, Queues
@@ -44,10 +46,10 @@ class Report:
             found[end] = list(filter(None, map(self._process, found[end])))
         return p.QueueStatus(name=name, id=f"{block}.{generation}", claimed=len(found["claims"]), **found)
 
-    async def _all_queues(self) -> dict[int, p.QueueStatus]:
+    async def _all_queues(self, form: Callable[[Any], Any]) -> dict[int, p.QueueStatus]:
         """By block, and without those that are another's own dead letters."""
         return {
-            queue[0]: found
+            queue[0]: form(found)
             async for queue in paced(self._queues.all())
             if not self._queues.is_deleted(queue[0], False) and not self._queues.is_own_letters(queue[0])
             if (found := self.queue(*queue))
@@ -59,9 +61,13 @@ class Report:
             if named := names.get(name):
                 yield name, named
 
-    async def status(self, pid: int) -> p.Status:
-        """A large one is put together over many turns, so its parts may be of different moments."""
-        saved, queues, holdings = self._saved, await self._all_queues(), await self._roster.holdings()
+    async def status(self, pid: int, encode: bool) -> p.Status:
+        """A large one is put together over many turns, so its parts may be of different moments.
+
+        With `encode`, it is only for a reply: each queue and value is encoded already, which would be one long step.
+        """
+        form: Callable[[Any], Any] = _encoded if encode else lambda part: part
+        saved, queues, holdings = self._saved, await self._all_queues(form), await self._roster.holdings()
         topics = [
             p.TopicStatus(
                 name, [queues.pop(block) for block in self._queues.subscribers(topic.block) if block in queues]
@@ -74,7 +80,7 @@ class Report:
             if info.id in saved.pools
         ]
         values = [
-            p.ValueStatus(name, value.version, sum(size for _, size in self._keeper.listed_by(value.block)))
+            form(p.ValueStatus(name, value.version, sum(size for _, size in self._keeper.listed_by(value.block))))
             async for name, value in self._each("store")
         ]
         return p.Status(
@@ -90,6 +96,10 @@ class Report:
             queues=list(queues.values()),
             topics=topics,
         )
+
+
+def _encoded(part: object) -> msgspec.Raw:
+    return msgspec.Raw(msgspec.msgpack.encode(part))
 
 
 def _oldest_first(claim: p.ClaimStats) -> float:

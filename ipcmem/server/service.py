@@ -5,7 +5,7 @@ import functools
 import logging
 import os
 import time
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Iterator
 from typing import Any, TypeAlias
 
 from msgspec.structs import astuple
@@ -19,7 +19,7 @@ from ipcmem.server.holders import Holders
 from ipcmem.server.keeper import Keeper, Queues
 from ipcmem.server.letters import DeadLetters
 from ipcmem.server.names import Names
-from ipcmem.server.pacing import IDLE_SHARE
+from ipcmem.server.pacing import IDLE_SHARE, paced
 from ipcmem.server.pools import Pools
 from ipcmem.server.replies import Replies
 from ipcmem.server.report import Report
@@ -91,9 +91,9 @@ class Service:
         """Finishes what an earlier server was doing, and tells the clients to send their calls again."""
         queues = list(self._queues.all())
         self._letters.resume(queues)
+        self.names.find_owners()
         for queue in queues:  # before a new client can get a dead owner's number
-            if (owner := self._queues.owner(queue[0])) is not None and owner not in self.roster.by_number:
-                self.deaths.delete_orphan(queue)
+            self.deaths.delete_if_orphaned(queue)
         for space in ("queue", "topic"):
             for name, named in list(self.names[space].items()):
                 if self._queues.is_deleted(named.block, space == "topic"):
@@ -176,7 +176,8 @@ class Service:
             case p.DeleteChannel():
                 return self._delete_channel(request)
             case p.MoveDeadLetters(queue):
-                return self._sweeper.soon() if queue is None else self._letters.tend(queue)
+                async for each in paced([queue] if queue else self._queues.held_in(member.pages)):
+                    self._letters.tend(each)
             case p.DiscardLetters(block, generation):
                 count = await self._letters.discard((block, generation))
                 self._sweeper.soon()
@@ -188,7 +189,7 @@ class Service:
                     return found
                 raise StaleBuffer("this queue is gone")
             case p.GetStatus():
-                return await self.status()
+                return await self.status(encode=True)
             case p.GetAudit():
                 await self._sweeper.sweep()
                 return p.Audit(*self.keeper.audit())
@@ -209,9 +210,9 @@ class Service:
         self.roster.member(grant[:16], uid)
         return self.pools.supply.descriptor(int.from_bytes(grant[16:], "big"))
 
-    async def status(self) -> p.Status:
+    async def status(self, encode: bool = False) -> p.Status:
         await self._sweeper.sweep()
-        return await self._report.status(self._pid)
+        return await self._report.status(self._pid, encode)
 
     def _delete_channel(self, request: p.DeleteChannel) -> None:
         channel = request.block, request.generation
@@ -231,11 +232,10 @@ class Service:
         self.roster.save(member)
         self.pools.supply.destroy_unmapped()
 
-    def bury(self, member: Member) -> None:
-        if member.died is not None:
-            return
+    def bury(self, member: Member) -> Iterator[None]:
         if member.kernels_may_outlive:
             self.pools.supply.withhold(member)
+        yield from self.deaths.reap_queues(member)
         has_left_some = self.deaths.bury(member)
         if member.has_process:
             self._last_used = time.monotonic()
@@ -266,6 +266,7 @@ class Service:
             )
             await self.pools.expire_tickets(() if self.roster.clients else self.pools.registry)
             await self._sweeper.sweep()
+            await self._letters.forget_empty()
 
     async def _keep_house(self, idle_seconds: float | None) -> None:
         while True:

@@ -59,7 +59,7 @@ cdef class Sweep(Walk):
     cdef bint has_marked, has_freed_container
     # The rest is as the last look saw it.
     cdef readonly bint has_queues_in_items  # otherwise none can hold itself
-    cdef readonly list owned  # each such queue's block and generation, and its owner's number
+    cdef readonly list owned  # the block and the generation of each queue that has an owner
     cdef uint64_t queued[POOL_SLOTS]
     cdef uint64_t listed_bytes[POOL_SLOTS]
 
@@ -138,11 +138,11 @@ cdef class Sweep(Walk):
                 has_doomed |= cell & TAKER_MASK == DOOMED
         if cell := load(&queue.dead_letter):
             self.meet(cell & BLOCK_MASK)
-        if cell := load(&queue.owner):
-            self.owned.append((index, self.keeper.generation_at(index), cell - 1))
+        if load(&queue.owner):
+            self.owned.append((index, self.keeper.generation_at(index)))
         if has_doomed:
             self.note_doomed((index, self.keeper.generation_at(index)))
-        self.work += size
+        self.work += size + 16 * STRAY_WORK
         return 0
 
     # It also restores the hints that a death has lost.

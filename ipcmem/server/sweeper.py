@@ -2,6 +2,7 @@
 
 import asyncio
 import functools
+import itertools
 import logging
 import time
 from collections.abc import Iterator
@@ -16,6 +17,7 @@ from ipcmem.server.roster import Roster
 log = logging.getLogger("ipcmem")
 
 _STEPS_AT_ONCE = 8  # a sweep that needs no more is over before anything else happens
+_QUEUES_IN_A_STEP = 256
 _REST_FACTOR = 4  # a sweep that nobody waits for begins this many times as long after the last as that took
 _LEAST_REST_SECONDS = 0.02
 
@@ -102,15 +104,19 @@ class Sweeper:
 
     def _work(self) -> Iterator[None]:
         self._names.settle()
-        dead, sweep = self._deaths.unswept, self._new_sweep()
+        deaths, dead, sweep = self._deaths, self._deaths.unswept, self._new_sweep()
         yield from sweep.steps()
         unreachable: list[tuple[int, int]] = []
         if sweep.has_queues_in_items:
             yield from (circles := Circles(self._keeper, self._roster.pages, self._letters.parked_for)).steps()
             unreachable = circles.found
-        living = self._roster.by_number
-        unreachable += [(block, generation) for block, generation, owner in sweep.owned if owner not in living]
-        if sum(map(self._deaths.delete_orphan, unreachable)):
+        deletions = itertools.chain(map(deaths.delete, unreachable), map(deaths.delete_if_orphaned, sweep.owned))
+        has_deleted = False
+        while batch := list(itertools.islice(deletions, _QUEUES_IN_A_STEP)):
+            has_deleted |= any(batch)
+            if len(batch) == _QUEUES_IN_A_STEP:
+                yield
+        if has_deleted:
             yield from (sweep := self._new_sweep()).steps()
         self.last = sweep
-        self._deaths.note_swept(dead)
+        deaths.note_swept(dead)

@@ -222,7 +222,7 @@ def _replace(prefix: str, layer: Any, outline: _Outline, attributes: dict[str, A
     kept = vars(layer)
     for key in kept.keys() - attributes.keys() - _layers.MACHINERY:
         is_cache = key not in outline.unpickled and _layers.holds_tensors(kept[key])  # of the weights that it had
-        if is_cache or key in parameters or key in buffers:
+        if is_cache or _layers.is_read_as_a_setting(layer, key) or key in parameters or key in buffers:
             del kept[key]
     _layers.write(layer, attributes | {"_parameters": parameters, "_buffers": buffers})
 

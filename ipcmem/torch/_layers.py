@@ -5,6 +5,7 @@ import copy
 import dataclasses
 import functools
 import hashlib
+import inspect
 import io
 import re
 import types
@@ -106,6 +107,20 @@ def attributes_of(layer: Any) -> dict[str, Any]:
                     if state.get(key) is None:
                         del found[key]
     return found
+
+
+@functools.lru_cache(1024)
+def _names_in(cls: type) -> frozenset[object]:
+    """Those that it defines, and those that its methods mention."""
+    own = [vars(base) for base in cls.__mro__ if base not in torch.nn.Module.__mro__]
+    methods = [inspect.unwrap(each) for found in own for each in found.values() if inspect.isfunction(each)]
+    codes = [method.__code__ for method in methods if inspect.isfunction(method)]
+    return frozenset().union(*own, *(code.co_names + code.co_consts for code in codes))
+
+
+def is_read_as_a_setting(layer: Any, key: str) -> bool:
+    """Whether an attribute is data that the layer's class knows of, and not just its user's note."""
+    return _is_data(vars(layer)[key]) and key in _names_in(layer.__class__)
 
 
 def class_of(layer: Any) -> tuple[str, str]:

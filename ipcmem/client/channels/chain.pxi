@@ -2,7 +2,7 @@
 
 @cython.no_gc_clear
 cdef class Chain(Channel):
-    """The subclass supplies `_look`, which calls `_see`."""
+    """The subclass supplies `_grow`, and `_look`, which calls `_see`."""
 
     cdef list front  # the links that readers have begun, and the next; or all
     cdef Reader newest
@@ -106,8 +106,7 @@ cdef class Chain(Channel):
             link = self.newest
             index = reserve(link.queue, link.size, taker) if load(&link.queue.state) == OPEN else -1
             if index < 0:
-                shut_down(t, link.queue)
-                self._look()
+                self._grow() if load(&link.queue.state) == OPEN else self._look()
                 continue
             try:
                 stamp(message)
@@ -132,9 +131,11 @@ cdef class Chain(Channel):
         cell = load(&cells_of(link.queue)[index])
         return is_waiting(cell) and message_of(cell) == place[2][0] and self.session.is_live(*place[2])
 
+    # Find, look at the older links again, and only then take: a writer may have filled one late, and then this one.
     def _take(self, double until):
-        cdef Delivery delivery
+        cdef Delivery delivery = Delivery.__new__(Delivery)
         cdef Reader link
+        cdef Found found
         cdef list front
         cdef bint is_open
         cdef Py_ssize_t i
@@ -143,10 +144,11 @@ cdef class Chain(Channel):
             front = self.front
             is_open = load(&(<Reader>front[-1]).queue.state) == OPEN
             for i, link in enumerate(front):
-                if (delivery := link.try_take(ALONE)) is not None:
-                    if not any_has_waiting(front, i):
-                        return delivery
-                    delivery.give_back()  # an older link has been filled late, perhaps by the same writer
+                if find_oldest(link.queue, link.size, &found) or found.index >= 0:
+                    if found.index >= 0 and not any_has_waiting(front, i):
+                        if take_found(link.queue, link.size, self.session.taker, ALONE, &found):
+                            if link.hold_taken(delivery, ALONE, &found) is not None:
+                                return delivery
                     break
                 if link.is_drained():
                     self._look()
@@ -159,6 +161,10 @@ cdef class Chain(Channel):
 
     def _await_item(self):
         """Sleeps until a get may succeed, or for a short while."""
+        cdef Reader link
+        self.check()
+        if any([link.is_drained() for link in self.front]):
+            self._look()
         if self.empty():
             self.await_links(NEXT, monotonic() + NAP)
 

@@ -1,6 +1,6 @@
 """A queue of any length, as a chain of bounded ones. An item that a reader is loading is in nobody's way.
 
-A writer that finds the newest queue full shuts it down and appends another. Readers take from the oldest that has an
+A writer that finds the newest queue full appends another, and shuts it down. Readers take from the oldest that has an
 item, and unlink those that are drained. Whoever looks at the chain first finishes what a dead process may have left
 half done, so nobody waits for another.
 """
@@ -39,11 +39,17 @@ class Chain(native.Chain):
             queues = [link[0] for link in links if not self._unlink_if_drained(*link)]
             if queues and queues[-1]._is_open:
                 return self._see(queues)
-            size = min(max(2 * sum(queue.qsize() for queue in queues[-2:]), _FIRST_SIZE), MAX_SIZE)
-            if not self._append(
-                native.format_channel(message_pool(self._reference.session), size, DEFAULT_DELIVERIES, False)
-            ):
-                raise PoolExhausted(f"this queue has reached its limit of about {_LINKS * MAX_SIZE:,} items")
+            self._extend(_FIRST_SIZE)
+
+    def _grow(self) -> None:
+        """The full link stays open until there is a next, so that no reader needs memory in order to go on."""
+        self._extend(min(max(2 * self.qsize(), _FIRST_SIZE), MAX_SIZE))
+        self._look()
+
+    def _extend(self, size: int) -> None:
+        link = native.format_channel(message_pool(self._reference.session), size, DEFAULT_DELIVERIES, False)
+        if not self._append(link):
+            raise PoolExhausted(f"this queue has reached its limit of about {_LINKS * MAX_SIZE:,} items")
 
     def _pool(self) -> None:
         return None

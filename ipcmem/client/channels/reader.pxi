@@ -95,13 +95,16 @@ cdef class Reader(Channel):
     cdef bint has_news(self) noexcept:
         return has_waiting(self.queue, self.size) or self.is_drained()
 
-    # Hold the message ourselves, then check that the cell is still ours: a deletion can free it under us.
     cdef Delivery try_take(self, Company company, Found* found=NULL):
         cdef Delivery delivery = Delivery.__new__(Delivery)
         cdef Found first = Found(0, NOTHING, 0)
         found = found if found else &first
         if not take(self.queue, self.size, self.session.taker, company, found):
             return None
+        return self.hold_taken(delivery, company, found)
+
+    # Hold the message ourselves, then check that the cell is still ours: a deletion can free it under us.
+    cdef inline Delivery hold_taken(self, Delivery delivery, Company company, Found* found):
         delivery.cell, delivery.has_failed = as_taken(found.cell, self.session.taker, company), is_flagged(found.cell)
         delivery.reader, delivery.index, delivery.owner = self, found.index, incarnation
         delivery.access = self.access

@@ -78,7 +78,8 @@ cdef void handle_faults() noexcept:
     sigaction(SIGSEGV, NULL, &action)
     if not has_handled_faults or not is_function(action):
         former_action, has_handled_faults = action, True
-        action.sa_sigaction, action.sa_flags = handle_fault, action.sa_flags | SA_SIGINFO | SA_ONSTACK
+        action.sa_flags |= SA_SIGINFO if is_function(action) else SA_SIGINFO | SA_ONSTACK
+        action.sa_sigaction = handle_fault
         sigaction(SIGSEGV, &action, NULL)
 
 
