@@ -275,6 +275,7 @@ def whole_batches():
         "nested": torch.nested.nested_tensor([x[0], x[1, :3]]),
         **({"meta": x.to("meta")} if torch.__version__ >= "2.7" else {}),  # earlier workers cannot send one
         "numpy": [array, array, array[1:], array.T, array[::-1], array[:2, ::2], readonly, torch.from_numpy(array)],
+        "numpy's axes": [each.reshape(4, 10, 60).transpose(1, 0, 2) for each in (array, readonly)],
         "numpy's other types": [array.astype(each) for each in (">f4", "M8[s]", "U3", "i2,f8", object)],
         "containers": [Point(x, 1), noted(Fields(x=x)), noted(Rows([x])), x.shape, range(2)],
         "dataclass": Record(x),

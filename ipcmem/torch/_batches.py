@@ -69,16 +69,25 @@ class _Aside:
 
 
 def _reduce_array(array: Any, blocks: Blocks) -> Any:
-    """As from numpy's own pickle, it arrives writable, without gaps, and apart from every other array."""
+    """As from numpy's own pickle, it arrives without gaps, and apart from every other array."""
     found = native.locate(array.ctypes.data)
     if found is not None and not found[0].is_value:  # the program has asked to share it
         return _itself, (_Aside(array),)
     if array.nbytes <= native.INLINE_BYTES or array.dtype.hasobject or not array.dtype.isnative:
         return NotImplemented
     memory = blocks.tensor((array.nbytes,), torch.uint8).numpy()
+    if pickle.DEFAULT_PROTOCOL >= 5:  # with which a dense array keeps the order of its axes, and stays read-only
+        rebuild, (data, *layout), *_ = array.__reduce_ex__(pickle.DEFAULT_PROTOCOL)
+        if type(data) is pickle.PickleBuffer:
+            memory[...] = data.raw()
+            return _from_memory, (rebuild, _Aside(memory), array.flags.writeable, layout)
     copy: Any = np.ndarray(array.shape, array.dtype, memory, order="F" if np.isfortran(array) else "C")
     copy[...] = array
     return _itself, (_Aside(copy),)
+
+
+def _from_memory(rebuild: Any, memory: Any, is_writable: bool, layout: list[Any]) -> Any:
+    return rebuild(memory.data if is_writable else memory.data.toreadonly(), *layout)
 
 
 def _reduce_tensor(tensor: Any) -> Any:
