@@ -419,6 +419,31 @@ def test_pinning_copies_only_what_is_not_in_a_pinned_pool(client):
     assert [batch["x"].is_pinned() for batch in DataLoader(Samples(), 25, pool="host", **options)] == [True, True]
 
 
+class Unpinnable:
+    def pin_memory(self):
+        raise ZeroDivisionError
+
+
+@pytest.mark.gpu
+def test_a_batch_that_cannot_be_pinned_fails_alone(client):
+    given = [numbers(2), Unpinnable(), numbers(3)]
+    batches = iter(DataLoader(given, None, num_workers=2, collate_fn=as_it_is, pin_memory=True, client=client))
+    assert next(batches).is_pinned()
+    with pytest.raises(ZeroDivisionError):
+        next(batches)
+    assert [batch.tolist() for batch in batches] == [given[2].tolist()]
+
+
+@pytest.mark.gpu
+def test_accelerates_loader_pins_as_torchs_does(client):
+    prepare = pytest.importorskip("accelerate.data_loader").prepare_data_loader
+    options = {"num_workers": 1, "pin_memory": True, "collate_fn": as_it_is, "client": client}
+    loader = DataLoader([numbers(2000)] * 2, 2, **options)
+    ((first, second),) = prepare(loader, num_processes=1, process_index=0)
+    assert ipcmem.buffer_of(first).pool.name == "pinned" and second.is_pinned()
+    assert first.equal(second) and first.data_ptr() != second.data_ptr()
+
+
 @pytest.mark.gpu
 def test_without_workers_the_default_collate_pins_its_batch_once_cuda_is_in_use(client):
     torch.ones(1, device="cuda")

@@ -24,18 +24,18 @@ _GAP_BYTES, _GAPS_PER_ELEMENT = MiB, 3
 
 
 class Parted:
-    """Pickles the batch at once. Its own pickle loads as the batch."""
+    """Pickles the batch at once. Its own pickle loads as the batch, which `pins` takes through torch's pinning."""
 
-    def __init__(self, batch: Any, blocks: Blocks) -> None:
+    def __init__(self, batch: Any, blocks: Blocks, pins: bool) -> None:
         file = io.BytesIO()
         pickler = _Pickler(file, blocks)
         pickler.dump(batch)
         # A loop that is left early never loads its last batches, so their tickets end with the worker.
         self._handover = Handover((file.getvalue(), pickler.parts), blocks.pool, ROOM_SECONDS, blocks.taken)
-        self._is_pinned = blocks.pool.kind == "pinned"
+        self._is_pinned, self._pins = blocks.pool.kind == "pinned", pins
 
     def __reduce__(self) -> Any:
-        return _join, (self._handover, self._is_pinned)
+        return _join, (self._handover, self._is_pinned, self._pins)
 
 
 class _Pickler(ForkingPickler):
@@ -152,17 +152,22 @@ class _Unpickler(pickle.Unpickler):
         return self.parts.__getitem__ if found is _part else found
 
 
-def _join(handed: tuple[bytes, list[Any]], is_pinned: bool) -> Any:
+def _join(handed: tuple[bytes, list[Any]], is_pinned: bool, pins: bool) -> Any:
     unpickler = _Unpickler(io.BytesIO(handed[0]))
     unpickler.parts = handed[1]
     batch = unpickler.load()
+    if pins:
+        try:
+            return _InPinnedPool(batch).pin_memory()
+        except Exception:  # the loop gets it in this batch's place, and can go on with the next
+            return torch._utils.ExceptionWrapper(where="while pinning a batch")
     # Only the thread can tell whether torch will pin it, since Accelerate builds loaders of its own around our collate.
     will_be_pinned = getattr(threading.current_thread(), "_target", None) is pinning._pin_memory_loop
     return _InPinnedPool(batch) if is_pinned and will_be_pinned else batch
 
 
 class _InPinnedPool:
-    """What torch's pinning thread gets in place of the batch."""
+    """What torch's pinning gets in place of the batch."""
 
     def __init__(self, batch: Any) -> None:
         self._batch = batch
@@ -185,9 +190,14 @@ class _PinningApart(TorchFunctionMode):  # type: ignore[misc]
     def __torch_function__(self, function: Any, types: Any, arguments: Any = (), options: Any = None) -> Any:
         if function is torch.Tensor.pin_memory and is_strided(tensor := arguments[0]) and tensor.is_pinned():
             storage = tensor.untyped_storage()
-            if tensor.requires_grad or tensor.__dict__ or storage.data_ptr() in self._storages:
-                if type(tensor) is torch.Tensor:
-                    return tensor.new_empty_strided(tensor.shape, tensor.stride(), pin_memory=True).copy_(tensor)
-                arguments = tensor.clone(), *arguments[1:]
+            is_first = storage.data_ptr() not in self._storages
             self._storages.setdefault(storage.data_ptr(), storage)
+            stays = is_first and not tensor.requires_grad and not tensor.__dict__
+            if type(tensor) is torch.Tensor:
+                return tensor if stays else _pinned_copy(tensor)
+            arguments = tensor if stays else tensor.clone(), *arguments[1:]
         return function(*arguments, **options or {})
+
+
+def _pinned_copy(tensor: Any) -> Any:
+    return tensor.new_empty_strided(tensor.shape, tensor.stride(), pin_memory=True).copy_(tensor)

@@ -20,8 +20,8 @@ Sample = TypeVar("Sample", covariant=True)
 class _Collate:
     """Gives the batch that the loader's own collate function would."""
 
-    def __init__(self, loader: "DataLoader[Any]") -> None:
-        given = loader.collate_fn
+    def __init__(self, loader: "DataLoader[Any]", pins: bool = False) -> None:
+        given, self._pins = loader.collate_fn, pins
         self.inner: Any = given.inner if isinstance(given, _Collate) else given
         self._pool, self._has_named_pool = loader._chosen_pool, loader._has_named_pool
         self._has_workers = loader.num_workers > 0
@@ -31,7 +31,7 @@ class _Collate:
         is_default, blocks = self.inner is torch.utils.data.default_collate, Blocks(self._pool)
         if in_worker and self._has_workers:
             batch = collate_into(blocks.tensor, samples, in_worker=True) if is_default else self.inner(samples)
-            return Parted(batch, blocks)
+            return Parted(batch, blocks, self._pins)
         # Here only what the default collate makes can lie elsewhere. Anything else may be the dataset's own.
         if is_default and not in_worker and (self._has_named_pool or torch.cuda.is_initialized()):
             return collate_into(blocks.tensor if self._has_named_pool else pinned_tensor, samples, in_worker=False)
@@ -41,9 +41,10 @@ class _Collate:
 class _AsSeenByIterators:
     """The loader with our collating. Its own attributes stay as given, since frameworks build new loaders from them."""
 
-    def __init__(self, loader: "DataLoader[Any]") -> None:
+    def __init__(self, loader: "DataLoader[Any]", pins: bool) -> None:
         self._loader = loader
-        self.collate_fn = _Collate(loader)
+        self.collate_fn = _Collate(loader, pins)
+        self.pin_memory = loader.pin_memory and not pins
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._loader, name)
@@ -88,10 +89,11 @@ class DataLoader(torch.utils.data.DataLoader[Sample]):  # type: ignore[misc]
         self.__dict__["collate_fn"] = function
 
     def _get_iterator(self) -> Any:
-        if self.pin_memory and self._chosen_pool.kind == "pinned" and torch.cuda.is_available():
+        if is_pinned := self.pin_memory and self._chosen_pool.kind == "pinned" and torch.cuda.is_available():
             # Memory is registered only in a process that uses CUDA, and torch would copy a batch that is not.
             driver.primary_context(torch.cuda.current_device())
-        return torch.utils.data.DataLoader._get_iterator(_AsSeenByIterators(self))
+        # torch's pinning thread would have nothing to copy, and would only compete with the loop for the GIL.
+        return torch.utils.data.DataLoader._get_iterator(_AsSeenByIterators(self, is_pinned and self.num_workers > 0))
 
 
 def _signature() -> inspect.Signature:
