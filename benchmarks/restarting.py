@@ -17,7 +17,7 @@ from ipcmem import driver, protocol
 from ipcmem.sizes import KiB
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent / "tests"))
-from support import journal_bytes
+from support import journal_files
 
 _CLIENTS, _NAMES, _BUFFERS = 100, 10_000, 100_000
 _KILLS = 9
@@ -44,11 +44,11 @@ def _gap_milliseconds(daemon, store):
 
 
 def _largest_journal(daemon, store, laps):
-    sizes = []
+    """The peak, while both files are in use, lasts for only a few puts."""
+    sizes, files = [], journal_files(daemon)
     for number in range(laps * _NAMES):
         store[str(number % _NAMES)] = number
-        if number % 50 == 0:
-            sizes.append(journal_bytes(daemon) / KiB)
+        sizes.append(sum(file.stat().st_size for file in files) / KiB)
     return max(sizes)
 
 
