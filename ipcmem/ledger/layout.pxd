@@ -115,8 +115,8 @@ cdef struct Tables:
 cdef inline uint64_t bit(uint64_t index) noexcept nogil:
     return (<uint64_t>1) << (index & 63)
 
-# Where clients wait for the stored names with that checksum: in hints that no size class has. A dead client's bit stays,
-# and costs the next one with its number a needless wake.
+# Where clients wait for the stored names with that checksum: in hints that no size class has. A dead client's bit
+# stays, and costs the next one with its number a needless wake.
 cdef inline End* end_of_name(Tables* t, uint32_t checksum) noexcept nogil:
     return <End*>&t.hints[checksum % POOL_SLOTS * CLASSES + LARGEST_CLASS + 1] + checksum // POOL_SLOTS % NAME_ENDS
 

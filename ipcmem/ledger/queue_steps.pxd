@@ -244,8 +244,8 @@ cdef inline bint give_back(Tables* t, QueueHeader* queue, uint64_t index, uint64
     rouse(t, &queue.items)
     return True
 
-# The record, then the cell: the message must outlast its cell, so that whoever frees it can release what it lists. It is
-# taken as if for a batch, so a death here does not count against it. Returns whether there was one. `held` is then
+# The record, then the cell: the message must outlast its cell, so that whoever frees it can release what it lists. It
+# is taken as if for a batch, so a death here does not count against it. Returns whether there was one. `held` is then
 # the message that the caller must drop, or 0.
 cdef inline bint push_out_oldest(
     Tables* t, QueueHeader* queue, uint64_t size, uint64_t taker, uint32_t record, uint64_t* held

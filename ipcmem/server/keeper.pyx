@@ -200,7 +200,9 @@ cdef class Keeper:
                     total.bytes += self.extent_at(block)
                 if kind == TICKET:
                     total.oldest = max(total.oldest, self.age(record))
-        return {total.pool: (total.records, total.bytes, total.oldest) for total in totals[:POOL_SLOTS] if total.records}
+        return {
+            total.pool: (total.records, total.bytes, total.oldest) for total in totals[:POOL_SLOTS] if total.records
+        }
 
     # The daemon's own references
 

@@ -5,7 +5,8 @@
 cdef class LetterSteps(Queues):
     def doomed(self, uint32_t index, uint64_t own_generation):
         """Oldest first, each such item's place, cell, message and dead-letter queue; the last two with generations."""
-        cdef QueueHeader* queue = self.find(index, QUEUE) if self.keeper.generation_at(index) == own_generation else NULL
+        cdef bint is_same = self.keeper.generation_at(index) == own_generation
+        cdef QueueHeader* queue = self.find(index, QUEUE) if is_same else NULL
         cdef uint64_t i, cell, generation, target = load(&queue.dead_letter) if queue else 0
         if queue and load(&queue.source):
             target = name_of(index, own_generation)

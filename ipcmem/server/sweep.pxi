@@ -1,8 +1,8 @@
 # Frees the blocks that nothing names, a short step at a time.
 #
-# A look notes what the records, the names, the messages and the queues name. Then a block that it has not met is marked,
-# or freed if it had its mark before the look began: any new reference clears the mark. That holds beside any client, so
-# it also holds whatever the server does between two steps. But only one sweep may mark at a time.
+# A look notes what the records, the names, the messages and the queues name. Then a block that it has not met is
+# marked, or freed if it had its mark before the look began: any new reference clears the mark. That holds beside any
+# client, so it also holds whatever the server does between two steps. But only one sweep may mark at a time.
 
 cdef enum:
     STEP_WORK = 1 << 15  # in words of the ledger that are read in a row; a few tenths of a millisecond
@@ -72,7 +72,7 @@ cdef class Sweep(Walk):
         return self.queued[pool_id & 0xFF], self.listed_bytes[pool_id & 0xFF]
 
     def steps(self):
-        """A freed queue leaves its messages unnamed, and they their buffers. Each takes a round to mark, and one to free."""
+        """A freed queue leaves its messages unnamed, and they their buffers. Marking and freeing take a round each."""
         cdef int rounds = 0, left = 2
         cdef uint32_t shelf
         while left and rounds < MOST_ROUNDS:

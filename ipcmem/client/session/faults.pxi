@@ -59,7 +59,8 @@ cdef void explain_fault(uintptr_t address) noexcept nogil:
         sched_yield()
 
 
-# A handler that came after ours, as faulthandler does, sends the signal again, and only the context has the address then.
+# A handler that came after ours, as faulthandler does, sends the signal again, and only the context has the address
+# then.
 cdef void handle_fault(int number, siginfo_t* info, void* context) noexcept nogil:
     if info.si_code == SEGV_ACCERR or info.si_code == SI_TKILL:
         explain_fault(<uintptr_t>info.si_addr if info.si_code == SEGV_ACCERR else last_fault(context))
