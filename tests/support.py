@@ -149,6 +149,21 @@ def claim_one(q):
 TAKERS = {"get": lambda q: q.get_nowait(), "aget": lambda q: asyncio.run(q.aget(0)), "claim": claim_one}
 
 
+def fail(source, times=1):
+    for _ in range(times):
+        with contextlib.suppress(OSError), source.claim(PATIENCE):
+            raise OSError
+
+
+def failing(client, *items, **settings):
+    """A queue in which those have failed."""
+    jobs = client.queue(max_deliveries=1, **settings)
+    for item in items:
+        jobs.put(item, timeout=PATIENCE)
+        fail(jobs)
+    return jobs
+
+
 def settled_stats(reader):
     """Once a process has used the GPU, its claims end only with a fence."""
     wait_until(lambda: not reader._reference.session.collect() and not reader._reference.session.draining)

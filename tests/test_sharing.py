@@ -173,7 +173,7 @@ def test_tensors_arrive_as_they_were(carry, torch):
 
 
 def test_a_tensor_subclass_keeps_its_class(carry, torch):
-    from test_torch_modules import Image
+    from module_kinds import Image
 
     got = carry(torch.arange(5000.0).as_subclass(Image))
     assert type(got) is Image and got.tolist() == list(range(5000))
