@@ -246,6 +246,19 @@ def torch():
 
 
 @pytest.fixture
+def default_daemon(client, monkeypatch):
+    monkeypatch.setenv("IPCMEM_ADDRESS", client.address)
+
+
+@pytest.fixture(params=["ipcmem", "torch"])
+def either(request, torch):
+    """The drop-in's fork context, or torch's."""
+    import ipcmem.torch.multiprocessing as mp
+
+    return (mp if request.param == "ipcmem" else torch.multiprocessing).get_context("fork")
+
+
+@pytest.fixture
 def cupy():
     return pytest.importorskip("cupy")
 

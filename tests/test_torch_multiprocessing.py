@@ -25,18 +25,10 @@ torch = pytest.importorskip("torch")
 import ipcmem.torch.multiprocessing as mp  # noqa: E402
 from ipcmem.torch import _moving  # noqa: E402
 
+pytestmark = pytest.mark.usefixtures("default_daemon")
+
 fork, spawn = mp.get_context("fork"), mp.get_context("spawn")
 KINDS = ["Queue", "SimpleQueue", "JoinableQueue"]
-
-
-@pytest.fixture(autouse=True)
-def default_daemon(client, monkeypatch):
-    monkeypatch.setenv("IPCMEM_ADDRESS", client.address)
-
-
-@pytest.fixture(params=["ipcmem", "torch"])
-def either(request):
-    return (mp if request.param == "ipcmem" else torch.multiprocessing).get_context("fork")
 
 
 @pytest.fixture

@@ -20,18 +20,10 @@ from ipcmem.client import native
 torch = pytest.importorskip("torch")
 import ipcmem.torch.multiprocessing as mp  # noqa: E402
 
+pytestmark = pytest.mark.usefixtures("default_daemon")
+
 fork = mp.get_context("fork")
 pause_in_load = None  # in a worker, the pipe on which its next load waits
-
-
-@pytest.fixture(autouse=True)
-def default_daemon(client, monkeypatch):
-    monkeypatch.setenv("IPCMEM_ADDRESS", client.address)
-
-
-@pytest.fixture(params=["ipcmem", "torch"])
-def either(request):
-    return (mp if request.param == "ipcmem" else torch.multiprocessing).get_context("fork")
 
 
 def load(number):
