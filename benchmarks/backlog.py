@@ -13,7 +13,7 @@ import time
 from harness import Row, interleave, join_all, spawn
 
 import ipcmem
-from ipcmem.sizes import KiB, MiB
+from ipcmem.settings.sizes import KiB, MiB
 
 _QUEUES, _EACH = 250, 4000
 _NAMES = 99_700  # and those of the queues, up to the limit of 100,000

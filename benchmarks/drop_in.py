@@ -9,7 +9,7 @@ from harness import Row, in_a_fresh_process, interleave
 
 import ipcmem
 from ipcmem import protocol
-from ipcmem.sizes import MiB
+from ipcmem.settings.sizes import MiB
 
 PEER = "torch.multiprocessing"
 

@@ -3,9 +3,9 @@
 import payloads
 from harness import Way, spawn
 
-from ipcmem import driver
 from ipcmem.backing import memfd
-from ipcmem.sizes import KiB
+from ipcmem.settings.sizes import KiB
+from ipcmem.system import driver
 
 
 class Bare(payloads.OnDevice, Way):

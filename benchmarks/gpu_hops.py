@@ -7,7 +7,7 @@ from payloads import sized
 from pickling import OverTheDropIn
 from queues import OverQueues
 
-from ipcmem.sizes import GiB, KiB, MiB, format_size
+from ipcmem.settings.sizes import GiB, KiB, MiB, format_size
 
 PEER = "torch.multiprocessing"
 

@@ -15,10 +15,11 @@ import numpy as np
 from harness import Row, interleave, spawn
 
 import ipcmem
-from ipcmem import driver, protocol
-from ipcmem.address import Address
+from ipcmem import protocol
 from ipcmem.client.link import Link
-from ipcmem.sizes import KiB, MiB
+from ipcmem.settings.address import Address
+from ipcmem.settings.sizes import KiB, MiB
+from ipcmem.system import driver
 
 
 def allocation(client):

@@ -13,7 +13,7 @@ from pathlib import Path
 from harness import Row, interleave
 
 import ipcmem
-from ipcmem.sizes import GiB, KiB, MiB
+from ipcmem.settings.sizes import GiB, KiB, MiB
 
 sys.path.append(str(Path(__file__).parent.parent / "client"))
 import two_nodes

@@ -6,7 +6,7 @@ import payloads
 from harness import OverMultiprocessing, Row, contest
 from payloads import sized
 
-from ipcmem.sizes import KiB, MiB, format_size
+from ipcmem.settings.sizes import KiB, MiB, format_size
 
 
 class Small(payloads.Bytes100, OverMultiprocessing):

@@ -13,7 +13,7 @@ from harness import Row, Way, contest, in_a_fresh_process, interleave, join_all,
 from payloads import sized
 
 import ipcmem
-from ipcmem.sizes import KiB, MiB
+from ipcmem.settings.sizes import KiB, MiB
 
 _READERS = 64
 _LINEAR = 3  # quadratic would be 10; the garbage collector's share rises until some 10,000 tasks are alive

@@ -10,7 +10,7 @@ import payloads
 from harness import Row, Way, contest, interleave, join_all, spawn
 from payloads import sized
 
-from ipcmem.sizes import KiB, MiB, format_size
+from ipcmem.settings.sizes import KiB, MiB, format_size
 
 
 class OverQueues(Way):

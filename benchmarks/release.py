@@ -21,7 +21,7 @@ from payloads import sized
 from queues import Dict, Host, OverQueues
 
 import ipcmem
-from ipcmem.sizes import GiB, KiB, MiB
+from ipcmem.settings.sizes import GiB, KiB, MiB
 
 VARIABLE = "IPCMEM_RELEASE"
 _READERS, _READS, _SETS = 4, 9, 5

@@ -13,8 +13,9 @@ from harness import Row, in_a_fresh_process, interleave
 from memory import pids_of, resident_mebibytes
 
 import ipcmem
-from ipcmem import driver, protocol
-from ipcmem.sizes import KiB
+from ipcmem import protocol
+from ipcmem.settings.sizes import KiB
+from ipcmem.system import driver
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent / "tests"))
 from support import journal_files

@@ -32,7 +32,7 @@ from rich.console import Console
 from rich.progress import track
 
 import ipcmem
-from ipcmem import driver
+from ipcmem.system import driver
 
 # Each with what it needs. `daemon` is first, while nothing else of ours uses the GPU.
 BENCHMARKS = {

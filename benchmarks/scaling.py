@@ -12,9 +12,9 @@ from memory import cpu_seconds, pids_of, resident_mebibytes
 
 import ipcmem
 from ipcmem import protocol
-from ipcmem.address import Address
 from ipcmem.client.link import Link
-from ipcmem.sizes import KiB
+from ipcmem.settings.address import Address
+from ipcmem.settings.sizes import KiB
 
 _ROUNDS = 3
 _AT_MOST = 15  # linear is 10 and quadratic 100; the rest is room for noise, and for tables that outgrow a cache

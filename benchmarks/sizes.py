@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from harness import Row, spawn
 
-from ipcmem.sizes import KiB, MiB
+from ipcmem.settings.sizes import KiB, MiB
 
 ROUNDS = 3
 PASSES = 3  # over each trace: the first starts with an empty pool, and the last is warm

@@ -26,9 +26,9 @@ from pathlib import Path
 from soak_worker import PATIENCE, TICKET_TTL, TRANSPORTS, Board, Failure, Tally, has_children, prctl, witness, work
 
 import ipcmem
-from ipcmem import linux
 from ipcmem.protocol import MESSAGE_POOL, Collect
-from ipcmem.sizes import MiB, format_size
+from ipcmem.settings.sizes import MiB, format_size
+from ipcmem.system import linux
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent / "tests"))
 from support import is_running, journal_bytes, open_files, server_of, status_of

@@ -20,7 +20,7 @@ from pathlib import Path
 import numpy as np
 
 import ipcmem
-from ipcmem.sizes import MiB
+from ipcmem.settings.sizes import MiB
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent / "tests"))
 import kernels

@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from harness import Row, in_a_fresh_process, interleave, spawn
 from tensors import milliseconds
 
-from ipcmem.sizes import GiB, MiB
+from ipcmem.settings.sizes import GiB, MiB
 
 PEER, DROP_IN, NAMED = "torch.multiprocessing", "the drop-in", "the queue with stream="
 THREADS = 4

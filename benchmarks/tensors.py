@@ -6,7 +6,7 @@ import time
 from harness import Row, in_a_fresh_process, interleave
 
 from ipcmem.client import native
-from ipcmem.sizes import KiB, MiB, format_size
+from ipcmem.settings.sizes import KiB, MiB, format_size
 
 STORED, STORED_BYTES = 581, 5 * MiB + 112 * KiB  # 2.9 GiB in all
 

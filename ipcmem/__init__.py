@@ -7,7 +7,6 @@ import importlib
 import sys
 from typing import TYPE_CHECKING
 
-from ipcmem import forking as _forking  # noqa: F401  (its hook must be in place before any fork)
 from ipcmem.errors import (
     AccessDenied,
     CudaUnavailable,
@@ -23,6 +22,7 @@ from ipcmem.errors import (
     StaleBuffer,
 )
 from ipcmem.interop.importing import after_import as _after_import
+from ipcmem.system import forking as _forking  # noqa: F401  (its hook must be in place before any fork)
 
 if TYPE_CHECKING:
     from ipcmem.client import (
@@ -44,7 +44,7 @@ if TYPE_CHECKING:
         synchronize,
         wait,
     )
-    from ipcmem.launch import Daemon
+    from ipcmem.daemon.launch import Daemon
 
 __version__ = "0.2.0"
 
@@ -95,7 +95,7 @@ if not TYPE_CHECKING:
             return importlib.import_module("ipcmem.torch")
         if name not in __all__ and name != "_load":
             raise AttributeError(f"module 'ipcmem' has no attribute {name!r}")
-        module = importlib.import_module("ipcmem.launch" if name == "Daemon" else "ipcmem.client")
+        module = importlib.import_module("ipcmem.daemon.launch" if name == "Daemon" else "ipcmem.client")
         globals()[name] = getattr(module, name)
         return globals()[name]
 

@@ -19,10 +19,10 @@ from hypothesis import settings
 from support import Children, MiB, assert_nothing_leaked, assert_nothing_repaired, audit, status_of, wait_until
 
 import ipcmem
-from ipcmem import driver
 from ipcmem.client.fences import captures
 from ipcmem.interop import torch_streams
-from ipcmem.settings import is_built_in
+from ipcmem.settings.checks import is_built_in
+from ipcmem.system import driver
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")

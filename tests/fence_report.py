@@ -3,11 +3,12 @@
 import os
 import struct
 
-from ipcmem import IpcMemError, driver
+from ipcmem import IpcMemError
 from ipcmem.client import native
 from ipcmem.client.fences import own_streams
 from ipcmem.interop import torch_streams
 from ipcmem.protocol import COUNTER_BYTES
+from ipcmem.system import driver
 
 _COUNTERS = 4096  # the daemon hands out the lowest
 

@@ -7,7 +7,7 @@ import sys
 
 import numpy as np
 
-from ipcmem import driver
+from ipcmem.system import driver
 
 SOURCE = r"""
 __device__ unsigned long long now() {

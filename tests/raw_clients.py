@@ -13,9 +13,9 @@ import zmq
 from support import PATIENCE, KiB, pattern, wait_until
 
 import ipcmem
-from ipcmem import launch as launcher
 from ipcmem import protocol as p
-from ipcmem.address import Address
+from ipcmem.daemon import launch as launcher
+from ipcmem.settings.address import Address
 
 PREFIX = p.encode(p.Stop())[:8]
 

@@ -37,12 +37,14 @@ from support import (
 )
 
 import ipcmem
-from ipcmem import holder, linux, protocol
-from ipcmem.address import Address
+from ipcmem import protocol
 from ipcmem.backing import memfd
 from ipcmem.client import dialing, link
+from ipcmem.daemon import holder
 from ipcmem.server import __main__ as server
 from ipcmem.server import door, fdstore, journal, keeper, lives, replies, restart, run, saved, service
+from ipcmem.settings.address import Address
+from ipcmem.system import linux
 
 crash = (ctypes.c_int * 3).in_dll(ctypes.CDLL(keeper.__file__), "ipcmem_crash")  # counts the ledger's writes too
 shared = multiprocessing.RawArray("i", 3)

@@ -8,12 +8,12 @@ import weakref
 
 from support import GiB, KiB, MiB
 
-from ipcmem import linux
 from ipcmem.backing import memfd
 from ipcmem.client import native
 from ipcmem.server.arena import IDLE_SECONDS, Arena
 from ipcmem.server.keeper import LEDGER_BYTES, MAX_SHELVES, Keeper
 from ipcmem.server.space import Numbers
+from ipcmem.system import linux
 
 POOL = 1
 

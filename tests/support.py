@@ -20,10 +20,10 @@ import numpy as np
 
 import ipcmem
 from ipcmem import DaemonUnavailable, PoolExhausted
-from ipcmem.address import Address
 from ipcmem.protocol import MESSAGE_POOL, GetAudit, GetStatus, Hello
-from ipcmem.settings import is_built_in
-from ipcmem.sizes import GiB, KiB, MiB
+from ipcmem.settings.address import Address
+from ipcmem.settings.checks import is_built_in
+from ipcmem.settings.sizes import GiB, KiB, MiB
 
 __all__ = ["GiB", "KiB", "MiB"]
 
@@ -33,7 +33,8 @@ PATIENCE = 60  # seconds; no test depends on anything being faster
 spawn = multiprocessing.get_context("spawn")
 # A process that has inherited nothing from the test. Where CUDA could tell the difference, it is a whole new one.
 FRESH = "spawn" if os.path.exists("/dev/nvidiactl") else "forkserver"
-multiprocessing.get_context("forkserver").set_forkserver_preload(["pytest", "numpy", "ipcmem.client", "ipcmem.launch"])
+PRELOADED = ["pytest", "numpy", "ipcmem.client", "ipcmem.daemon.launch"]
+multiprocessing.get_context("forkserver").set_forkserver_preload(PRELOADED)
 
 
 def wait_until(condition, seconds=PATIENCE):

@@ -16,8 +16,8 @@ from support import OWN_FOLDER, PATIENCE, MiB, cli, dumps, finish, holds, patter
 
 import ipcmem
 from ipcmem import protocol
-from ipcmem.address import Address
 from ipcmem.client.link import Link
+from ipcmem.settings.address import Address
 
 GUEST, STRANGER, CLUB = 54321, 54322, 54323
 

@@ -19,11 +19,11 @@ from raw_clients import PREFIX, Raw, answer, hear, read_to_the_end
 from support import PATIENCE, KiB, MiB, descriptors, finish, holds, pattern, suspend, wait_until
 
 import ipcmem
-from ipcmem import linux
 from ipcmem import protocol as p
 from ipcmem.client import native
 from ipcmem.server import keeper
 from ipcmem.server.service import AnyRequest
+from ipcmem.system import linux
 
 BLOCKS = keeper.MAX_SHELVES * 64
 

@@ -5,12 +5,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support import GiB, KiB, MiB
 
-from ipcmem import driver
 from ipcmem.backing import headroom
-from ipcmem.durations import parse_duration
 from ipcmem.server.keeper import MAX_BLOCK_BYTES, class_size, size_class
 from ipcmem.server.space import FreeSpace
-from ipcmem.sizes import format_size, parse_size
+from ipcmem.settings.durations import parse_duration
+from ipcmem.settings.sizes import format_size, parse_size
+from ipcmem.system import driver
 
 
 @pytest.mark.parametrize(

@@ -167,8 +167,8 @@ def test_racing_programs_start_one_daemon_that_keeps_none_of_their_pipes(short_p
 def test_the_users_daemon_stops_once_it_is_empty_and_unused(short_path):
     env = {"IPCMEM_TMPDIR": short_path}
     code = """
-import pickle, sys, ipcmem, ipcmem.launch
-ipcmem.launch.IDLE_SECONDS = 1
+import pickle, sys, ipcmem, ipcmem.daemon.launch
+ipcmem.daemon.launch.IDLE_SECONDS = 1
 client = ipcmem.connect()
 pickle.dump(client.share(client.pool("host").copy_from(b"kept")), sys.stdout.buffer)
 """

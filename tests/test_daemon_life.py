@@ -126,7 +126,7 @@ def own(short_path):
 
 
 CROWD = """
-import os, ipcmem.client, ipcmem.launch as launch
+import os, ipcmem.client, ipcmem.daemon.launch as launch
 start, (wait, go) = launch._start, os.pipe()
 launch._start = lambda *arguments, **options: os.write(1, b"started\\n") and start(*arguments, **options)
 for _ in range(24):

@@ -9,8 +9,8 @@ import pytest
 from support import KiB, MiB, pattern, wait_until
 
 import ipcmem
-from ipcmem import driver
 from ipcmem.client.session import session
+from ipcmem.system import driver
 
 
 def stale(client):

@@ -10,9 +10,9 @@ import pytest
 from support import churn, finish, pattern, receive, suspend, use_up_descriptors, wait_until
 
 import ipcmem
-from ipcmem import forking
 from ipcmem.client.link import Link
 from ipcmem.client.session import fork, session
+from ipcmem.system import forking
 
 KEPT, WRONG, RAISED, CRASHED = 0, 7, 8, -signal.SIGSEGV
 

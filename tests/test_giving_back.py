@@ -33,7 +33,7 @@ import ipcmem
 from ipcmem import protocol
 from ipcmem.backing.memfd import Memfd
 from ipcmem.client.objects.store import Store
-from ipcmem.sizes import parse_size
+from ipcmem.settings.sizes import parse_size
 
 IMPATIENT = "from ipcmem.server import arena; arena.IDLE_SECONDS = 0.5\n"
 

@@ -27,9 +27,9 @@ from support import (
 )
 
 import ipcmem
-from ipcmem import driver
 from ipcmem.backing import memfd, virtual
 from ipcmem.client.fences import own_streams
+from ipcmem.system import driver
 
 pytestmark = pytest.mark.gpu
 
@@ -245,7 +245,7 @@ with ipcmem.Daemon() as daemon:
 
 def test_the_default_backings_need_no_context_in_the_daemon():
     code = """
-from ipcmem import driver
+from ipcmem.system import driver
 from ipcmem.backing import BACKINGS
 for name, kind, device in (("virtual", "device", driver.devices()[0]), ("memfd", "pinned", None)):
     backing = BACKINGS[name](kind, device)

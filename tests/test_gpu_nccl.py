@@ -256,7 +256,7 @@ import ipcmem, kernels
 queue, pending_receive = ipcmem.connect(sys.argv[1]).queue(), kernels.PendingReceive()
 with pending_receive():
     kernels.fill_late(ipcmem.connect(sys.argv[1]).pool("cuda:0").empty(1), 0, 0.3, kernels.wrap(side.cuda_stream))
-    ipcmem.driver.call("cuMemsetD32Async", x.data_ptr(), 1, 9, side.cuda_stream)
+    ipcmem.system.driver.call("cuMemsetD32Async", x.data_ptr(), 1, 9, side.cuda_stream)
     queue.put(x.view(torch.int32))
     assert queue.get().tolist() == [1] * 9
 """

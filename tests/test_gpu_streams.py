@@ -14,9 +14,9 @@ import pytest
 from support import KiB, finish, python, wait_until
 
 import ipcmem
-from ipcmem import driver
 from ipcmem.client import native
 from ipcmem.client.fences import tending
+from ipcmem.system import driver
 
 pytestmark = pytest.mark.gpu
 CALLS = ["put", "put_nowait", "aput", "publish", "apublish", "share", "store.put"]

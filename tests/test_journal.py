@@ -8,8 +8,8 @@ import pytest
 from simulation import Simulation, traces
 from support import KiB
 
-from ipcmem import linux
 from ipcmem.server import journal
+from ipcmem.system import linux
 
 
 @pytest.fixture

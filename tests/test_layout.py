@@ -95,6 +95,7 @@ LAYERS = {
     "interop": 3,
     "backing": 2,
     "ledger": 1,
+    "daemon": 1,
 }
 
 

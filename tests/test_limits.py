@@ -9,10 +9,10 @@ from raw_clients import Raw, answer, hear, read_to_the_end
 from support import KiB, MiB, holds, pattern, receive, wait_until
 
 import ipcmem
-from ipcmem import linux
 from ipcmem import protocol as p
 from ipcmem.server import keeper
 from ipcmem.server.roster import MAX_CLIENTS
+from ipcmem.system import linux
 
 
 @pytest.fixture

@@ -35,7 +35,7 @@ def test_the_default_stream_is_taken_and_starts_no_cuda(client):
     code = """
 import sys, numpy, ipcmem
 (queue := ipcmem.connect(sys.argv[1]).queue()).put(numpy.ones(3), stream=0)
-print(queue.get(), ipcmem.forking.cuda_began())
+print(queue.get(), ipcmem.system.forking.cuda_began())
 """
     assert python(code, client.address).stdout == "[1. 1. 1.] False\n"
 

@@ -49,8 +49,9 @@ from support import (
 )
 
 import ipcmem
-from ipcmem import launch, protocol
+from ipcmem import protocol
 from ipcmem.cli import operate
+from ipcmem.daemon import launch
 
 LASTING = ["host", *(pytest.param(kind, marks=pytest.mark.gpu) for kind in ("pinned", "device"))]
 

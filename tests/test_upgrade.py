@@ -146,7 +146,7 @@ def test_beside_another_daemon_of_the_user_it_stays_where_it_is_and_says_how_to_
 
 @pytest.mark.parametrize("keep", ["store['kept'] = None", "queue('kept').put(None)"])
 def test_the_users_daemon_is_crons_too_and_stops_only_once_it_is_empty(user, keep):
-    start = "import ipcmem, ipcmem.launch; ipcmem.launch.IDLE_SECONDS = 0.1; client = ipcmem.connect(); "
+    start = "import ipcmem, ipcmem.daemon.launch; ipcmem.daemon.launch.IDLE_SECONDS = 0.1; client = ipcmem.connect(); "
     python(f"{start} client.queue('empty'); client.{keep}", **user.options)
     pid = pid_at(**user.options)
     user.log_out()

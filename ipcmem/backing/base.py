@@ -7,9 +7,9 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import ClassVar
 
-from ipcmem import driver
 from ipcmem.backing import headroom
 from ipcmem.protocol import Kind, SegmentGrant
+from ipcmem.system import driver
 
 
 @dataclass

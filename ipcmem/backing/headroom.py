@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from ipcmem.errors import PoolExhausted
-from ipcmem.sizes import MiB, format_size
+from ipcmem.settings.sizes import MiB, format_size
 
 # Per cgroup version: the files with the limit and the use, and the statistics of what the kernel can evict.
 _V2 = "memory.max", "memory.current", ("active_file", "inactive_file")

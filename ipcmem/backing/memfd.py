@@ -8,12 +8,12 @@ import os
 import threading
 from collections.abc import Iterable, Iterator
 
-from ipcmem import driver, linux
 from ipcmem.backing import headroom
 from ipcmem.backing.base import Backing, Memory, Region
 from ipcmem.errors import PoolExhausted
 from ipcmem.protocol import SegmentGrant
-from ipcmem.sizes import MiB
+from ipcmem.settings.sizes import MiB
+from ipcmem.system import driver, linux
 
 _MADV_POPULATE_WRITE = 23
 _MAP_FIXED = 0x10

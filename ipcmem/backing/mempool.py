@@ -13,12 +13,12 @@ from collections.abc import Iterator
 from typing import Any
 from uuid import UUID
 
-from ipcmem import driver
 from ipcmem.backing import headroom, virtual
 from ipcmem.backing.base import Backing, Memory, Region
 from ipcmem.errors import CudaUnavailable, IpcMemError, PoolExhausted
 from ipcmem.protocol import Kind, SegmentGrant
-from ipcmem.sizes import GiB
+from ipcmem.settings.sizes import GiB
+from ipcmem.system import driver
 
 # The driver wants each resource imported once per process. A pool's UUID can be registered again, for new
 # memory, so the key is the daemon's own name for the resource.

@@ -3,10 +3,10 @@
 import contextlib
 from typing import Any
 
-from ipcmem import driver
 from ipcmem.backing.base import Backing, Memory, Region
 from ipcmem.errors import IpcMemError
 from ipcmem.protocol import SegmentGrant
+from ipcmem.system import driver
 
 
 def _properties(ordinal: int) -> Any:

@@ -77,7 +77,7 @@ def serve(
     """Run the daemon.
 
     It stays in the foreground until SIGTERM, SIGHUP, Ctrl-C or `ipcmem stop`."""
-    from ipcmem import launch
+    from ipcmem.daemon import launch
 
     flags = [("config", config), ("address", address), ("metrics", metrics), *(("pool", each) for each in pool or ())]
     flags += [("allow-uid", str(n)) for n in allow_uid or ()] + [("allow-gid", str(n)) for n in allow_gid or ()]

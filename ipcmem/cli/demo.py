@@ -14,8 +14,8 @@ from typing import Any
 import numpy as np
 
 import ipcmem
-from ipcmem import driver
-from ipcmem.sizes import format_size
+from ipcmem.settings.sizes import format_size
+from ipcmem.system import driver
 
 _HEIGHT, _WIDTH = 1080, 1920  # of 4-byte pixels
 _BANNER = 40  # the rows that the filter paints over

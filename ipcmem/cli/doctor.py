@@ -10,13 +10,14 @@ from collections.abc import Iterator
 from typing import Any, Literal, NamedTuple
 
 import ipcmem
-from ipcmem import driver, linux, protocol
-from ipcmem.address import Address
+from ipcmem import protocol
 from ipcmem.backing import headroom
 from ipcmem.cli.operate import observe
 from ipcmem.client.dialing import NoDaemon
-from ipcmem.settings import BACKINGS
-from ipcmem.sizes import MiB, format_size
+from ipcmem.settings.address import Address
+from ipcmem.settings.checks import BACKINGS
+from ipcmem.settings.sizes import MiB, format_size
+from ipcmem.system import driver, linux
 
 _READ_BACK = "import pickle, sys; sys.stdout.buffer.write(pickle.load(sys.stdin.buffer).copy_to_host().tobytes())"
 

@@ -13,15 +13,15 @@ from rich.live import Live
 from rich.text import Text
 
 from ipcmem import protocol
-from ipcmem.address import Address
 from ipcmem.cli import tables
 from ipcmem.client.dialing import ask_for_restart
 from ipcmem.client.link import Link
-from ipcmem.durations import parse_duration
+from ipcmem.daemon.launch import former_daemon, is_listening, refuse_beside_former_daemon
 from ipcmem.errors import DaemonUnavailable, IpcMemError, ProtocolError
-from ipcmem.launch import former_daemon, is_listening, refuse_beside_former_daemon
-from ipcmem.settings import check_name
-from ipcmem.sizes import format_size
+from ipcmem.settings.address import Address
+from ipcmem.settings.checks import check_name
+from ipcmem.settings.durations import parse_duration
+from ipcmem.settings.sizes import format_size
 
 _ANSWER_SECONDS = 5.0
 _STOP_SECONDS = 30.0

@@ -9,7 +9,7 @@ from msgspec.structs import asdict
 from rich.cells import cell_len, chop_cells
 
 from ipcmem.protocol import Holding, Process, QueueStatus, Status
-from ipcmem.sizes import format_size
+from ipcmem.settings.sizes import format_size
 
 _TIME_UNITS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
 _NARROWEST = 6

@@ -4,8 +4,7 @@ import time
 from typing import Any, Literal
 from uuid import UUID
 
-from ipcmem import driver, launch, protocol
-from ipcmem.address import Address, AddressLike
+from ipcmem import protocol
 from ipcmem.client import native
 from ipcmem.client.channels.queue import Queue, open_queue
 from ipcmem.client.channels.topic import Topic, open_topic
@@ -14,8 +13,11 @@ from ipcmem.client.memory.pool import Pool, chosen_pool, find_pool, memory_limit
 from ipcmem.client.objects.shared import Shared
 from ipcmem.client.objects.store import Store
 from ipcmem.client.session.session import Session, open_session
+from ipcmem.daemon import launch
 from ipcmem.errors import DaemonUnavailable
-from ipcmem.settings import check_name, check_writable, explaining_default_kind, is_built_in, pool_settings
+from ipcmem.settings.address import Address, AddressLike
+from ipcmem.settings.checks import check_name, check_writable, explaining_default_kind, is_built_in, pool_settings
+from ipcmem.system import driver
 
 _REBIND_SECONDS = 2.0  # for a daemon that turned the new one away to bind its lost socket again
 

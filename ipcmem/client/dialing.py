@@ -9,10 +9,11 @@ import socket
 import time
 from typing import Any
 
-from ipcmem import descriptors, protocol
-from ipcmem.address import Address
+from ipcmem import protocol
 from ipcmem.client import native
 from ipcmem.errors import AccessDenied, DaemonUnavailable, Overdue, PoolExhausted, ProtocolError
+from ipcmem.settings.address import Address
+from ipcmem.system import descriptors
 
 REACH_SECONDS = 10.0
 POLL_MILLISECONDS = 50

@@ -13,11 +13,12 @@ from typing import Any, TypeVar
 
 import zmq
 
-from ipcmem import descriptors, linux, protocol
-from ipcmem.address import Address
+from ipcmem import protocol
 from ipcmem.client import native
 from ipcmem.client.dialing import POLL_MILLISECONDS, REACH_SECONDS, NoDaemon, Silence, greet, receive
 from ipcmem.errors import AccessDenied, DaemonUnavailable, Unreachable
+from ipcmem.settings.address import Address
+from ipcmem.system import descriptors, linux
 
 T = TypeVar("T")
 

@@ -47,9 +47,9 @@ from signal import NSIG as SIGNAL_COUNT, getsignal
 from threading import RLock
 from types import FunctionType
 
-from ipcmem import forking as gpu_forking
-from ipcmem.descriptors import require_spare
-from ipcmem.driver import USE_SPAWN
+from ipcmem.system import forking as gpu_forking
+from ipcmem.system.descriptors import require_spare
+from ipcmem.system.driver import USE_SPAWN
 from ipcmem.errors import CudaUnavailable, DaemonUnavailable, IncompleteBuffer, Overdue, PoolExhausted, ShutDown
 from ipcmem.errors import StaleBuffer, Unreachable
 from ipcmem.interop import capsule, dtypes, libraries, torch_streams

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from ipcmem import driver
 from ipcmem.interop.strided import Strided
+from ipcmem.system import driver
 
 _core = driver.core()
 

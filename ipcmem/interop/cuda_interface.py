@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from ipcmem import driver
 from ipcmem.interop import dtypes
 from ipcmem.interop.strided import Strided, packed_strides
+from ipcmem.system import driver
 
 
 def describe(array: Any, interface: dict[str, Any]) -> Strided:

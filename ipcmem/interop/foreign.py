@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from ipcmem import driver
 from ipcmem.interop import cuda_interface, cupy, dlpack, numpy, torch, torch_streams
 from ipcmem.interop.libraries import is_instance
 from ipcmem.interop.strided import Strided
+from ipcmem.system import driver
 
 
 def describe(array: Any, stream_on: Callable[[int], int]) -> Strided:

@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from ipcmem import driver
 from ipcmem.interop import dtypes, libraries
 from ipcmem.interop.dtypes import DType
 from ipcmem.interop.strided import Strided
+from ipcmem.system import driver
 
 
 def is_strided(tensor: Any) -> bool:

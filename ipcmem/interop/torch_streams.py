@@ -88,7 +88,7 @@ def _note_current(torch: Any) -> None:
 
 
 def _leave(torch: Any, gpu: int, handle: int) -> None:
-    from ipcmem import driver
+    from ipcmem.system import driver
 
     with driver.context(gpu):
         if not driver.call("cuStreamIsCapturing", handle):

@@ -10,8 +10,8 @@ from typing import Any
 import ray
 from ray.exceptions import RayActorError, RayError, RayTaskError
 
-from ipcmem.address import ENVIRONMENT_VARIABLE
 from ipcmem.errors import IpcMemError
+from ipcmem.settings.address import ENVIRONMENT_VARIABLE
 
 NAMESPACE = "ipcmem"
 _ATTEMPTS = 3  # an actor that was killed, or has retired, is started again

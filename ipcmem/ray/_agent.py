@@ -28,7 +28,7 @@ from ipcmem.errors import IpcMemError, StaleBuffer
 from ipcmem.ray import _actors
 from ipcmem.ray._places import MEMORY_SECONDS, Location, Site, pool_at_home
 from ipcmem.ray._spread import Edition, Holding
-from ipcmem.sizes import MiB
+from ipcmem.settings.sizes import MiB
 
 IDLE_SECONDS = 60.0
 _PIECES_IN_FLIGHT = 4  # from one node

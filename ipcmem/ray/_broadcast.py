@@ -12,8 +12,8 @@ from ipcmem.interop.libraries import is_instance
 from ipcmem.ray._actors import Call, this_node
 from ipcmem.ray._coordinator import coordinator
 from ipcmem.ray._places import MEMORY_SECONDS, Location, Site, home_of
-from ipcmem.settings import check_name
-from ipcmem.sizes import MiB
+from ipcmem.settings.checks import check_name
+from ipcmem.settings.sizes import MiB
 
 _WAIT_SECONDS = 5.0  # at a time, so that the coordinator does not go on waiting for a caller that has died
 _REPLY_SECONDS = 1.0

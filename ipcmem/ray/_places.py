@@ -5,14 +5,15 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from ipcmem import driver, protocol
+from ipcmem import protocol
 from ipcmem.client import native
 from ipcmem.client.memory.pool import Pool, named_pool, pool_by_id, pool_for
 from ipcmem.client.objects.crossing import Name
 from ipcmem.client.session import session as sessions
 from ipcmem.client.session.session import Session
 from ipcmem.errors import CudaUnavailable, PoolNotFound, StaleBuffer
-from ipcmem.settings import check_same, is_built_in
+from ipcmem.settings.checks import check_same, is_built_in
+from ipcmem.system import driver
 
 MEMORY_SECONDS = 10.0  # to wait for room in a pool, since Ray lets go of old results in the background
 

@@ -22,7 +22,6 @@ from ray.experimental.rdt.tensor_transport_manager import (
     TensorTransportMetadata,
 )
 
-from ipcmem import driver
 from ipcmem.client import connect, native
 from ipcmem.client.memory.pool import memory_limit, message_pool, pool_by_id
 from ipcmem.client.objects import crossing
@@ -31,6 +30,7 @@ from ipcmem.errors import DaemonUnavailable, IncompleteBuffer, IpcMemError, Stal
 from ipcmem.ray._actors import Call, TransferFailed, this_node
 from ipcmem.ray._agent import agent_of
 from ipcmem.ray._places import MEMORY_SECONDS, Location, Site, visible_gpus
+from ipcmem.system import driver
 
 _ABORT_SECONDS = 0.1  # between looks at whether Ray has called the transfer off
 _COLLECT_SECONDS = 1.0

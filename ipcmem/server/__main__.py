@@ -10,13 +10,14 @@ import traceback
 from pathlib import Path
 from typing import NoReturn
 
-from ipcmem import descriptors, holder
+from ipcmem.daemon import holder
 from ipcmem.errors import IpcMemError
 from ipcmem.server import config, restart
 from ipcmem.server.fdstore import CannotTakeOver, DescriptorStore
 from ipcmem.server.listeners import AddressInUse
 from ipcmem.server.options import Options
 from ipcmem.server.run import Server
+from ipcmem.system import descriptors
 
 
 def _parse() -> argparse.Namespace:

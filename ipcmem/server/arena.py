@@ -15,7 +15,7 @@ from ipcmem.server.demand import Demand
 from ipcmem.server.keeper import Keeper, class_size, size_class
 from ipcmem.server.segment import Segment, Survey, total
 from ipcmem.server.space import Numbers
-from ipcmem.sizes import KiB, MiB
+from ipcmem.settings.sizes import KiB, MiB
 
 IDLE_SECONDS = 30.0
 

@@ -12,10 +12,10 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from ipcmem import driver
-from ipcmem.address import Address
 from ipcmem.server.options import Guests, Options, PoolOptions
-from ipcmem.settings import check_count, pool_settings
+from ipcmem.settings.address import Address
+from ipcmem.settings.checks import check_count, pool_settings
+from ipcmem.system import driver
 
 _KEYS = ("address", "allow_uid", "allow_gid", "metrics", "pool")
 _POOL_KEYS = ("name", "kind", "capacity", "device", "uuid", "backing", "ticket_ttl", "keep", "reserve")

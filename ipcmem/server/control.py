@@ -9,9 +9,9 @@ import zmq
 import zmq.asyncio
 
 from ipcmem import protocol
-from ipcmem.address import Address
 from ipcmem.errors import IpcMemError, ProtocolError
 from ipcmem.server.service import AnyRequest, Service
+from ipcmem.settings.address import Address
 
 log = logging.getLogger("ipcmem")
 

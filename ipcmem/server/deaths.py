@@ -11,7 +11,7 @@ from ipcmem.server.pacing import Chores
 from ipcmem.server.replies import Replies
 from ipcmem.server.roster import Roster
 from ipcmem.server.saved import Member, Saved
-from ipcmem.sizes import format_size
+from ipcmem.settings.sizes import format_size
 
 log = logging.getLogger("ipcmem")
 

@@ -4,7 +4,7 @@ import itertools
 
 from msgspec import Struct
 
-from ipcmem.sizes import MiB
+from ipcmem.settings.sizes import MiB
 
 _CHANGES_BEFORE_LENDING = 6
 _FEW_CLASSES = 8

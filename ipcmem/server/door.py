@@ -11,13 +11,14 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any
 
-from ipcmem import descriptors, protocol
+from ipcmem import protocol
 from ipcmem.errors import AccessDenied, IpcMemError, ProtocolError
 from ipcmem.server.fdstore import DescriptorStore
 from ipcmem.server.lives import Lives
 from ipcmem.server.options import Guests
 from ipcmem.server.saved import Member, Saved
 from ipcmem.server.service import Service
+from ipcmem.system import descriptors
 
 log = logging.getLogger("ipcmem")
 

@@ -3,8 +3,9 @@
 import os
 import socket
 
-from ipcmem import descriptors, holder, linux
+from ipcmem.daemon import holder
 from ipcmem.errors import IpcMemError, PoolExhausted
+from ipcmem.system import descriptors, linux
 
 _MOST_NAME_BYTES = 128 * 1024 - 64  # the names come back in one environment variable
 _OWN_SHARE = 16  # of the store's room, for what the server must be able to keep when clients have taken the rest

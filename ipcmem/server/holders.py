@@ -10,7 +10,7 @@ from ipcmem.server.names import Names
 from ipcmem.server.roster import Roster
 from ipcmem.server.supply import Pool
 from ipcmem.server.sweeper import Sweeper
-from ipcmem.sizes import format_size
+from ipcmem.settings.sizes import format_size
 
 Unread: TypeAlias = dict[int, list[int]]  # as `DeadLetters.unread` gives it
 

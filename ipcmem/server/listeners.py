@@ -14,11 +14,11 @@ import struct
 import time
 from collections.abc import Iterator
 
-from ipcmem.address import Address
+from ipcmem.daemon.holder import file_identity
 from ipcmem.errors import IpcMemError
-from ipcmem.holder import file_identity
 from ipcmem.server.fdstore import DescriptorStore
 from ipcmem.server.saved import Directory
+from ipcmem.settings.address import Address
 
 
 class AddressInUse(IpcMemError):

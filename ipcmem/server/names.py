@@ -7,7 +7,7 @@ from ipcmem.errors import IncompleteBuffer, IpcMemError, StaleBuffer
 from ipcmem.protocol import Bind, Named, Space, checksum
 from ipcmem.server.keeper import Keeper, Queues
 from ipcmem.server.saved import Saved, Versions
-from ipcmem.settings import check_name
+from ipcmem.settings.checks import check_name
 
 MAX_NAMES = 100_000
 _DELETED = "deleted version"  # a name that comes back starts above it, so that watchers see it as newer

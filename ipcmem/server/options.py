@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ipcmem.address import Address
 from ipcmem.protocol import PoolSettings
+from ipcmem.settings.address import Address
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,6 @@ import math
 import time
 from collections.abc import Callable, Iterable, Sequence
 
-from ipcmem import driver
 from ipcmem.backing import BACKINGS
 from ipcmem.backing.base import Backing
 from ipcmem.errors import PoolExhausted, PoolInUse
@@ -27,8 +26,9 @@ from ipcmem.server.segment import Segment, Survey, total
 from ipcmem.server.space import Numbers
 from ipcmem.server.supply import Pool, Supply
 from ipcmem.server.sweeper import Sweeper
-from ipcmem.settings import is_built_in
-from ipcmem.sizes import MiB, format_size
+from ipcmem.settings.checks import is_built_in
+from ipcmem.settings.sizes import MiB, format_size
+from ipcmem.system import driver
 
 log = logging.getLogger("ipcmem")
 

@@ -7,14 +7,13 @@ from typing import cast
 
 from msgspec.structs import replace
 
-from ipcmem import driver
 from ipcmem.backing import BACKINGS
 from ipcmem.backing.base import Backing
 from ipcmem.errors import SettingsConflict
 from ipcmem.protocol import Kind, PoolInfo, PoolSettings
 from ipcmem.server.options import PoolOptions
 from ipcmem.server.registry import Registry
-from ipcmem.settings import (
+from ipcmem.settings.checks import (
     ASK_THE_SAME,
     DEFAULT_TICKET_TTL,
     check_backing,
@@ -22,7 +21,8 @@ from ipcmem.settings import (
     check_same,
     explaining_default_kind,
 )
-from ipcmem.settings import BACKINGS as BACKING_NAMES
+from ipcmem.settings.checks import BACKINGS as BACKING_NAMES
+from ipcmem.system import driver
 
 
 def _adjustable(settings: PoolSettings, capacity: int) -> tuple[float, int]:

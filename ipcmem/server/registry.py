@@ -7,7 +7,7 @@ from ipcmem.errors import PoolExhausted, PoolNotFound, SettingsConflict
 from ipcmem.protocol import MESSAGE_POOL, PoolInfo, PoolSettings
 from ipcmem.server.keeper import MAX_POOLS
 from ipcmem.server.saved import Saved
-from ipcmem.settings import as_uuid, check_same
+from ipcmem.settings.checks import as_uuid, check_same
 
 _LAST_ID = (1 << 24) - 1
 

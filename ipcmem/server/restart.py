@@ -11,9 +11,9 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import NoReturn, TypeAlias
 
-from ipcmem import __version__, descriptors, holder, protocol
-from ipcmem.address import Address
+from ipcmem import __version__, protocol
 from ipcmem.backing import BACKINGS
+from ipcmem.daemon import holder
 from ipcmem.errors import IpcMemError, PoolExhausted, PoolInUse
 from ipcmem.server import metrics, registration
 from ipcmem.server.fdstore import CannotTakeOver, DescriptorStore
@@ -22,8 +22,10 @@ from ipcmem.server.options import Options
 from ipcmem.server.registry import Registry
 from ipcmem.server.saved import Daemon, Saved
 from ipcmem.server.service import Service
-from ipcmem.settings import as_printable
-from ipcmem.sizes import format_size
+from ipcmem.settings.address import Address
+from ipcmem.settings.checks import as_printable
+from ipcmem.settings.sizes import format_size
+from ipcmem.system import descriptors
 
 log = logging.getLogger("ipcmem")
 

@@ -9,7 +9,7 @@ from ipcmem.server import keeper as ledger
 from ipcmem.server.pacing import paced
 from ipcmem.server.saved import Member, Saved
 from ipcmem.server.space import Numbers
-from ipcmem.settings import as_printable
+from ipcmem.settings.checks import as_printable
 
 MAX_CLIENTS = 4000
 _SPARE_NUMBERS = 90  # for the dead, who keep theirs until the sweep; a queue's cell has room for no more

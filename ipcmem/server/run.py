@@ -12,9 +12,8 @@ from collections.abc import Callable, Coroutine
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-from ipcmem import holder, linux
-from ipcmem.address import ENVIRONMENT_VARIABLE, Address
 from ipcmem.backing import memfd
+from ipcmem.daemon import holder
 from ipcmem.errors import IpcMemError
 from ipcmem.server import metrics, restart
 from ipcmem.server.control import Control
@@ -25,6 +24,8 @@ from ipcmem.server.listeners import AddressInUse, Listeners
 from ipcmem.server.options import Options
 from ipcmem.server.saved import Daemon, Saved
 from ipcmem.server.service import Service
+from ipcmem.settings.address import ENVIRONMENT_VARIABLE, Address
+from ipcmem.system import linux
 
 log = logging.getLogger("ipcmem")
 

@@ -9,11 +9,11 @@ from collections.abc import Callable, Sequence
 from msgspec import Raw, Struct, field
 from msgspec.structs import replace
 
-from ipcmem.address import Address
 from ipcmem.protocol import Named, PoolInfo, Space
 from ipcmem.server.demand import Demand
 from ipcmem.server.journal import Journal, Table
 from ipcmem.server.options import Options
+from ipcmem.settings.address import Address
 
 
 class Directory(Struct):

@@ -11,7 +11,6 @@ from typing import Any, TypeAlias
 from msgspec.structs import astuple
 
 from ipcmem import protocol as p
-from ipcmem.address import Address
 from ipcmem.errors import AccessDenied, ProtocolError, StaleBuffer
 from ipcmem.server.deaths import Deaths
 from ipcmem.server.fdstore import DescriptorStore
@@ -26,7 +25,8 @@ from ipcmem.server.report import Report
 from ipcmem.server.roster import Roster
 from ipcmem.server.saved import Member, Saved
 from ipcmem.server.sweeper import Sweeper
-from ipcmem.settings import pool_settings
+from ipcmem.settings.address import Address
+from ipcmem.settings.checks import pool_settings
 
 log = logging.getLogger("ipcmem")
 

@@ -15,11 +15,11 @@ from typing import Any
 import torch
 from torch.utils import _pytree
 
-from ipcmem import driver
 from ipcmem.client.session.session import Session
 from ipcmem.interop import torch_exports, torch_streams
 from ipcmem.interop.torch import current_stream, tensors_over
 from ipcmem.interop.torch_streams import Key
+from ipcmem.system import driver
 
 
 class Arrival:

@@ -16,7 +16,7 @@ from ipcmem.client import Buffer, native
 from ipcmem.client.objects.shared import Handover, Shared
 from ipcmem.interop.libraries import is_instance
 from ipcmem.interop.torch import is_plain_tensor, is_strided, reduce_storage
-from ipcmem.sizes import MiB
+from ipcmem.settings.sizes import MiB
 from ipcmem.torch._stacking import ROOM_SECONDS, Blocks
 
 # A view's gaps travel with it, so that it keeps its strides. But a column must not bring a whole dataset along.

@@ -4,10 +4,10 @@ from typing import Any
 
 import torch
 
-from ipcmem import driver
 from ipcmem.client import native
 from ipcmem.interop import torch_streams
 from ipcmem.interop.torch_streams import Key
+from ipcmem.system import driver
 
 _MOST_ALLOCATIONS = 4096
 

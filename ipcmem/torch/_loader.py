@@ -7,10 +7,10 @@ from typing import Any, TypeVar
 import torch
 import torch.utils.data
 
-from ipcmem import driver
 from ipcmem.client import Client, Pool, connect
 from ipcmem.client.memory.pool import chosen_pool
 from ipcmem.errors import CudaUnavailable
+from ipcmem.system import driver
 from ipcmem.torch._batches import Parted
 from ipcmem.torch._stacking import Blocks, collate_into, pinned_tensor
 

@@ -10,7 +10,6 @@ from typing import Any, Self, TypeAlias, TypeVar
 
 import torch
 
-from ipcmem import driver
 from ipcmem.client import Buffer, Pool, connect, native
 from ipcmem.client.fences import captures
 from ipcmem.client.fences.order import OneStream
@@ -20,6 +19,7 @@ from ipcmem.client.session.session import Session
 from ipcmem.errors import CudaUnavailable, PoolExhausted
 from ipcmem.interop.torch import current_stream, is_strided, require_storage, tensors_over
 from ipcmem.interop.torch_exports import is_exported
+from ipcmem.system import driver
 from ipcmem.torch._arriving import Arrival
 from ipcmem.torch._in_flight import may_be_written_elsewhere
 

@@ -11,7 +11,7 @@ from ipcmem.client.channels.reader import MAX_SIZE, Reader
 from ipcmem.client.channels.writer import Writer
 from ipcmem.client.memory.pool import Pool, message_pool
 from ipcmem.client.session.session import Session
-from ipcmem.settings import check_count, check_flag, check_name, check_overflow
+from ipcmem.settings.checks import check_count, check_flag, check_name, check_overflow
 
 DEFAULT_SIZE = 8
 DEFAULT_DELIVERIES = 3

@@ -13,7 +13,7 @@ from ipcmem.client.channels import asynchronous
 from ipcmem.client.channels.claim import AsyncClaim, Claim
 from ipcmem.client.session.session import Session
 from ipcmem.errors import DaemonUnavailable, ShutDown
-from ipcmem.settings import check_count, check_writable
+from ipcmem.settings.checks import check_count, check_writable
 
 log = logging.getLogger("ipcmem")
 

@@ -11,7 +11,7 @@ from ipcmem.client.channels.writer import Writer
 from ipcmem.client.memory.pool import Pool, message_pool
 from ipcmem.client.session.session import Session
 from ipcmem.errors import IpcMemError
-from ipcmem.settings import check_count, check_overflow
+from ipcmem.settings.checks import check_count, check_overflow
 
 
 class Topic(native.Topic, Writer):  # in this order, as for `Queue`

@@ -8,7 +8,7 @@ from ipcmem.client import native
 from ipcmem.client.memory.pool import Pool, message_pool, pool_by_id
 from ipcmem.client.session.session import Session
 from ipcmem.errors import SettingsConflict
-from ipcmem.settings import check_same
+from ipcmem.settings.checks import check_same
 
 
 class Writer(native.Channel):

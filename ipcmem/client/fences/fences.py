@@ -10,13 +10,14 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
-from ipcmem import driver, protocol
+from ipcmem import protocol
 from ipcmem.backing import memfd
 from ipcmem.client import native
 from ipcmem.client.fences import captures, order, own_streams, tending
 from ipcmem.client.link import Link
 from ipcmem.errors import IpcMemError
 from ipcmem.interop import foreign
+from ipcmem.system import driver
 
 _KEPT_STREAMS = 64  # beyond so many, a new stream takes the counter of an idle one
 

@@ -3,11 +3,11 @@
 import threading
 from typing import Any, Protocol
 
-from ipcmem import driver
 from ipcmem.client import native
 from ipcmem.client.fences import own_streams
 from ipcmem.interop import foreign, torch, torch_exports, torch_streams
 from ipcmem.interop.torch_streams import Key
+from ipcmem.system import driver
 
 CAPTURING = "cannot copy a GPU array from a stream that is capturing a graph: end the capture first"
 

@@ -1,7 +1,7 @@
 """This process's two streams on each GPU. Making one can wait for the running kernels, and hold up every launch."""
 
-from ipcmem import driver
 from ipcmem.client import native
+from ipcmem.system import driver
 
 _side: dict[int, int] = {}
 _free: dict[int, int] = {}

@@ -4,10 +4,10 @@ import copy
 import logging
 import time
 
-from ipcmem import driver
 from ipcmem.client import native
 from ipcmem.client.fences import captures, own_streams
 from ipcmem.errors import IpcMemError
+from ipcmem.system import driver
 
 log = logging.getLogger("ipcmem")
 

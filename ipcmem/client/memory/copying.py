@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
-from ipcmem import driver
 from ipcmem.client import native
 from ipcmem.client.fences import own_streams
 from ipcmem.client.fences.order import CAPTURING, Order
@@ -17,6 +16,7 @@ from ipcmem.errors import CudaUnavailable, IpcMemError
 from ipcmem.interop import foreign, numpy, torch
 from ipcmem.interop.libraries import is_instance
 from ipcmem.interop.strided import Strided, packed_strides
+from ipcmem.system import driver
 
 _kernels: dict[int, int] = {}  # by GPU
 

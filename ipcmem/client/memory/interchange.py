@@ -2,12 +2,12 @@
 
 from typing import Any
 
-from ipcmem import driver
 from ipcmem.client import native
 from ipcmem.client.fences.order import Order
 from ipcmem.client.memory import copying
 from ipcmem.interop import capsule, dtypes
 from ipcmem.interop.dlpack import CPU, CUDA, CUDA_HOST
+from ipcmem.system import driver
 
 _NO_ORDERING = -1
 

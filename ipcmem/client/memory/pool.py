@@ -7,15 +7,16 @@ from collections.abc import Iterable
 from typing import Any, NoReturn
 from uuid import UUID
 
-from ipcmem import driver, protocol
+from ipcmem import protocol
 from ipcmem.client import native
 from ipcmem.client.fences.order import Order
 from ipcmem.client.memory import copying
 from ipcmem.client.memory.buffer import Buffer
 from ipcmem.client.session.session import Session
 from ipcmem.errors import CudaUnavailable, NeverFits, PoolExhausted
-from ipcmem.settings import check_name, is_built_in
-from ipcmem.sizes import format_size
+from ipcmem.settings.checks import check_name, is_built_in
+from ipcmem.settings.sizes import format_size
+from ipcmem.system import driver
 
 log = logging.getLogger("ipcmem")
 

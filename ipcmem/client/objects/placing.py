@@ -10,7 +10,7 @@ from ipcmem.client import native
 from ipcmem.client.memory.pool import Complaint, Pool, built_in_pool, message_pool
 from ipcmem.client.session.session import Session
 from ipcmem.errors import NeverFits, PoolExhausted
-from ipcmem.sizes import KiB
+from ipcmem.settings.sizes import KiB
 
 _SMALL_BYTES = 256 * KiB
 _SLICE_SECONDS = 1.0

@@ -12,7 +12,7 @@ from ipcmem.client import native
 from ipcmem.client.memory.pool import Pool, message_pool
 from ipcmem.client.native import Access
 from ipcmem.client.session.session import Session
-from ipcmem.sizes import KiB
+from ipcmem.settings.sizes import KiB
 
 _PIPE_BYTES = 64 * KiB  # a longer pickle is quicker through shared memory
 

@@ -10,7 +10,7 @@ from ipcmem.client.channels import hub
 from ipcmem.client.memory.pool import Pool, chosen_pool, memory_limit, message_pool
 from ipcmem.client.session.session import Session
 from ipcmem.errors import IncompleteBuffer
-from ipcmem.settings import check_name
+from ipcmem.settings.checks import check_name
 
 _MISSING: Any = object()
 

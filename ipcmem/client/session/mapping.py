@@ -7,13 +7,14 @@ import os
 import threading
 import time
 
-from ipcmem import driver, protocol
+from ipcmem import protocol
 from ipcmem.backing import BACKINGS, memfd
 from ipcmem.backing.base import Region
 from ipcmem.client import native
 from ipcmem.client.fences.fences import Fences
 from ipcmem.client.link import Link
 from ipcmem.errors import BufferLost, DaemonUnavailable, IpcMemError, Unreachable
+from ipcmem.system import driver
 
 log = logging.getLogger("ipcmem")
 

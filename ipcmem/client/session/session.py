@@ -11,13 +11,14 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from ipcmem import descriptors, protocol
-from ipcmem.address import Address
+from ipcmem import protocol
 from ipcmem.client import native
 from ipcmem.client.fences.fences import Fences
 from ipcmem.client.link import Link
 from ipcmem.client.session.mapping import Mapping, Segments
 from ipcmem.errors import AccessDenied, DaemonUnavailable, IpcMemError, ProtocolError, StaleBuffer
+from ipcmem.settings.address import Address
+from ipcmem.system import descriptors
 
 log = logging.getLogger("ipcmem")
 

@@ -11,8 +11,8 @@ from collections.abc import Iterator
 from typing import Any
 from uuid import UUID
 
-from ipcmem import forking, linux
 from ipcmem.errors import CudaUnavailable, PoolExhausted
+from ipcmem.system import forking, linux
 
 USE_SPAWN = (
     "this process was forked after CUDA began, so it cannot use the GPU: "

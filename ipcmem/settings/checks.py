@@ -5,10 +5,10 @@ import numbers
 from collections.abc import Iterator
 from uuid import UUID
 
-from ipcmem.durations import parse_duration
 from ipcmem.errors import CudaUnavailable, SettingsConflict
 from ipcmem.protocol import MESSAGE_POOL, PoolSettings
-from ipcmem.sizes import format_size, parse_size
+from ipcmem.settings.durations import parse_duration
+from ipcmem.settings.sizes import format_size, parse_size
 
 MAX_NAME_BYTES = 255
 DEFAULT_TICKET_TTL = 600.0

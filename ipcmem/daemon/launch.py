@@ -14,9 +14,10 @@ import tempfile
 import time
 from typing import Any, NoReturn, Self
 
-from ipcmem import descriptors, holder, linux
-from ipcmem.address import Address
+from ipcmem.daemon import holder
 from ipcmem.errors import DaemonUnavailable
+from ipcmem.settings.address import Address
+from ipcmem.system import descriptors, linux
 
 IDLE_SECONDS = 60.0
 _START_SECONDS = 60.0
@@ -29,7 +30,7 @@ _running: set["Daemon"] = set()  # a daemon outlives a forgotten `Daemon` object
 
 def _server_command(flags: list[str]) -> list[str]:
     """The server is whatever is installed where the starter found this package."""
-    path = os.pathsep.join(os.path.abspath(entry) for entry in [*sys.path, os.path.dirname(__file__) + "/.."])
+    path = os.pathsep.join(os.path.abspath(entry) for entry in [*sys.path, os.path.dirname(__file__) + "/../.."])
     return [sys.executable, "-c", f"import sys; sys.path[:] = sys.argv.pop(1).split(':')\n{_SERVER_MAIN}", path, *flags]
 
 

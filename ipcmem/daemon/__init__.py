@@ -1,0 +1,1 @@
+"""Starting a daemon, and its first process, which outlives each server."""

@@ -1,0 +1,1 @@
+"""The kernel and the CUDA driver, as both sides call them."""
