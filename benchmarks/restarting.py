@@ -17,8 +17,8 @@ from ipcmem import protocol
 from ipcmem.settings.sizes import KiB
 from ipcmem.system import driver
 
-sys.path.insert(0, str(Path(__file__).resolve().parent.parent / "tests"))
-from support import journal_files
+sys.path.append(str(Path(__file__).resolve().parent.parent))
+from tests.support import journal_files
 
 _CLIENTS, _NAMES, _BUFFERS = 100, 10_000, 100_000
 _KILLS = 9

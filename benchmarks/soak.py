@@ -30,8 +30,8 @@ from ipcmem.protocol import MESSAGE_POOL, Collect
 from ipcmem.settings.sizes import MiB, format_size
 from ipcmem.system import linux
 
-sys.path.insert(0, str(Path(__file__).resolve().parent.parent / "tests"))
-from support import is_running, journal_bytes, open_files, server_of, status_of
+sys.path.append(str(Path(__file__).resolve().parent.parent))
+from tests.support import is_running, journal_bytes, open_files, server_of, status_of
 
 ALLOWED_GROWTH = 4 * MiB  # of the daemon, whose heap and ledger follow their high-water marks
 TARGET_MILLISECONDS = 100

@@ -22,9 +22,9 @@ import numpy as np
 import ipcmem
 from ipcmem.settings.sizes import MiB
 
-sys.path.insert(0, str(Path(__file__).resolve().parent.parent / "tests"))
-import kernels
-from support import is_running
+sys.path.append(str(Path(__file__).resolve().parent.parent))
+from tests.gpu import kernels
+from tests.support import is_running
 
 PATIENCE = 30  # seconds without progress that count as a hang
 BRIEFLY = 0.002  # how long a worker blocks in a queue or a topic

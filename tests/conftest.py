@@ -10,19 +10,26 @@ import uuid
 from multiprocessing.reduction import ForkingPickler
 from pathlib import Path
 
-import faulty_build
-import fence_report
-import kernels
 import pytest
-import raw_clients
 from hypothesis import settings
-from support import Children, MiB, assert_nothing_leaked, assert_nothing_repaired, audit, status_of, wait_until
 
 import ipcmem
 from ipcmem.client.fences import captures
 from ipcmem.interop import torch_streams
 from ipcmem.settings.checks import is_built_in
 from ipcmem.system import driver
+from tests.gpu import fence_report, kernels
+from tests.support import (
+    Children,
+    MiB,
+    assert_nothing_leaked,
+    assert_nothing_repaired,
+    audit,
+    faulty_build,
+    raw_clients,
+    status_of,
+    wait_until,
+)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")

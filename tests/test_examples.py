@@ -6,7 +6,8 @@ import sys
 
 import pytest
 import two_nodes
-from support import ROOT, run, stop_all_under
+
+from tests.support import ROOT, run, stop_all_under
 
 gpu = pytest.mark.gpu
 NO_GPU = {"CUDA_VISIBLE_DEVICES": ""}

@@ -6,9 +6,9 @@ import inspect
 import re
 
 import pytest
-from support import ROOT
 
 import ipcmem
+from tests.support import ROOT
 
 # Released names. This list may grow, and never shrinks.
 RELEASED = """

@@ -1,0 +1,202 @@
+"""A fence is a word in shared memory, so here a process writes its counter where the GPU would."""
+
+import os
+import pickle
+import signal
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+import ipcmem
+from ipcmem import protocol
+from ipcmem.client import native
+from ipcmem.client.memory.pool import message_pool
+from tests.support import MiB, dumps, holds, is_stopped, kill, pattern, python, receive, wait_until
+
+
+def send_fenced(pipe, pool):
+    session = pool._session
+    counter = session.link.call(protocol.GrantCounter())
+    while True:
+        promised, reached = pipe.recv()
+        buffer = pool.copy_from(pattern(promised))
+        buffer._reference.add_fences((session.write_counter(counter, promised, reached),))
+        pipe.send(buffer)
+
+
+@pytest.fixture
+def pool(own_daemon):
+    return ipcmem.connect(own_daemon.address).pool("host")
+
+
+class Sender:
+    def __init__(self, children, pool):
+        self.process, self._pipe = children.talk(send_fenced, pool, method="fork")
+
+    def send(self, promised, reached):
+        self._pipe.send((promised, reached))
+        return receive(self._pipe)
+
+
+def test_the_first_access_waits_for_the_fence(pool, children):
+    sender = Sender(children, pool)
+    first, second = sender.send(1, 0), sender.send(2, 0)
+    assert not first.ready and not first.wait(0.02)
+    seen = []
+    reader = threading.Thread(target=lambda: seen.append(holds(first, 1)))
+    reader.start()
+    reader.join(0.05)
+    assert not seen
+    sender.send(2, 1)
+    reader.join()
+    assert seen == [True] and first.ready and not second.ready
+
+
+def test_a_pending_fence_is_forwarded_and_a_passed_one_is_not(pool, children):
+    sender = Sender(children, pool)
+    buffer = sender.send(1, 0)
+    assert not pickle.loads(dumps(buffer)).ready
+    sender.send(1, 1)
+    assert pickle.loads(dumps(buffer))._reference.fences is None
+
+
+def test_a_death_fails_only_the_fences_that_were_pending(pool, children):
+    sender = Sender(children, pool)
+    done, cut_short = sender.send(1, 0), sender.send(2, 1)
+    kill(sender.process)
+    for buffer in (cut_short, cut_short, pickle.loads(dumps(cut_short))):
+        with pytest.raises(ipcmem.IncompleteBuffer):
+            buffer.numpy()
+    assert holds(done, 1)
+
+
+def test_a_later_client_cannot_pass_a_failed_fence(pool, children):
+    sender = Sender(children, pool)
+    cut_short = sender.send(1, 0)
+    kill(sender.process)
+    wait_until(lambda: cut_short.ready)
+    assert holds(Sender(children, pool).send(5, 5), 5)
+    with pytest.raises(ipcmem.IncompleteBuffer):
+        cut_short.numpy()
+
+
+def test_a_stopped_sender_has_not_failed(pool, children):
+    sender = Sender(children, pool)
+    buffer = sender.send(1, 0)
+    os.kill(sender.process.pid, signal.SIGSTOP)
+    pool.stats()
+    assert not buffer.wait(0.1)
+    os.kill(sender.process.pid, signal.SIGCONT)
+    sender.send(1, 1)
+    assert holds(buffer, 1)
+
+
+def test_the_daemons_death_ends_the_wait(own_daemon, pool, children):
+    buffer = Sender(children, pool).send(1, 0)
+    os.kill(own_daemon.pid, signal.SIGKILL)
+    with pytest.raises(ipcmem.DaemonUnavailable):
+        buffer.wait()
+
+
+def test_ctrl_c_ends_the_wait(pool, children):
+    buffer = Sender(children, pool).send(1, 0)
+    code = """
+import pickle, signal, sys
+buffer = pickle.load(sys.stdin.buffer)
+signal.signal(signal.SIGALRM, signal.default_int_handler)
+try:
+    signal.setitimer(signal.ITIMER_REAL, 0.1)
+    buffer.numpy()
+except KeyboardInterrupt:
+    print("interrupted")
+"""
+    assert python(code, input=dumps(buffer), text=False).stdout == b"interrupted\n"
+
+
+def bind_fenced(buffer, fence):
+    """Stores it as `store.put` does after a copy on the GPU."""
+    session = buffer._reference.session
+    buffer._reference.add_fences((fence,))
+    message = native.write_message(message_pool(session), native.Parcel(session, buffer), 0)
+    session.link.call(protocol.Bind("store", "v", *message.name, fences=native.fences_in(message)))
+
+
+def store_fenced(pipe, pool):
+    session = pool._session
+    counter = session.link.call(protocol.GrantCounter())
+    while True:
+        promised, reached = pipe.recv()
+        bind_fenced(pool.copy_from(pattern(promised)), session.write_counter(counter, promised, reached))
+        pipe.send("bound")
+
+
+@pytest.mark.parametrize("passed", [0, 1, 2])
+def test_a_stored_value_stays_until_a_later_one_is_complete(own_daemon, pool, children, passed):
+    store = ipcmem.connect(own_daemon.address).store
+    store["v"] = pool.copy_from(pattern(0))
+    writer, pipe = children.talk(store_fenced, pool, method="fork")
+    for step in [(1, 0), (2, 0), (3, passed)]:
+        pipe.send(step)
+        receive(pipe)
+    assert pool.stats().buffers == 4 - passed and not pool.stats().in_transit
+    threading.Timer(0.1, writer.kill).start()
+    assert holds(store["v"], passed)  # it waits for the newest, and then makes do
+    wait_until(lambda: pool.stats().buffers == 1)
+
+
+def test_a_name_whose_only_value_fails_is_gone(own_daemon, pool, children):
+    store = ipcmem.connect(own_daemon.address).store
+    writer, pipe = children.talk(store_fenced, pool, method="fork")
+    pipe.send((1, 0))
+    receive(pipe)
+    assert list(store) == ["v"]
+    kill(writer)
+    assert store.get("v") is None and not list(store)
+
+
+# The daemon stops itself once, just after it has found that a pool has no room.
+STOPS_TO_REFUSE = """
+import os, signal
+from ipcmem.server.arena import Arena
+
+look = Arena.largest_fit
+
+def look_and_stop(*arguments):
+    Arena.largest_fit = look
+    largest = look(*arguments)
+    os.kill(os.getpid(), signal.SIGSTOP)
+    return largest
+
+Arena.largest_fit = look_and_stop
+"""
+
+
+def test_a_fence_that_passes_while_the_daemon_looks_for_room_causes_no_refusal(start):
+    target = start(STOPS_TO_REFUSE)
+    pool = target.client.register_pool("p", kind="host", capacity="8MiB")
+    session, server = pool._session, target.pid
+    counter = session.link.call(protocol.GrantCounter())
+    target.client.store["v"] = pool.empty(4 * MiB)
+    bind_fenced(pool.empty(4 * MiB), session.write_counter(counter, 1, 0))
+    with ThreadPoolExecutor() as threads:
+        allocated = threads.submit(pool.empty, 3 * MiB)
+        try:
+            wait_until(lambda: is_stopped(server))
+        finally:
+            session.write_counter(counter, 1, 1)
+            os.kill(server, signal.SIGCONT)
+        assert allocated.result().nbytes == 3 * MiB
+
+
+def test_a_value_whose_fence_has_failed_is_refused(own_daemon, pool, children):
+    client, sender = ipcmem.connect(own_daemon.address), Sender(children, pool)
+    client.store["v"], cut_short = "old", sender.send(1, 0)
+    kill(sender.process)
+    wait_until(lambda: cut_short.ready)
+    message = native.write_message(message_pool(client._session), native.Parcel(client._session, cut_short), 0)
+    with pytest.raises(ipcmem.IncompleteBuffer):
+        client._session.link.call(protocol.Bind("store", "v", *message.name, fences=native.fences_in(message)))
+    with pytest.raises(ipcmem.IncompleteBuffer):
+        client.store["v"] = cut_short
+    assert client.store["v"] == "old"
