@@ -15,7 +15,6 @@ from msgspec import Meta, Struct
 from ipcmem import errors
 
 VERSION = 9  # of the messages
-OLDEST_SERVED = 5  # clients that are connected when this release takes over may speak any version from this one on
 FORMAT = 1  # of the ledger, the payloads and the journal, which two releases must share for one to take over
 RESTART_VERSION = 0  # that of `Restart` and its answers in every release, since a new one asks an old one
 LANES = 1 << 16
@@ -448,12 +447,6 @@ class Collect(Request[Collected]):
     older_than: Seconds
 
 
-class Move(Request[None]):
-    """To the address of the user's own daemon, which only the user's command knows for certain."""
-
-    path: str
-
-
 class Stop(Request[None]):
     pass
 
@@ -494,18 +487,13 @@ def _prefix(version: int) -> bytes:
 
 
 def encode(message: Struct, version: int | None = None) -> bytes:
+    """The only other `version` is RESTART_VERSION."""
     return _prefix(VERSION if version is None else version) + msgspec.msgpack.encode(message)
 
 
 def version_of(data: bytes) -> int | None:
     is_ours = data.startswith(_MAGIC) and len(data) >= _PREFIX_BYTES
     return int.from_bytes(data[len(_MAGIC) : _PREFIX_BYTES], "big") if is_ours else None
-
-
-def served_version(data: bytes) -> int:
-    """The version in which a server reads and answers that message."""
-    theirs = version_of(data)
-    return theirs if theirs is not None and OLDEST_SERVED <= theirs <= VERSION else VERSION
 
 
 @functools.cache

@@ -16,8 +16,7 @@ from ipcmem import protocol
 from ipcmem.cli import tables
 from ipcmem.client.dialing import ask_for_restart
 from ipcmem.client.link import Link
-from ipcmem.daemon.launch import former_daemon, is_listening, refuse_beside_former_daemon
-from ipcmem.errors import DaemonUnavailable, IpcMemError, ProtocolError
+from ipcmem.errors import DaemonUnavailable, IpcMemError
 from ipcmem.settings.address import Address
 from ipcmem.settings.checks import check_name
 from ipcmem.settings.durations import parse_duration
@@ -31,9 +30,7 @@ _SPACES: dict[str, protocol.Space] = {"queue": "queue", "topic": "topic", "value
 
 def observe(address: str | None) -> "contextlib.closing[Link]":
     """Reaches a daemon without starting one, and without counting as its client."""
-    place = (given := Address.given(address)) or Address.per_user()
-    if not given and not is_listening(place):
-        refuse_beside_former_daemon()
+    place = Address.given(address) or Address.per_user()
     return contextlib.closing(Link(place, time.monotonic() + _ANSWER_SECONDS, protocol.Hello()))
 
 
@@ -113,26 +110,7 @@ def remove(address: str | None, name: str, kind: str | None) -> None:
 
 
 def restart(address: str | None, force: bool) -> None:
-    place = (given := Address.given(address)) or Address.per_user()
-    former = None if given else former_daemon()
-    if former is None or is_listening(place):
-        _restart(place, force)
-        if former is None or _identity(former) == _identity(place):  # it has moved already
-            return
-    _restart(former, force)
-    with observe(former.path) as link:
-        link.call(protocol.Move(place.path))
-    print(f"it is your own daemon, and has moved to {place}")
-
-
-def _identity(place: Address) -> bytes | None:
-    """None for a daemon of another release."""
-    with contextlib.suppress(ProtocolError), observe(place.path) as link:
-        return link.welcome.identity
-    return None
-
-
-def _restart(place: Address, force: bool) -> None:
+    place = Address.given(address) or Address.per_user()
     done = ask_for_restart(place, force, time.monotonic() + _RESTART_SECONDS)
     print(f"restarted the daemon at {place}: its server is ipcmem {done.release}, pid {done.server_pid}")
     if done.trouble:

@@ -152,13 +152,11 @@ def connect(address: "AddressLike | None" = None, *, timeout: float | None = 5) 
         try:
             return _client_of(open_session(place, max(until, time.monotonic() + 1)))
         except DaemonUnavailable as error:
-            if starts and isinstance(error, NoDaemon) and not launch.former_daemon():
+            if starts and isinstance(error, NoDaemon):
                 starts -= 1
                 launch.start_per_user(Address.per_user())  # which makes the directory again
                 until = max(until, time.monotonic() + _REBIND_SECONDS)
             elif time.monotonic() >= until:
-                if starts and isinstance(error, NoDaemon):  # only now, since a lost socket is soon bound again
-                    launch.refuse_beside_former_daemon()
                 raise DaemonUnavailable(str(error)) from None
             else:
                 time.sleep(0.02)

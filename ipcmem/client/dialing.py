@@ -120,11 +120,6 @@ def ask_for_restart(address: Address, force: bool, until: float) -> protocol.Res
         )
         connection.close()
         os.close(ledger_fd)
-    try:
-        connection, done, _ = greet(
-            address, protocol.Restart(force), protocol.Restarted, until, protocol.RESTART_VERSION
-        )
-    except ProtocolError:
-        raise ProtocolError(f"the daemon at {address} is of a release that cannot restart: stop and start it") from None
+    connection, done, _ = greet(address, protocol.Restart(force), protocol.Restarted, until, protocol.RESTART_VERSION)
     connection.close()
     return done  # type: ignore[no-any-return]

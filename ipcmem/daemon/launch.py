@@ -75,28 +75,10 @@ def _start(
     return process
 
 
-def is_listening(address: Address) -> bool:
+def _is_listening(address: Address) -> bool:
     with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as probe:
         probe.setblocking(False)
         return probe.connect_ex(address.descriptor_path) not in (errno.ENOENT, errno.ECONNREFUSED)
-
-
-def former_daemon() -> Address | None:
-    """The address at which release 0.1 looked for the user's own daemon, if one of theirs is there."""
-    address = Address.former()
-    with contextlib.suppress(OSError):
-        if os.stat(address.descriptor_path).st_uid == os.geteuid() and is_listening(address):  # su passes the folder on
-            return address
-    return None
-
-
-def refuse_beside_former_daemon() -> None:
-    """A second daemon would look like the first with its values gone."""
-    if address := former_daemon():
-        raise DaemonUnavailable(
-            f"your own daemon is still at {address}, where an earlier release had it: "
-            "run `ipcmem restart`, which moves it with all it holds"
-        )
 
 
 def start_per_user(address: Address) -> None:
@@ -108,12 +90,12 @@ def start_per_user(address: Address) -> None:
     until = time.monotonic() + _TURN_SECONDS
     with open(address.path + ".log", "ab") as log, open(log.name, "ab") as turn:  # the daemon must not keep the lock
         try:
-            while time.monotonic() < until and not is_listening(address):
+            while time.monotonic() < until and not _is_listening(address):
                 with contextlib.suppress(BlockingIOError):
                     fcntl.flock(turn, fcntl.LOCK_EX | fcntl.LOCK_NB)
                     break
                 time.sleep(0.02)
-            if not is_listening(address):
+            if not _is_listening(address):
                 _start(address, ["detach"], [f"--idle={IDLE_SECONDS}"], env, stderr=log).wait()
         finally:
             fcntl.flock(turn, fcntl.LOCK_UN)  # nor a child that another thread has forked

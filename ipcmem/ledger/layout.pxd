@@ -98,10 +98,10 @@ cdef struct Tables:
     Counter counters[COUNTERS]  # first, so that a counter's offset in the file is easy to tell
     Signal room[POOL_SLOTS]
     Signal bells[CLIENTS]
-    End any_name  # for clients before protocol 9, which know nothing of `end_of_name`
+    End unused
     uint64_t unsubtracted  # references that ended and left their count to the sweep; see `Keeper.audit`
     uint64_t shelves_used  # how far a new server must look for blocks
-    uint64_t padding[6]  # clients before protocol 9 write to the first
+    uint64_t padding[6]
     uint64_t shelves[SHELVES]
     Block blocks[BLOCKS]
     uint64_t loans[BLOCKS]

@@ -38,7 +38,8 @@ def _parse() -> argparse.Namespace:
 def _read_options(flags: argparse.Namespace, former: Options | None) -> Options:
     if former is not None and flags.config and not config.can_be_read_again(flags.config):
         return former
-    return config.options(flags.config, flags.address, flags.pool, flags.allow_uid, flags.allow_gid, flags.metrics)
+    given = flags.config, flags.address, flags.pool, flags.allow_uid, flags.allow_gid, flags.metrics
+    return config.options(*given, listening_at=former.address if former else None)
 
 
 def _report(flags: argparse.Namespace, line: str) -> None:

@@ -137,8 +137,15 @@ def _endpoint(text: object) -> tuple[str, int]:
 
 
 def options(
-    file: Path | None, address: str | None, pools: list[str], uids: list[int], gids: list[int], metrics: str | None
+    file: Path | None,
+    address: str | None,
+    pools: list[str],
+    uids: list[int],
+    gids: list[int],
+    metrics: str | None,
+    listening_at: Address | None = None,
 ) -> Options:
+    """A daemon that is `listening_at` an address stays there. Its flags cannot have changed, but its file may."""
     try:
         table = _read(file) if file else {}
         filed_address = _address(table["address"]) if "address" in table else None
@@ -146,8 +153,11 @@ def options(
         filed_metrics = _endpoint(table["metrics"]) if "metrics" in table else None
     except (ValueError, TypeError) as error:
         raise ValueError(f"{file}: {error}") from None
+    place = filed_address if address is None else None
+    if place and listening_at not in (None, place):
+        raise ValueError(f"the address cannot change from {listening_at} to {place} without a stop")
     return Options(
-        address=(address is None and filed_address) or Address.given(address) or Address.per_user(),
+        address=listening_at or place or Address.given(address) or Address.per_user(),
         pools=_pools(table.get("pool", []), pools, file),
         guests=Guests(_ids(uids, "--allow-uid") or filed_uids, _ids(gids, "--allow-gid") or filed_gids),
         metrics=filed_metrics if metrics is None else _endpoint(metrics),

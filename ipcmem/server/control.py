@@ -48,11 +48,10 @@ class Control:
 
     async def _answer(self, peer: bytes, frames: list[zmq.Frame]) -> None:
         reply: protocol.Message
-        version = protocol.served_version(data := frames[0].bytes)
         try:
             if len(frames) != 1:
                 raise ProtocolError(f"a request is one frame, not {len(frames)}")
-            call = protocol.decode(data, protocol.Call[AnyRequest], version)
+            call = protocol.decode(frames[0].bytes, protocol.Call[AnyRequest])
             if self._service.is_outdated(call):
                 reply = protocol.OUTDATED
             else:
@@ -63,7 +62,7 @@ class Control:
                 log.exception("a request failed")
             reply = protocol.failure_of(error)
         with contextlib.suppress(zmq.ZMQError):
-            await self._socket.send_multipart([peer, protocol.encode(reply, version)], zmq.DONTWAIT, copy=False)
+            await self._socket.send_multipart([peer, protocol.encode(reply)], zmq.DONTWAIT, copy=False)
 
     async def _call(self, call: protocol.Call[AnyRequest], uid: int) -> object:
         member = self._service.roster.member(call.token, uid)

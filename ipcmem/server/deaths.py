@@ -52,7 +52,6 @@ class Deaths:
     def bury(self, dead: Member) -> bool:
         """After `reap_queues`. Returns whether it has left anything to sweep."""
         had_records = bool(dead.pages)
-        self._keeper.forget_waiter(dead.number)
         with self._saved.journal:
             self._replies.forget(dead)
             self._roster.bury(dead, time.monotonic())

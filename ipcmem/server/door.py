@@ -42,6 +42,10 @@ def _check_peer(connection: socket.socket, guests: Guests) -> int:
     return int(uid)
 
 
+def _asks_for_restart(data: bytes) -> bool:
+    return protocol.version_of(data) == protocol.RESTART_VERSION
+
+
 def _stored_name(member: Member) -> str:
     return f"c{member.number:x}"
 
@@ -86,7 +90,6 @@ class _Connection:
     def __init__(self, door: Door, connection: socket.socket, member: Member | None) -> None:
         self._door, self._service, self._socket = door, door.service, connection
         self._member: Member | None = None
-        self._version = protocol.VERSION
         self._may_repeat = member is not None
         self._notices: deque[int] = deque()
         self._loop = asyncio.get_running_loop()
@@ -97,7 +100,7 @@ class _Connection:
             self._attach(member)
 
     def _attach(self, member: Member) -> None:
-        self._member, self._version = member, member.version
+        self._member = member
         self._patience.cancel()
         member.tell_to_unmap, member.hang_up = self._tell_to_unmap, self._close
 
@@ -118,8 +121,9 @@ class _Connection:
         try:
             goes_on = bool(data) and (self._open(data) if self._member is None else self._hear(self._member, data, fds))
         except (IpcMemError, OSError) as error:
+            version = protocol.RESTART_VERSION if _asks_for_restart(data) else None
             with contextlib.suppress(OSError):
-                self._send(protocol.failure_of(error))
+                self._socket.send(protocol.encode(protocol.failure_of(error), version))
         finally:
             for fd in fds:
                 os.close(fd)
@@ -136,27 +140,22 @@ class _Connection:
                 self._socket.recv(1)
 
     def _send(self, message: protocol.Message, *fds: int) -> None:
-        socket.send_fds(self._socket, [protocol.encode(message, self._version)], fds)
+        socket.send_fds(self._socket, [protocol.encode(message)], fds)
 
     def _open(self, data: bytes) -> bool:
         """Returns whether the connection stays."""
-        is_restart = protocol.version_of(data) == protocol.RESTART_VERSION
-        self._version = protocol.RESTART_VERSION if is_restart else protocol.served_version(data)
         uid, service = _check_peer(self._socket, self._door.saved.daemon.options.guests), self._service
-        if is_restart:
-            force = protocol.decode(data, protocol.Restart, self._version).force
+        if _asks_for_restart(data):
+            force = protocol.decode(data, protocol.Restart, protocol.RESTART_VERSION).force
             self._door.restart(self._socket.dup(), force)
             return False
-        message: Any = protocol.decode(data, protocol.Hello | protocol.Fetch, self._version)
+        message: Any = protocol.decode(data, protocol.Hello | protocol.Fetch)
         if isinstance(message, protocol.Fetch):
             self._send(protocol.Fetched(), service.granted_descriptor(message.grant, uid))
             return False
-        if message.parent is None:  # an older version is only for those who were here before, and their forks
-            self._version = protocol.VERSION
-            protocol.decode(data, protocol.Hello)
         mapped = () if message.parent is None else service.roster.member(message.parent, uid).mapped
         with self._door.saved.journal:
-            self._attach(member := service.roster.admit(uid, self._version, message.pages, mapped))
+            self._attach(member := service.roster.admit(uid, message.pages, mapped))
             self._door.lives.expect(member)
             self._door.store.keep(_stored_name(member), self._socket.fileno())
         self._welcome(member)
@@ -169,7 +168,7 @@ class _Connection:
 
     def _hear(self, member: Member, data: bytes, fds: list[int]) -> bool:
         expected = protocol.Born | protocol.Unmapped | protocol.StillBusy | protocol.Renamed
-        message = protocol.decode(data, expected | protocol.Hello if self._may_repeat else expected, self._version)
+        message = protocol.decode(data, expected | protocol.Hello if self._may_repeat else expected)
         if isinstance(message, protocol.Unmapped):
             self._service.unmapped(member, message.segment)
         elif isinstance(message, protocol.StillBusy):

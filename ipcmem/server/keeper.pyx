@@ -100,9 +100,6 @@ cdef class Keeper:
         if load32(&self.t.reach[key & 0xFFFF]) != reach:
             store32(&self.t.reach[key & 0xFFFF], reach)
 
-    def forget_waiter(self, uint32_t number):
-        leave_waiters(&self.t.any_name, number)
-
     def wake_waiters(self, uint32_t pool_id):
         wake(&self.t.room[pool_id & 0xFF])
 
@@ -224,7 +221,6 @@ cdef class Keeper:
     def announce_value(self, uint32_t checksum):
         """Wakes those who wait for a name with that checksum."""
         rouse(self.t, end_of_name(self.t, checksum))
-        rouse(self.t, &self.t.any_name)
 
     # Messages
 

@@ -97,14 +97,7 @@ class Listeners:
             self._claim = socket.socket(fileno=self._store.take("claim"))
         names = {path: _stored_name(path) for path in self._kinds}
         self._bound = {path: name if name in self._store.left else "" for path, name in names.items()}
-        found = []
-        for name in [name for name in self._store.left if name.startswith("listener-")]:
-            listener = socket.socket(fileno=self._store.take(name))
-            if name == _stored_name(listener.getsockname()):  # perhaps at a former address, which clients still use
-                found.append(listener)
-            else:
-                self._store.drop(name)
-                listener.close()
+        found = [socket.socket(fileno=self._store.take(name)) for name in self._bound.values() if name]
         for listener in (*found, self._claim):
             listener.setblocking(False)
         self.share(shared)

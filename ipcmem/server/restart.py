@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import dataclasses
 import logging
 import os
 import socket
@@ -20,9 +19,8 @@ from ipcmem.server.fdstore import CannotTakeOver, DescriptorStore
 from ipcmem.server.keeper import LEDGER_BYTES
 from ipcmem.server.options import Options
 from ipcmem.server.registry import Registry
-from ipcmem.server.saved import Daemon, Saved
+from ipcmem.server.saved import Saved
 from ipcmem.server.service import Service
-from ipcmem.settings.address import Address
 from ipcmem.settings.checks import as_printable
 from ipcmem.settings.sizes import format_size
 from ipcmem.system import descriptors
@@ -32,6 +30,7 @@ log = logging.getLogger("ipcmem")
 ReadOptions: TypeAlias = Callable[[Options | None], Options]  # from those in force, if any
 
 _CHECK_SECONDS = 60
+_LONGEST_REFUSAL = 100_000  # it may name every worker, and must fit into one packet
 _ASKER = "restart"  # in the store, the connection that awaits the new server's answer
 
 
@@ -40,26 +39,27 @@ def load(contents: Sequence[bytes]) -> Saved:
     saved = Saved(contents)
     if saved.is_empty or saved.daemon.ledger_bytes != LEDGER_BYTES:
         raise CannotTakeOver("the daemon's ledger has another format than this release's")
-    for member in saved.members.values():
-        if member.died is None and not protocol.OLDEST_SERVED <= member.version <= protocol.VERSION:
-            raise CannotTakeOver(f"{member} speaks protocol {member.version}, which this release cannot serve")
     return saved
 
 
-def at_same_address(daemon: Daemon, options: Options) -> Options:
-    """Those options, for a daemon that stays where it is. Raises if they name another address."""
-    old, new = daemon.options.address, options.address
-    is_own = (daemon.moved_from or old) == Address.former() and new == Address.per_user()  # whose default has changed
-    if new not in (old, daemon.moved_from) and not is_own:
-        raise ValueError(f"the address cannot change from {old} to {new} without a stop")
-    return dataclasses.replace(options, address=old)
+def describe_old_workers(saved: Saved) -> str:
+    """Those that this release cannot serve, or nothing. A command that only asks has no pages, and is no worker."""
+    living = (member for member in saved.members.values() if member.died is None and member.pages)
+    old = [member for member in living if member.version != protocol.VERSION]
+    if not old:
+        return ""
+    return (
+        f"this release speaks protocol {protocol.VERSION}, and {len(old)} connected worker(s) speak {old[0].version}. "
+        f"End them first: {', '.join(map(str, old))}"
+    )
 
 
 def check(snapshot: bytes, read_options: ReadOptions) -> None:
     """Runs in a process of the new release, on a copy of the journal. Raises what taking over would."""
     saved = load([snapshot])
-    former = saved.daemon.options
-    options = at_same_address(saved.daemon, read_options(former))
+    if old_workers := describe_old_workers(saved):  # only here: once the old server has left, refusing loses all
+        raise CannotTakeOver(old_workers)
+    options = read_options(former := saved.daemon.options)
     metrics.check(options.metrics, former.metrics)
     registration.readjust(registry := Registry(saved), options.pools)
     for pool in options.pools:
@@ -78,7 +78,7 @@ def _ask_successor(snapshot: bytes) -> None:
         raise CannotTakeOver(f"the new server did not start within {_CHECK_SECONDS} s") from None
     if done.returncode or not done.stdout.endswith(b"ready"):
         said = (done.stdout or done.stderr).decode(errors="replace").strip().rpartition("\n")[2]
-        said = as_printable(said[:2000])
+        said = as_printable(said[:_LONGEST_REFUSAL])
         raise CannotTakeOver(said or f"the new server {holder.describe_end(done.returncode)}")
 
 

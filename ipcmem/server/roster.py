@@ -4,7 +4,7 @@ import time
 from collections.abc import Iterable, Iterator
 
 from ipcmem.errors import AccessDenied, PoolExhausted
-from ipcmem.protocol import PAGE_RECORDS, Holding, PoolInfo
+from ipcmem.protocol import PAGE_RECORDS, VERSION, Holding, PoolInfo
 from ipcmem.server import keeper as ledger
 from ipcmem.server.pacing import paced
 from ipcmem.server.saved import Member, Saved
@@ -45,10 +45,10 @@ class Roster:
     def save(self, member: Member) -> None:
         self._members[member.token] = member
 
-    def admit(self, uid: int, version: int, pages: int, mapped: Iterable[int]) -> Member:
+    def admit(self, uid: int, pages: int, mapped: Iterable[int]) -> Member:
         if len(self.living) >= MAX_CLIENTS:
             raise PoolExhausted(f"the daemon has reached its limit of {MAX_CLIENTS:,} clients")
-        member = Member(uid, self._numbers.take()[0], version, mapped=set(mapped))
+        member = Member(uid, self._numbers.take()[0], VERSION, mapped=set(mapped))
         try:
             self.grant_pages(member, pages)
         except PoolExhausted:

@@ -1,7 +1,6 @@
 """One server's life: it starts a daemon or takes one over, and serves until it is told to stop or to leave."""
 
 import asyncio
-import dataclasses
 import gc
 import logging
 import os
@@ -20,11 +19,10 @@ from ipcmem.server.control import Control
 from ipcmem.server.door import Door
 from ipcmem.server.fdstore import DescriptorStore
 from ipcmem.server.keeper import LEDGER_BYTES
-from ipcmem.server.listeners import AddressInUse, Listeners
+from ipcmem.server.listeners import Listeners
 from ipcmem.server.options import Options
 from ipcmem.server.saved import Daemon, Saved
 from ipcmem.server.service import Service
-from ipcmem.settings.address import ENVIRONMENT_VARIABLE, Address
 from ipcmem.system import linux
 
 log = logging.getLogger("ipcmem")
@@ -86,7 +84,7 @@ class Server:
         ready()
 
     def _set_up(self, saved: Saved, ledger_fd: int) -> None:
-        self._saved, self._service = saved, Service(saved, self._store, ledger_fd, self._move)
+        self._saved, self._service = saved, Service(saved, self._store, ledger_fd)
         self._metrics = metrics.Endpoint(self._service.status)
         self._restarts = restart.Restarts(self._service, saved, self._store)
         self._door = Door(self._service, saved, self._store, lambda *asked: self._spawn(self._restarts.attempt(*asked)))
@@ -120,6 +118,8 @@ class Server:
         saved = restart.load([os.pread(fd, os.fstat(fd).st_size, 0) for fd in files])
         if saved.daemon.is_stopping:
             os._exit(0)
+        if old_workers := restart.describe_old_workers(saved):
+            log.error("%s", old_workers)
         saved.daemon.restarts += 1
         saved.journal.write_to(files)
         self._set_up(saved, self._store.take("ledger"))
@@ -151,30 +151,10 @@ class Server:
 
     async def _reload(self, former: Options) -> None:
         options = await asyncio.to_thread(self._read_options, former)
-        options = restart.at_same_address(self._saved.daemon, options)
         self._service.pools.reconfigure(options.pools)
         self._saved.amend(options=options)
         self._listeners.share(bool(options.guests))
         await self._configure(options)
-
-    def _move(self, address: Address) -> None:
-        """It goes on listening at the former address too, for the clients that it has."""
-        listeners, former = Listeners(self._store), self._saved.daemon.options
-        if address == former.address:
-            return
-        try:
-            sockets = listeners.open(address, bool(former.guests))
-        except AddressInUse:
-            raise AddressInUse(
-                f"another daemon of yours is at {address}, so this one stays where it is, with all it holds. "
-                f"To reach it, set {ENVIRONMENT_VARIABLE}={former.address}"
-            ) from None
-        options, first = dataclasses.replace(former, address=address), self._saved.daemon.moved_from or former.address
-        self._saved.amend(options=options, directory=listeners.directory, moved_from=first)
-        self._listeners = listeners
-        for listener in sockets:
-            self._accept(listener)
-        log.info("moved to %s", address)
 
     async def _configure(self, options: Options) -> None:
         await self._metrics.serve(options.metrics)

@@ -13,7 +13,6 @@ from ipcmem.protocol import Named, PoolInfo, Space
 from ipcmem.server.demand import Demand
 from ipcmem.server.journal import Journal, Table
 from ipcmem.server.options import Options
-from ipcmem.settings.address import Address
 
 
 class Directory(Struct):
@@ -33,7 +32,6 @@ class Daemon(Struct):
     restarts: int = 0
     wants_reload: bool = False  # the last server left on purpose
     is_stopping: bool = False
-    moved_from: Address | None = None  # which its flags may still name
 
 
 class Member(Struct, eq=False, dict=True):

@@ -5,13 +5,13 @@ import functools
 import logging
 import os
 import time
-from collections.abc import Callable, Coroutine, Iterator
+from collections.abc import Coroutine, Iterator
 from typing import Any, TypeAlias
 
 from msgspec.structs import astuple
 
 from ipcmem import protocol as p
-from ipcmem.errors import AccessDenied, ProtocolError, StaleBuffer
+from ipcmem.errors import ProtocolError, StaleBuffer
 from ipcmem.server.deaths import Deaths
 from ipcmem.server.fdstore import DescriptorStore
 from ipcmem.server.holders import Holders
@@ -25,7 +25,6 @@ from ipcmem.server.report import Report
 from ipcmem.server.roster import Roster
 from ipcmem.server.saved import Member, Saved
 from ipcmem.server.sweeper import Sweeper
-from ipcmem.settings.address import Address
 from ipcmem.settings.checks import pool_settings
 
 log = logging.getLogger("ipcmem")
@@ -57,7 +56,6 @@ AnyRequest: TypeAlias = (
     | p.GetStatus
     | p.GetAudit
     | p.Collect
-    | p.Move
     | p.Stop
 )
 
@@ -70,8 +68,8 @@ _LONGEST_SETTLE_SECONDS = 0.02
 
 
 class Service:
-    def __init__(self, saved: Saved, store: DescriptorStore, ledger_fd: int, move: Callable[[Address], None]) -> None:
-        self.ledger_fd, self._saved, self._move = ledger_fd, saved, move
+    def __init__(self, saved: Saved, store: DescriptorStore, ledger_fd: int) -> None:
+        self.ledger_fd, self._saved = ledger_fd, saved
         self._pid = os.getppid() if store.has_holder else os.getpid()
         self.keeper = Keeper(ledger_fd)
         self.roster = Roster(self.keeper, saved)
@@ -195,10 +193,6 @@ class Service:
                 return p.Audit(*self.keeper.audit())
             case p.Collect(older_than):
                 return await self._collect(older_than)
-            case p.Move(path):
-                if member.uid != os.geteuid():
-                    raise AccessDenied("only the daemon's own user may move it")
-                return self._move(Address.parse(path))
             case p.Stop():
                 log.info("stopping, as %s asked", member)
                 self._saved.amend(is_stopping=True)

@@ -46,12 +46,6 @@ class Address:
         return address
 
     @classmethod
-    def former(cls) -> Self:
-        """Where release 0.1 put the user's own daemon. `ipcmem restart` moves it from there."""
-        runtime = os.environ.get("XDG_RUNTIME_DIR") or f"/run/user/{os.geteuid()}"
-        return cls(os.path.abspath(os.path.join(runtime, "ipcmem", _socket_name())))
-
-    @classmethod
     def given(cls, address: "AddressLike | None") -> Self | None:
         """The argument, else the environment's address, else None."""
         if address is None:

@@ -1,18 +1,20 @@
 """`ipcmem restart`: upgrades, a new configuration, refusals, and a server that keeps dying."""
 
+import contextlib
 import functools
 import importlib.util
+import math
 import os
 import shutil
 import signal
 import socket
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 
 import ipcmem
 from ipcmem import protocol
+from ipcmem.cli.operate import observe
 from tests.support import (
     PATIENCE,
     ROOT,
@@ -35,6 +37,7 @@ from tests.support import (
 from tests.support.raw_clients import launch_holder
 
 FRAMES = '[[pool]]\nname = "frames"\nkind = "host"\ncapacity = "8MiB"\n'
+WORKER = protocol.Hello(pages=1)
 HUGE = '"huge"\nkind = "host"\ncapacity = "4TiB"\nreserve = true'
 
 
@@ -69,27 +72,48 @@ def installed(tmp_path, address):
         yield found
 
 
-def test_an_upgrade_with_new_messages_goes_on_serving_the_clients_that_are_connected(installed):
-    client, version = installed.client, protocol.VERSION
-    installed.edit("ipcmem/protocol.py", f"\nVERSION = {version}", f"\nVERSION = {version + 1}")
+def raise_the_protocol(installed):
+    installed.edit("ipcmem/protocol.py", f"\nVERSION = {protocol.VERSION}", f"\nVERSION = {protocol.VERSION + 1}")
+
+
+def test_an_upgrade_with_the_same_protocol_goes_on_serving_the_clients_that_are_connected(installed):
     installed.edit("ipcmem/__init__.py", ipcmem.__version__, "99.0")
     assert "ipcmem 99.0" in installed.cli("restart").stdout
-
-    client.store["new"] = client.pool("host").copy_from(pattern(2, MiB))
+    installed.client.store["new"] = installed.client.pool("host").copy_from(pattern(2, MiB))
     assert succeeds(in_a_child(read_stored, installed.address))
-    code = "import ipcmem, sys; print(ipcmem.connect(sys.argv[1]).store['new'].nbytes)"
-    assert python(code, installed.address, cwd=installed.directory).stdout == f"{MiB}\n"
-    with pytest.raises(ipcmem.ProtocolError, match=f"protocol {version} and the other {version + 1}"):
-        status_of(installed.address)
+
+
+def test_a_new_protocol_is_refused_with_every_worker_named_and_no_command(installed):
+    raise_the_protocol(installed)
+    with contextlib.ExitStack() as links, observe(installed.address):
+        for number in range(100):
+            link = links.enter_context(contextlib.closing(installed.client._session.link.sibling(math.inf, WORKER)))
+            link.announce()
+            link.tell(protocol.Renamed(f"a worker with a long name, number {number}"))
+            link.call(protocol.Ping())
+        with pytest.raises(ipcmem.IpcMemError, match=f"101 connected worker.s. speak {protocol.VERSION}") as refusal:
+            restart(installed)
+    assert all(f"pid {os.getpid()} (a worker with a long name, number {n})" in str(refusal.value) for n in range(100))
+    assert status_of(installed.address).restarts == 0
+
+
+def test_a_new_protocol_that_takes_over_after_a_crash_keeps_everything(installed):
+    held = installed.client.pool("frames").copy_from(pattern(2))
+    raise_the_protocol(installed)
+    kill_server(installed, await_next=False)
+    code = "import ipcmem, sys; client = ipcmem.connect(sys.argv[1], timeout=60)\n"
+    code += "print(client.pool('frames').stats().buffers, *client.store)"
+    assert python(code, installed.address, cwd=installed.directory).stdout == "2 kept\n" and holds(held, 2)
+    with pytest.raises(ipcmem.ProtocolError, match=f"{protocol.VERSION} and the other {protocol.VERSION + 1}"):
+        installed.client.pools()
 
 
 def test_a_release_or_a_configuration_that_cannot_take_over_is_refused_with_the_reason(installed):
-    form, version = protocol.FORMAT, protocol.OLDEST_SERVED
+    form = protocol.FORMAT
     installed.client.register_pool("vast", kind="host", capacity="4TiB")
     with socket.create_server(("127.0.0.1", 0)) as taken:
         refusals = [
             ("ipcmem/protocol.py", f"FORMAT = {form}", "FORMAT = 99", f"ledger has format {form}, and this release"),
-            ("ipcmem/protocol.py", f"SERVED = {version}", "SERVED = 99", f"pid {os.getpid()} .* speaks protocol"),
             ("ipcmem/server/pools.py", "import copy", "import nothing", "No module named 'nothing'"),
             ("c.toml", "capacity", "capacty", "c.toml: pool 'frames': unknown key 'capacty'"),
             ("c.toml", "8MiB", "9MiB", "exists with capacity 8 MiB.* a restart can change only"),
@@ -175,16 +199,3 @@ def test_an_installation_that_is_mended_in_time_loses_nothing(installed):
     undo()
     os.kill(installed.daemon.pid, signal.SIGCONT)
     assert holds(installed.client.store["kept"], 1)
-
-
-def test_a_daemon_that_cannot_restart_is_named_as_such(address):
-    with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as old:
-        old.bind(address.removeprefix("ipc://") + ".fd")
-        old.listen()
-        with ThreadPoolExecutor() as threads:
-            asked = threads.submit(cli, "restart", "--address", address, check=False)
-            for _ in range(2):
-                with old.accept()[0] as connection:
-                    connection.recv(100)
-                    connection.send(protocol.encode(protocol.Failure("ProtocolError", ""), version=1))
-    assert asked.result().returncode == 1 and "stop and start it" in asked.result().stderr

@@ -1,7 +1,7 @@
 """`ipcmem restart` from an earlier release, and the user's own daemon, whose data outlasts a logout.
 
 With $IPCMEM_RELEASE, a built checkout of the last release, these start from that. Otherwise a copy of this one
-stands in for it, with that release's address and protocol.
+stands in for it, with that release's protocol and address.
 """
 
 import os
@@ -42,8 +42,8 @@ client.store["kept"] = item
 for _ in range(3):
     jobs.put(item)
 print(client.address, flush=True)
-for line in sys.stdin:
-    print(eval(line), flush=True)
+sys.stdin.read()
+assert list(client.store) == ["kept"]
 """
 CHECK = """
 import contextlib, numpy as np, ipcmem
@@ -60,7 +60,6 @@ for writable in (None, True):
         check(item)
         raise OSError
     check(jobs.dead_letter.get_nowait())
-jobs.put({"large": np.arange(5000), "small": np.arange(3), "bytes": memoryview(bytearray(9000)), "queue": jobs})
 """
 
 
@@ -83,7 +82,7 @@ class User:
         self.install(RELEASE or ROOT)
         changes = {
             "protocol.py": (f"\nVERSION = {protocol.VERSION}", f"\nVERSION = {protocol.VERSION - 1}"),
-            "address.py": ("address = cls.parse(os.path.join(base,", "address = cls.former() or (os.path.join(base,"),
+            "settings/address.py": ("address = cls.parse(", f"address = cls({self.former!r}) or ("),
         }
         for name, (old, new) in () if RELEASE else changes.items():
             text = (path := self.installed / "ipcmem" / name).read_text()
@@ -101,33 +100,24 @@ def user(short_path):
     stop_all_under(f"{short_path}/run")
 
 
-def test_a_restart_moves_the_users_daemon_with_all_it_holds_and_serves_its_old_worker(user):
+def test_a_restart_names_the_old_workers_and_keeps_everything_once_they_have_ended(user):
     user.install_earlier()
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "bufsize": 1}
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     with subprocess.Popen([sys.executable, "-c", FILL], env=os.environ | user.env, cwd=user.home, **pipes) as worker:
-
-        def ask(expression):
-            worker.stdin.write(expression + "\n")
-            return worker.stdout.readline().strip()
-
         assert worker.stdout.readline() == f"ipc://{user.former}\n"
         user.install(ROOT)
-        assert (
-            "run `ipcmem restart`"
-            in python("import ipcmem; ipcmem.connect(timeout=0)", check=False, **user.options).stderr
-        )
-        assert user.own in cli("restart", **user.options).stdout
-        python(CHECK, **user.options)
-        assert ask("[len(each) for each in list(jobs.get().values())[:3]]") == "[5000, 3, 9000]"
-        cli("restart", **user.options)
-        assert ask("list(client.store)") == "['kept']"
-        worker.stdin.close()
-    user.log_out()
+        user.env["IPCMEM_ADDRESS"] = f"ipc://{user.former}"
+        refused = cli("restart", check=False, **user.options)
+        assert refused.returncode == 1 and refused.stderr.endswith(f"End them first: pid {worker.pid} (-c)\n")
+    assert worker.returncode == 0
+    cli("restart", **user.options)
+    python(CHECK, **user.options)
+    cli("restart", **user.options)
     assert python("import ipcmem; print(*ipcmem.connect().store)", **user.options).stdout == "kept\n"
 
 
 @pytest.mark.parametrize("flags", [[], ["--address"]], ids=["by default", "by its flag"])
-def test_a_service_at_the_former_address_moves_to_where_the_command_expects_it(user, flags):
+def test_a_service_stays_at_its_address_although_the_default_has_changed(user, flags):
     user.install_earlier()
     command = [sys.executable, "-m", "ipcmem", "serve", *flags, *[user.former] * len(flags)]
     with subprocess.Popen(
@@ -136,23 +126,10 @@ def test_a_service_at_the_former_address_moves_to_where_the_command_expects_it(u
         try:
             assert any("listening" in line for line in daemon.stderr)
             user.install(ROOT)
-            (other := user.home / "other").mkdir()
-            user.env["IPCMEM_TMPDIR"] = str(other)
-            assert ["has moved" in cli("restart", **user.options).stdout for _ in range(2)] == [True, False]
-            assert pid_at(**user.options) == daemon.pid
+            cli("restart", "--address", user.former, **user.options)
+            assert status_of(user.former).pid == daemon.pid
         finally:
             daemon.kill()
-
-
-def test_beside_another_daemon_of_the_user_it_stays_where_it_is_and_says_how_to_reach_it(user):
-    user.install(ROOT)
-    python("import ipcmem; ipcmem.connect().store['new'] = 1", **user.options)
-    user.install_earlier()
-    python("import ipcmem; ipcmem.connect().store['old'] = 1", **user.options)
-    user.install(ROOT)
-    done = cli("restart", check=False, **user.options)
-    assert done.returncode == 1 and f"IPCMEM_ADDRESS=ipc://{user.former}" in done.stderr
-    assert [value.name for address in (user.own, user.former) for value in status_of(address).values] == ["new", "old"]
 
 
 @pytest.mark.parametrize("keep", ["store['kept'] = None", "queue('kept').put(None)"])
