@@ -28,7 +28,7 @@ def extension(module: str) -> Extension:
 
 setup(
     ext_modules=cythonize(
-        [extension(name) for name in ("ipcmem.client.native", "ipcmem.server.keeper", "ipcmem.interop.capsule")],
+        [extension(".".join(path.with_suffix("").parts)) for path in sorted(Path("ipcmem").rglob("*.pyx"))],
         build_dir="build/cython",
         compiler_directives={"language_level": 3, "auto_pickle": False, "cdivision": True},
     ),

@@ -5,6 +5,7 @@ descriptor socket carries the greeting, notices about segments, and the descript
 """
 
 import functools
+import operator
 import zlib
 from typing import Annotated, Any, Generic, Literal, TypeAlias, TypeVar
 from uuid import UUID
@@ -168,7 +169,7 @@ class Pong(Message):
     pass
 
 
-class Holding(Struct):
+class ClientUsage(Struct):
     pid: int | None
     process: str
     alive: bool
@@ -182,7 +183,7 @@ class Holding(Struct):
 class PoolStatus(Struct):
     info: PoolInfo
     stats: PoolStats
-    holders: list[Holding]
+    holders: list[ClientUsage]
 
 
 class ChannelSettings(Struct, frozen=True):
@@ -463,6 +464,8 @@ class Reply(Message, Generic[T], tag="Reply"):
     value: T
 
 
+ANY_REQUEST: Any = functools.reduce(operator.or_, Request.__subclasses__())
+ANY_CALL: Any = Call[ANY_REQUEST]
 OUTDATED = Failure("ProtocolError", "this call was meant for an earlier server: send it again")
 
 _ERRORS: dict[str, type[Exception]] = {

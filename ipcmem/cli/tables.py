@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 from msgspec.structs import asdict
 from rich.cells import cell_len, chop_cells
 
-from ipcmem.protocol import Holding, Process, QueueStatus, Status
+from ipcmem.protocol import ClientUsage, Process, QueueStatus, Status
 from ipcmem.settings.sizes import format_size
 
 _TIME_UNITS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
@@ -56,8 +56,8 @@ def _pad(column: list[str], width: int, header: str) -> list[str]:
     return [pad(text, width + len(text) - measure(text)) for text in column]
 
 
-def _holdings(status: Status) -> list[tuple[str, Holding]]:
-    found = [(pool.info.name, holding) for pool in status.pools for holding in pool.holders]
+def _usages(status: Status) -> list[tuple[str, ClientUsage]]:
+    found = [(pool.info.name, usage) for pool in status.pools for usage in pool.holders]
     return sorted(found, key=lambda pair: -pair[1].bytes - pair[1].pickled_bytes)
 
 
@@ -122,14 +122,14 @@ def holders(status: Status) -> Iterator[Table]:
     rows = [
         (
             name,
-            holding.pid or "?",
-            holding.process + " (dead)" * (not holding.alive),
-            holding.buffers,
-            format_size(holding.bytes),
-            f"{holding.pickles}, {format_size(holding.pickled_bytes)}" if holding.pickles else "",
-            _age(holding.oldest_pickle_seconds) if holding.pickles else "",
+            usage.pid or "?",
+            usage.process + " (dead)" * (not usage.alive),
+            usage.buffers,
+            format_size(usage.bytes),
+            f"{usage.pickles}, {format_size(usage.pickled_bytes)}" if usage.pickles else "",
+            _age(usage.oldest_pickle_seconds) if usage.pickles else "",
         )
-        for name, holding in _holdings(status)
+        for name, usage in _usages(status)
     ]
     yield "pool,>pid,process,>buffers,>held,>unloaded pickles,>oldest", rows
     yield "stored value,>version,>size", [(v.name, v.version, format_size(v.bytes)) for v in status.values]
@@ -146,7 +146,7 @@ def as_json(address: str, status: Status) -> dict[str, Any]:
         "uptime_seconds": status.uptime_seconds,
         "clients": status.clients,
         "pools": [{key: getattr(pool.info, key) for key in settings} | asdict(pool.stats) for pool in status.pools],
-        "holders": [{"pool": name, **asdict(holding)} for name, holding in _holdings(status)],
+        "holders": [{"pool": name, **asdict(usage)} for name, usage in _usages(status)],
         "values": status.values,
         "queues": status.queues,
         "topics": status.topics,

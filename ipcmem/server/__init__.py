@@ -1,1 +1,4 @@
-"""The daemon. `space`, `arena`, `registry` and `roster` keep the books and do no I/O."""
+"""The daemon's server. `run` is its life, and `service` answers each request with the help of the folders.
+
+Each folder imports only those before it: allocator, state, names, clients, sweep, memory, status, transport.
+"""

@@ -13,10 +13,10 @@ from typing import NoReturn
 from ipcmem.daemon import holder
 from ipcmem.errors import IpcMemError
 from ipcmem.server import config, restart
-from ipcmem.server.fdstore import CannotTakeOver, DescriptorStore
-from ipcmem.server.listeners import AddressInUse
 from ipcmem.server.options import Options
 from ipcmem.server.run import Server
+from ipcmem.server.state.descriptor_store import CannotTakeOver, DescriptorStore
+from ipcmem.server.transport.listeners import AddressInUse
 from ipcmem.system import descriptors
 
 

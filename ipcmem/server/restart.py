@@ -14,13 +14,14 @@ from ipcmem import __version__, protocol
 from ipcmem.backing import BACKINGS
 from ipcmem.daemon import holder
 from ipcmem.errors import IpcMemError, PoolExhausted, PoolInUse
-from ipcmem.server import metrics, registration
-from ipcmem.server.fdstore import CannotTakeOver, DescriptorStore
-from ipcmem.server.keeper import LEDGER_BYTES
+from ipcmem.server.ledger import LEDGER_BYTES
+from ipcmem.server.memory import registration
+from ipcmem.server.memory.registry import Registry
 from ipcmem.server.options import Options
-from ipcmem.server.registry import Registry
-from ipcmem.server.saved import Saved
 from ipcmem.server.service import Service
+from ipcmem.server.state.descriptor_store import CannotTakeOver, DescriptorStore
+from ipcmem.server.state.saved import Saved
+from ipcmem.server.status import metrics
 from ipcmem.settings.checks import as_printable
 from ipcmem.settings.sizes import format_size
 from ipcmem.system import descriptors
@@ -108,7 +109,7 @@ class Restarts:
                 _tell(asker, protocol.Failure("IpcMemError", f"cannot restart, so the old server goes on: {error}"))
 
     async def _spare_buffers(self, force: bool, for_good: bool) -> None:
-        if not force and (pools := await self._service.pools.endangered(for_good)):
+        if not force and (pools := await self._service.shrinker.endangered(for_good)):
             raise PoolInUse(
                 f'the memory of a "mempool" pool would end with it, and {"; ".join(pools)}. '
                 "Drop those buffers, or pass --force"
@@ -116,7 +117,7 @@ class Restarts:
 
     def leave(self, code: int, asker: socket.socket | None = None) -> NoReturn:
         """Ends this server on purpose. The next one reads the configuration again."""
-        self._service.pools.save_demands()
+        self._service.pools.save_histories()
         self._saved.amend(wants_reload=True)
         if asker is not None:
             self._store.keep(_ASKER, asker.fileno(), is_own=True)

@@ -14,15 +14,16 @@ from typing import Any
 from ipcmem.backing import memfd
 from ipcmem.daemon import holder
 from ipcmem.errors import IpcMemError
-from ipcmem.server import metrics, restart
-from ipcmem.server.control import Control
-from ipcmem.server.door import Door
-from ipcmem.server.fdstore import DescriptorStore
-from ipcmem.server.keeper import LEDGER_BYTES
-from ipcmem.server.listeners import Listeners
+from ipcmem.server import restart
+from ipcmem.server.ledger import LEDGER_BYTES
 from ipcmem.server.options import Options
-from ipcmem.server.saved import Daemon, Saved
 from ipcmem.server.service import Service
+from ipcmem.server.state.descriptor_store import DescriptorStore
+from ipcmem.server.state.saved import Daemon, Saved
+from ipcmem.server.status import metrics
+from ipcmem.server.transport.admission import Admission
+from ipcmem.server.transport.control import Control
+from ipcmem.server.transport.listeners import Listeners
 from ipcmem.system import linux
 
 log = logging.getLogger("ipcmem")
@@ -72,7 +73,7 @@ class Server:
             log.info("listening at %s", address)
             self._report_ready(ready)
         else:
-            log.info("took over at %s, with %d client(s)", address, len(service.roster.living))
+            log.info("took over at %s, with %d client(s)", address, len(service.members.living))
             self._spawn(self._finish_taking_over(ready))
         await service.stopping.wait()
         self._control.close()
@@ -87,7 +88,9 @@ class Server:
         self._saved, self._service = saved, Service(saved, self._store, ledger_fd)
         self._metrics = metrics.Endpoint(self._service.status)
         self._restarts = restart.Restarts(self._service, saved, self._store)
-        self._door = Door(self._service, saved, self._store, lambda *asked: self._spawn(self._restarts.attempt(*asked)))
+        self._admission = Admission(
+            self._service, saved, self._store, lambda *asked: self._spawn(self._restarts.attempt(*asked))
+        )
         # To systemd, a signal is the end unless it starts another server itself. The holder gets one of its own.
         loop, code = asyncio.get_running_loop(), holder.RESTART_CODE if self._store.has_holder else 0
         for number in holder.heeded_signals():
@@ -125,7 +128,7 @@ class Server:
         self._set_up(saved, self._store.take("ledger"))
         options = saved.daemon.options
         sockets = self._listeners.take_over(options.address, bool(options.guests), saved.daemon.directory)
-        self._door.take_over()
+        self._admission.take_over()
         self._store.drop_left()
         self._service.resume()
         return sockets
@@ -165,7 +168,7 @@ class Server:
         if listener.type == socket.SOCK_STREAM:
             self._control.accept(listener)
         else:
-            self._spawn(self._door.serve(listener))
+            self._spawn(self._admission.serve(listener))
 
     async def _stay_reachable(self) -> None:
         """Binds the sockets again if a cleaner removes them. If it cannot, the daemon ends once it is empty."""

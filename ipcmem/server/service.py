@@ -6,58 +6,32 @@ import logging
 import os
 import time
 from collections.abc import Coroutine, Iterator
-from typing import Any, TypeAlias
+from typing import Any
 
 from msgspec.structs import astuple
 
 from ipcmem import protocol as p
-from ipcmem.errors import ProtocolError, StaleBuffer
-from ipcmem.server.deaths import Deaths
-from ipcmem.server.fdstore import DescriptorStore
-from ipcmem.server.holders import Holders
-from ipcmem.server.keeper import Keeper, Queues
-from ipcmem.server.letters import DeadLetters
-from ipcmem.server.names import Names
+from ipcmem.errors import StaleBuffer
+from ipcmem.server.clients.deaths import Deaths
+from ipcmem.server.clients.members import Members
+from ipcmem.server.clients.replies import Replies
+from ipcmem.server.ledger import Ledger
+from ipcmem.server.memory.growing import Grower
+from ipcmem.server.memory.pools import Pools
+from ipcmem.server.memory.provisioning import Provisioner
+from ipcmem.server.memory.shrinking import Shrinker
+from ipcmem.server.memory.usage import Usage
+from ipcmem.server.names.dead_letters import DeadLetters
+from ipcmem.server.names.names import Names
+from ipcmem.server.names.queues import Queues
 from ipcmem.server.pacing import IDLE_SHARE, paced
-from ipcmem.server.pools import Pools
-from ipcmem.server.replies import Replies
-from ipcmem.server.report import Report
-from ipcmem.server.roster import Roster
-from ipcmem.server.saved import Member, Saved
-from ipcmem.server.sweeper import Sweeper
+from ipcmem.server.state.descriptor_store import DescriptorStore
+from ipcmem.server.state.saved import Member, Saved
+from ipcmem.server.status.report import Report
+from ipcmem.server.sweep.sweeper import Sweeper
 from ipcmem.settings.checks import pool_settings
 
 log = logging.getLogger("ipcmem")
-
-AnyRequest: TypeAlias = (
-    p.Ping
-    | p.RegisterPool
-    | p.FindPool
-    | p.ListPools
-    | p.RemovePool
-    | p.GetStats
-    | p.Trim
-    | p.MakeRoom
-    | p.Stock
-    | p.GrantSegment
-    | p.GrantPages
-    | p.GrantCounter
-    | p.KernelsMayOutlive
-    | p.Bind
-    | p.NextVersion
-    | p.LookUp
-    | p.Unbind
-    | p.ListNames
-    | p.DeleteChannel
-    | p.MoveDeadLetters
-    | p.DiscardLetters
-    | p.CheckLetters
-    | p.GetQueueStatus
-    | p.GetStatus
-    | p.GetAudit
-    | p.Collect
-    | p.Stop
-)
 
 _ONCE = p.Bind, p.Unbind, p.GrantPages, p.GrantCounter, p.RemovePool
 
@@ -71,24 +45,27 @@ class Service:
     def __init__(self, saved: Saved, store: DescriptorStore, ledger_fd: int) -> None:
         self.ledger_fd, self._saved = ledger_fd, saved
         self._pid = os.getppid() if store.has_holder else os.getpid()
-        self.keeper = Keeper(ledger_fd)
-        self.roster = Roster(self.keeper, saved)
-        self.names = Names(self.keeper, saved)
-        self._letters = DeadLetters(self.keeper, saved)
-        self._replies, self._queues = Replies(saved), Queues(self.keeper)
-        self.deaths = Deaths(self.keeper, self.roster, self.names, self._letters, self._replies, saved)
-        self._sweeper = Sweeper(self.keeper, self.roster, self.names, self._letters, self.deaths)
-        self._holders = Holders(self.roster, self.names, self._letters, self._sweeper)
-        self.pools = Pools(self.keeper, self.roster, self.names, self._sweeper, self._holders, saved, store)
+        self.ledger = Ledger(ledger_fd)
+        self.members = Members(self.ledger, saved)
+        self.names = Names(self.ledger, saved)
+        self._dead_letters = DeadLetters(self.ledger, saved)
+        self._replies, self._queues = Replies(saved), Queues(self.ledger)
+        self.deaths = Deaths(self.ledger, self.members, self.names, self._dead_letters, self._replies, saved)
+        self._sweeper = Sweeper(self.ledger, self.members, self.names, self._dead_letters, self.deaths)
+        self._usage = Usage(self.ledger, self.members, self.names, self._dead_letters, self._sweeper)
+        self.provisioner = Provisioner(self.ledger, self.members, saved, store)
+        self.pools = Pools(self.ledger, self.provisioner, self._sweeper, saved)
+        self._grower = Grower(self.pools, self.provisioner, self.names, self._sweeper, self._usage)
+        self.shrinker = Shrinker(self.ledger, self.pools, self.provisioner, self._sweeper, self._usage, saved.journal)
+        self._report = Report(self.ledger, self.members, self.names, self._dead_letters, self.pools, self._usage, saved)
         self.stopping = asyncio.Event()
-        self._report = Report(self.keeper, self.roster, self.names, self.pools, self._letters, saved)
         self._next_settling: asyncio.TimerHandle | None = None
         self._last_used = time.monotonic()
 
     def resume(self) -> None:
         """Finishes what an earlier server was doing, and tells the clients to send their calls again."""
         queues = list(self._queues.all())
-        self._letters.resume(queues)
+        self._dead_letters.resume(queues)
         self.names.find_owners()
         for queue in queues:  # before a new client can get a dead owner's number
             self.deaths.delete_if_orphaned(queue)
@@ -100,17 +77,17 @@ class Service:
         self._sweeper.if_short()
         for name in self.pools.renew_lost():
             log.warning("the memory of pool %r ended with the last server, and it still has buffers", name)
-        for member in self.roster.living.values():
-            self.pools.supply.remind(member)
-        self.keeper.announce_restarts(self._saved.daemon.restarts)
+        for member in self.members.living.values():
+            self.provisioner.remind(member)
+        self.ledger.announce_restarts(self._saved.daemon.restarts)
 
-    def is_outdated(self, call: p.Call[AnyRequest]) -> bool:
+    def is_outdated(self, call: p.Call[p.Request[Any]]) -> bool:
         if call.restarts in (None, self._saved.daemon.restarts):
             return False
-        self.keeper.announce_restarts(self._saved.daemon.restarts)  # a client may have written over it
+        self.ledger.announce_restarts(self._saved.daemon.restarts)  # a client may have written over it
         return True
 
-    async def handle(self, member: Member, call: p.Call[AnyRequest]) -> Any:
+    async def handle(self, member: Member, call: p.Call[p.Request[Any]]) -> Any:
         """A request that would not do the same a second time is saved with its reply."""
         request = call.request
         if not isinstance(request, _ONCE):
@@ -118,7 +95,7 @@ class Service:
         if (kept := self._replies.find(member, call)) is not None:
             return kept
         if isinstance(request, p.RemovePool):
-            return await self.pools.remove(request.pool, functools.partial(self._replies.keep, member, call, None))
+            return await self.shrinker.remove(request.pool, functools.partial(self._replies.keep, member, call, None))
         with self._saved.journal:
             self._replies.keep(member, call, value := self._change(member, request))
         return value
@@ -135,21 +112,21 @@ class Service:
                     self._saved.journal.after(self._sweeper.soon)
                 return found
             case p.GrantPages(count):
-                return self.roster.grant_pages(member, count)
+                return self.members.grant_pages(member, count)
             case p.GrantCounter():
-                return self.roster.grant_counter(member)
+                return self.members.grant_counter(member)
 
-    async def _answer(self, member: Member, request: AnyRequest) -> Any:
+    async def _answer(self, member: Member, request: p.Request[Any]) -> Any:
         match request:
             case p.MakeRoom():
-                return await self.pools.make_room(request)
+                return await self._grower.make_room(request)
             case p.Stock(pool, demands):
-                return await self.pools.stock(pool, demands)
+                return await self._grower.stock(pool, demands)
             case p.GrantSegment():
-                return self.pools.supply.grant(member, request)
+                return self.provisioner.grant(member, request)
             case p.KernelsMayOutlive(may):
                 member.kernels_may_outlive = may
-                return self.roster.save(member) if member.died is None else None
+                return self.members.save(member) if member.died is None else None
             case p.Ping():
                 return p.Pong()
             case p.RegisterPool(settings):
@@ -160,9 +137,9 @@ class Service:
                 return [pool for pool in self.pools.registry if pool.name != p.MESSAGE_POOL]
             case p.GetStats(pool):
                 await self._sweeper.sweep()
-                return await self.pools.stats(self.pools[pool])
+                return await self._usage.stats(self.pools[pool])
             case p.Trim(pool):
-                return await self.pools.trim(pool)
+                return await self.shrinker.trim(pool)
             case p.NextVersion(name):
                 return self.names.next_version("store", name)
             case p.LookUp(space, name):
@@ -175,13 +152,13 @@ class Service:
                 return self._delete_channel(request)
             case p.MoveDeadLetters(queue):
                 async for each in paced([queue] if queue else self._queues.held_in(member.pages)):
-                    self._letters.tend(each)
+                    self._dead_letters.tend(each)
             case p.DiscardLetters(block, generation):
-                count = await self._letters.discard((block, generation))
+                count = await self._dead_letters.discard((block, generation))
                 self._sweeper.soon()
                 return count
             case p.CheckLetters(pool, size):
-                await self._holders.check_letters(self.pools[pool], size)
+                await self._usage.check_dead_letters(self.pools[pool], size)
             case p.GetQueueStatus(block, generation):
                 if found := self._report.queue(block, generation):
                     return found
@@ -190,19 +167,13 @@ class Service:
                 return await self.status(encode=True)
             case p.GetAudit():
                 await self._sweeper.sweep()
-                return p.Audit(*self.keeper.audit())
+                return p.Audit(*self.ledger.audit())
             case p.Collect(older_than):
                 return await self._collect(older_than)
             case p.Stop():
                 log.info("stopping, as %s asked", member)
                 self._saved.amend(is_stopping=True)
                 return self.stopping.set()
-
-    def granted_descriptor(self, grant: bytes, uid: int) -> int:
-        if len(grant) != 20:
-            raise ProtocolError("malformed grant")
-        self.roster.member(grant[:16], uid)
-        return self.pools.supply.descriptor(int.from_bytes(grant[16:], "big"))
 
     async def status(self, encode: bool = False) -> p.Status:
         await self._sweeper.sweep()
@@ -212,28 +183,23 @@ class Service:
         channel = request.block, request.generation
         self._queues.delete(*channel, topic=request.space == "topic")
         self.names.unbind(request.space, request.name or "", channel)  # not its successor
-        self._letters.tend(channel)
+        self._dead_letters.tend(channel)
         self._sweeper.soon()
 
     async def _collect(self, older_than: float) -> p.Collected:
         await self._sweeper.sweep()
         pools = {pool.id for pool in self.pools.registry}
-        pickles = sum(self.keeper.void_tickets(page, pools, older_than) for page in self.roster.pages())
+        pickles = sum(self.ledger.void_tickets(page, pools, older_than) for page in self.members.pages())
         return p.Collected(pickles, await self._sweeper.sweep())
-
-    def unmapped(self, member: Member, segment: int) -> None:
-        member.mapped.discard(segment)
-        self.roster.save(member)
-        self.pools.supply.destroy_unmapped()
 
     def bury(self, member: Member) -> Iterator[None]:
         if member.kernels_may_outlive:
-            self.pools.supply.withhold(member)
+            self.provisioner.withhold(member)
         yield from self.deaths.reap_queues(member)
         has_left_some = self.deaths.bury(member)
         if member.has_process:
             self._last_used = time.monotonic()
-        self.pools.supply.destroy_unmapped()
+        self.provisioner.destroy_unmapped()
         if has_left_some:
             self._sweeper.soon()
 
@@ -247,7 +213,7 @@ class Service:
 
     def is_empty(self) -> bool:
         """Whether it has no client, and holds no value, item or pickle. Empty queues and topics do not count."""
-        return not self.roster.living and not self.roster.has_dead_senders and self.keeper.has_only_channels()
+        return not self.members.living and not self.members.has_dead_senders and self.ledger.has_only_channels()
 
     def housework(self, idle_seconds: float | None) -> list[Coroutine[Any, Any, None]]:
         """With `idle_seconds`, it stops the daemon once that is so long empty and unused."""
@@ -255,17 +221,16 @@ class Service:
 
     async def _keep_sweeping(self) -> None:
         while True:
-            await asyncio.sleep(
-                min(max(_TICK_SECONDS, self._sweeper.seconds / IDLE_SHARE), _LONGEST_SWEEP_PAUSE_SECONDS)
-            )
-            await self.pools.expire_tickets(() if self.roster.clients else self.pools.registry)
+            pause = max(_TICK_SECONDS, self._sweeper.seconds / IDLE_SHARE)
+            await asyncio.sleep(min(pause, _LONGEST_SWEEP_PAUSE_SECONDS))
+            await self._sweeper.expire_tickets(() if self.members.clients else self.pools.registry)
             await self._sweeper.sweep()
-            await self._letters.forget_empty()
+            await self._dead_letters.forget_empty()
 
     async def _keep_house(self, idle_seconds: float | None) -> None:
         while True:
             await asyncio.sleep(_TICK_SECONDS)
-            await self.pools.decay()
+            await self.shrinker.decay()
             if idle_seconds is None or not self.is_empty():
                 self._last_used = time.monotonic()
             elif time.monotonic() - self._last_used >= idle_seconds:

@@ -26,8 +26,7 @@ from ipcmem import protocol
 from ipcmem.backing import memfd
 from ipcmem.client import dialing, link
 from ipcmem.daemon import holder
-from ipcmem.server import __main__ as server
-from ipcmem.server import door, fdstore, journal, keeper, lives, replies, restart, run, saved, service
+from ipcmem.server import ledger
 from ipcmem.settings.address import Address
 from ipcmem.system import linux
 from tests.support import (
@@ -46,7 +45,15 @@ from tests.support import (
     wait_until,
 )
 
-crash = (ctypes.c_int * 3).in_dll(ctypes.CDLL(keeper.__file__), "ipcmem_crash")  # counts the ledger's writes too
+# It counts the ledger's writes too. The native modules that are loaded afterwards share this one's counter.
+crash = (ctypes.c_int * 3).in_dll(ctypes.CDLL(ledger.__file__, ctypes.RTLD_GLOBAL), "ipcmem_crash")
+
+from ipcmem.server import __main__ as server  # noqa: E402
+from ipcmem.server import restart, run, service  # noqa: E402
+from ipcmem.server.clients import liveness, replies  # noqa: E402
+from ipcmem.server.state import descriptor_store, journal, saved  # noqa: E402
+from ipcmem.server.transport import admission  # noqa: E402
+
 shared = multiprocessing.RawArray("i", 3)
 AT_BIRTH, BIRTHS, COMPACTS = range(3)
 
@@ -87,14 +94,14 @@ def add_crash_points():
         (os, "chmod"),
         (socket, "send_fds"),
         (memfd, "_punch"),
-        (fdstore.DescriptorStore, "drop"),
-        (fdstore.DescriptorStore, "report_ready"),
-        (door._Connection, "_consume"),
+        (descriptor_store.DescriptorStore, "drop"),
+        (descriptor_store.DescriptorStore, "report_ready"),
+        (admission._Connection, "_consume"),
         (restart, "_tell"),
         (zmq.asyncio.Socket, "send_multipart"),
     ]:
         add_point(owner, name)
-    restart._ask_successor, lives._has_let_go = lambda snapshot: None, lambda *_: False
+    restart._ask_successor, liveness._has_let_go = lambda snapshot: None, lambda *_: False
     holder._MOST_KILLS, run._LOOK_SECONDS, service._TICK_SECONDS, service._IDLE_SHARE = 10**9, 0.02, 0.02, 1
     logging.disable(logging.WARNING)
     if os.environ.get("IPCMEM_BUG") == "forgotten replies":

@@ -114,7 +114,7 @@ def test_a_release_or_a_configuration_that_cannot_take_over_is_refused_with_the_
     with socket.create_server(("127.0.0.1", 0)) as taken:
         refusals = [
             ("ipcmem/protocol.py", f"FORMAT = {form}", "FORMAT = 99", f"ledger has format {form}, and this release"),
-            ("ipcmem/server/pools.py", "import copy", "import nothing", "No module named 'nothing'"),
+            ("ipcmem/server/memory/pools.py", "import copy", "import nothing", "No module named 'nothing'"),
             ("c.toml", "capacity", "capacty", "c.toml: pool 'frames': unknown key 'capacty'"),
             ("c.toml", "8MiB", "9MiB", "exists with capacity 8 MiB.* a restart can change only"),
             ("c.toml", "[[pool]]", '[[pool]]\nname = "gpu"\n[[pool]]', "CUDA is unavailable"),

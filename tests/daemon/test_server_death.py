@@ -388,7 +388,8 @@ def test_a_holder_that_cannot_start_a_server_at_once_tries_again(address):
 
 
 def test_a_stop_that_was_acknowledged_outlasts_the_server(address):
-    fate = "import os; from ipcmem.server.control import Control; Control.close = lambda _: os.kill(os.getpid(), 9)"
+    fate = "import os; from ipcmem.server.transport.control import Control\n"
+    fate += "Control.close = lambda _: os.kill(os.getpid(), 9)"
     with launch_holder(fate, "--address", address) as holder:
         try:
             link = ipcmem.connect(address, timeout=PATIENCE)._session.link
@@ -419,6 +420,6 @@ def fork_until_refused(address):
 
 @pytest.mark.parametrize("room", [30, 31])
 def test_a_full_store_refuses_a_fork_whole_or_not_at_all(start, children, room):
-    small = "from ipcmem.server.fdstore import DescriptorStore as Store\n"
+    small = "from ipcmem.server.state.descriptor_store import DescriptorStore as Store\n"
     small += f"Store._room = property(lambda _: {room}, lambda *_: None)"
     finish(children.start(fork_until_refused, start(small).address))

@@ -8,9 +8,9 @@ import weakref
 
 from ipcmem.backing import memfd
 from ipcmem.client import native
-from ipcmem.server.arena import IDLE_SECONDS, Arena
-from ipcmem.server.keeper import LEDGER_BYTES, MAX_SHELVES, Keeper
-from ipcmem.server.space import Numbers
+from ipcmem.server.allocator.arena import IDLE_SECONDS, Arena
+from ipcmem.server.allocator.space import Numbers
+from ipcmem.server.ledger import LEDGER_BYTES, MAX_GROUPS, Ledger
 from ipcmem.system import linux
 from tests.support import GiB, KiB, MiB
 
@@ -21,13 +21,13 @@ class Simulation:
     """With `holes` it stands for a host pool, and without for a pinned or device pool."""
 
     def __init__(self, capacity=64 * GiB, holes=False, keep=0, reserve=False):
-        self._ledger = ledger = linux.sealed_memfd("ledger", memfd.whole_pages(LEDGER_BYTES))
-        weakref.finalize(self, os.close, ledger)
-        keeper, session = Keeper(ledger), native.Session(ledger, bytes(16), b"nowhere")
+        self._fd = fd = linux.sealed_memfd("ledger", memfd.whole_pages(LEDGER_BYTES))
+        weakref.finalize(self, os.close, fd)
+        ledger, session = Ledger(fd), native.Session(fd, bytes(16), b"nowhere")
         session.add_pages(range(64))
-        self.shelves, self._numbers = Numbers(MAX_SHELVES, "shelves"), itertools.count(1)
+        self.groups, self._numbers = Numbers(MAX_GROUPS, "groups"), itertools.count(1)
         self.arena, self.pool = (
-            Arena(keeper, self.shelves, POOL, capacity, keep),
+            Arena(ledger, self.groups, POOL, capacity, keep),
             native.Pool(session, POOL, capacity, "host"),
         )
         self.holes, self.now = holes, 1.0
@@ -37,17 +37,18 @@ class Simulation:
             self.arena.is_fixed = True
 
     def take_over(self):
-        """A new keeper and arena, which know only what a server saves."""
-        old, keeper, indices = self.arena, Keeper(self._ledger), []
-        self.shelves = Numbers(MAX_SHELVES, "shelves")
-        self.arena = Arena(keeper, self.shelves, POOL, old.capacity, old.keep)
-        self.arena.adopt_demand(old.demand)
-        self.arena.releases, carved = old.releases, keeper.carved_shelves()
+        """A new ledger and arena, which know only what a server saves."""
+        old, ledger, indices = self.arena, Ledger(self._fd), []
+        self.groups = Numbers(MAX_GROUPS, "groups")
+        self.arena = Arena(ledger, self.groups, POOL, old.capacity, old.keep)
+        self.arena.adopt_history(old.history)
+        self.arena.releases, carved = old.releases, ledger.carved_groups()
         for number, segment in old.segments.items():
             holes = [hole for release in old.releases if release.segment == number for hole in release.holes]
-            size, shelves = segment.size + sum(size for _, size in holes), [s[:2] for s in carved if s[2] == number]
-            indices += self.arena.adopt_segment(number, size, segment.tier, self.holes, holes, shelves, self.now)
-        self.shelves.restore(indices)
+            size, groups = segment.size + sum(size for _, size in holes), [s[:2] for s in carved if s[2] == number]
+            adopted = self.arena.add_segment(number, size, self.now, None, self.holes)
+            indices += self.arena.adopt_blocks(adopted, segment.tier, holes, groups, self.now)
+        self.groups.restore(indices)
 
     def make_room(self, size):
         """In the daemon's order. Returns how many blocks that made."""

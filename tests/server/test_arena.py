@@ -6,7 +6,7 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
-from ipcmem.server.keeper import MAX_SHELVES
+from ipcmem.server.ledger import MAX_GROUPS
 from tests.server.simulation import Simulation
 from tests.support import KiB, MiB
 
@@ -106,7 +106,7 @@ class Carving(RuleBasedStateMachine):
         self.held.clear()
         self.arena.trim(self.simulation.now)
         assert self.arena.size == self.arena.capacity * self.arena.is_fixed
-        assert self.simulation.shelves.left == MAX_SHELVES
+        assert self.simulation.groups.left == MAX_GROUPS
 
 
 TestCarving = Carving.TestCase

@@ -37,7 +37,7 @@ from tests.support import (
 # While the file exists, no sweep gets past its first step.
 HELD_UP = """
 import os, time
-from ipcmem.server.sweeper import Sweeper
+from ipcmem.server.sweep.sweeper import Sweeper
 work = Sweeper._work
 def held_up(self):
     steps = work(self)

@@ -19,13 +19,12 @@ import zmq
 import ipcmem
 from ipcmem import protocol as p
 from ipcmem.client import native
-from ipcmem.server import keeper
-from ipcmem.server.service import AnyRequest
+from ipcmem.server import ledger
 from ipcmem.system import linux
 from tests.support import PATIENCE, KiB, MiB, descriptors, finish, holds, pattern, suspend, wait_until
 from tests.support.raw_clients import PREFIX, Raw, answer, hear, read_to_the_end
 
-BLOCKS = keeper.MAX_SHELVES * 64
+BLOCKS = ledger.MAX_GROUPS * 64
 
 
 def mutated(rng, data):
@@ -88,7 +87,7 @@ def wild(rng, kind):
 
 def wild_requests(seed, count, without=()):
     rng = random.Random(seed)
-    kinds = [kind for kind in msgspec.inspect.type_info(AnyRequest).types if kind.cls not in (p.Stop, *without)]
+    kinds = [kind for kind in msgspec.inspect.type_info(p.ANY_REQUEST).types if kind.cls not in (p.Stop, *without)]
     return [wild(rng, rng.choice(kinds)) for _ in range(count)]
 
 
@@ -104,7 +103,9 @@ def test_every_mangled_request_gets_an_answer(target):
 
 
 def test_every_request_with_wild_values_gets_an_answer(start):
-    target = start("from ipcmem.server import pools; pools._UNMAP_SECONDS = 0")  # a raw client unmaps nothing
+    target = start(
+        "from ipcmem.server.memory import shrinking; shrinking._UNMAP_SECONDS = 0"
+    )  # a raw client unmaps nothing
     kept, queue = target.client.pool("host").copy_from(pattern(2)), target.client.queue()
     queue.put(kept)
     raw, answers, too_large = Raw(target), set(), p.MakeRoom(kept.pool._info.id, 1 << 62, True)
@@ -308,7 +309,7 @@ def test_a_client_that_hangs_up_right_after_its_pidfd_lives_unless_it_has_let_th
 
 
 def test_a_connection_that_says_nothing_is_dropped(start):
-    target = start("from ipcmem.server import door; door._GREETING_SECONDS = 0.01")
+    target = start("from ipcmem.server.transport import admission; admission._GREETING_SECONDS = 0.01")
     assert target.dial().recv(1) == b""
 
 

@@ -5,8 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ipcmem.backing import headroom
-from ipcmem.server.keeper import MAX_BLOCK_BYTES, class_size, size_class
-from ipcmem.server.space import FreeSpace
+from ipcmem.server.allocator.space import FreeSpace
+from ipcmem.server.ledger import MAX_BLOCK_BYTES, class_size, size_class
 from ipcmem.settings.durations import parse_duration
 from ipcmem.settings.sizes import format_size, parse_size
 from ipcmem.system import driver

@@ -35,7 +35,7 @@ from tests.support import (
     wait_until,
 )
 
-IMPATIENT = "from ipcmem.server import arena; arena.IDLE_SECONDS = 0.5\n"
+IMPATIENT = "from ipcmem.server.allocator import arena; arena.IDLE_SECONDS = 0.5\n"
 
 # The host's segments then behave as pinned and device ones do: they go back whole, once everyone has unmapped them.
 WHOLE = "from ipcmem.backing import memfd; memfd._punch = lambda *_: False\n"
@@ -326,7 +326,7 @@ def test_a_gpus_refusal_takes_back_idle_memory_and_names_a_size_that_is_free(cli
 # The promise of a block to another client lapses just after it has stood in the way.
 SLOW_TO_REFUSE = """
 import time
-from ipcmem.server.arena import Arena
+from ipcmem.server.allocator.arena import Arena
 
 merge, Arena.merge_anywhere = Arena.merge_anywhere, lambda *arguments: (merge(*arguments), time.sleep(1.1))
 """

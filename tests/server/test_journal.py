@@ -6,7 +6,7 @@ import random
 
 import pytest
 
-from ipcmem.server import journal
+from ipcmem.server.state import journal
 from ipcmem.system import linux
 from tests.server.simulation import Simulation, traces
 from tests.support import KiB
@@ -92,7 +92,7 @@ def test_a_new_server_finds_the_same_blocks_and_gaps_in_the_ledger(trace, holes)
             before = books(simulation)
             simulation.take_over()
             assert books(simulation) == before
-    assert simulation.arena.demand.varies
+    assert simulation.arena.history.varies
 
 
 def test_a_large_journal_is_copied_in_parts_and_keeps_its_order(files, monkeypatch):

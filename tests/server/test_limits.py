@@ -8,8 +8,8 @@ import pytest
 
 import ipcmem
 from ipcmem import protocol as p
-from ipcmem.server import keeper
-from ipcmem.server.roster import MAX_CLIENTS
+from ipcmem.server import ledger
+from ipcmem.server.clients.members import MAX_CLIENTS
 from ipcmem.system import linux
 from tests.support import KiB, MiB, holds, pattern, receive, wait_until
 from tests.support.raw_clients import Raw, answer, hear, read_to_the_end
@@ -51,7 +51,7 @@ def test_one_client_too_many_is_refused_until_another_leaves(many_descriptors, t
 
 def test_one_pool_too_many_is_refused_until_another_goes(target):
     register = functools.partial(target.client.register_pool, kind="host", capacity=MiB)
-    pools = [register(f"pool {number}") for number in range(keeper.MAX_POOLS)]
+    pools = [register(f"pool {number}") for number in range(ledger.MAX_POOLS)]
     with pytest.raises(ipcmem.PoolExhausted, match="limit of 256 pools"):
         register("one more")
     target.client.remove_pool(pools[7])
@@ -59,7 +59,7 @@ def test_one_pool_too_many_is_refused_until_another_goes(target):
 
 
 def test_one_name_too_many_is_refused_until_another_goes(start):
-    client = start("from ipcmem.server import names; names.MAX_NAMES = 50").client
+    client = start("from ipcmem.server.names import names; names.MAX_NAMES = 50").client
     client.store.update({str(number): number for number in range(50)})
     for name_one in (client.queue, client.topic, lambda name: client.store.put(name, 0)):
         with pytest.raises(ipcmem.IpcMemError, match="limit of 50 names"):
@@ -101,7 +101,7 @@ def test_a_million_buffers_live_at_once(target):
 
 
 def test_one_buffer_too_many_is_refused_until_another_goes(start):
-    pool = start("from ipcmem.server import keeper; keeper.MAX_SHELVES = 16").client.pool("host")
+    pool = start("from ipcmem.server import ledger; ledger.MAX_GROUPS = 16").client.pool("host")
     buffers = [pool.empty(1) for _ in range(16 * 64)]
     with pytest.raises(ipcmem.PoolExhausted, match="limit of 1,024 buffers"):
         pool.empty(1)
@@ -111,7 +111,7 @@ def test_one_buffer_too_many_is_refused_until_another_goes(start):
 
 def test_more_references_than_the_ledger_has_are_refused(target):
     with pytest.raises(ipcmem.PoolExhausted, match="limit of 16,777,216 references"):
-        Raw(target).call(p.GrantPages(keeper.MAX_PAGES + 1))
+        Raw(target).call(p.GrantPages(ledger.MAX_PAGES + 1))
     with pytest.raises(ipcmem.PoolExhausted, match="limit of 16,777,216 references"):
-        Raw(target, pages=keeper.MAX_PAGES + 1)
+        Raw(target, pages=ledger.MAX_PAGES + 1)
     target.serves_others()

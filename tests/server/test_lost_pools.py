@@ -12,7 +12,7 @@ from tests.support.raw_clients import launch_holder
 
 # Only pools with a capacity of 64 MiB, and so not the daemon's own.
 STAND_IN = """
-from ipcmem.server.pools import Pools
+from ipcmem.server.memory.pools import Pools
 open_pool = Pools._open
 def open_mortal_pool(self, info, backing):
     backing.outlives_server = backing.gives_back = info.capacity != 64 << 20

@@ -158,7 +158,7 @@ def test_a_name_whose_only_value_fails_is_gone(own_daemon, pool, children):
 # The daemon stops itself once, just after it has found that a pool has no room.
 STOPS_TO_REFUSE = """
 import os, signal
-from ipcmem.server.arena import Arena
+from ipcmem.server.allocator.arena import Arena
 
 look = Arena.largest_fit
 

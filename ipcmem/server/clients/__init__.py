@@ -1,0 +1,1 @@
+"""Who is connected, who has died, and what a death leaves to do."""

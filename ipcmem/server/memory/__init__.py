@@ -1,0 +1,1 @@
+"""The pools: their registration, and the memory that they take and give back."""

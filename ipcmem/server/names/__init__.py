@@ -1,0 +1,1 @@
+"""Stored values, queues and topics: their names, and their dead letters."""

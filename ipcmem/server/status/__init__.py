@@ -1,0 +1,1 @@
+"""The daemon's figures, for its commands and for Prometheus."""

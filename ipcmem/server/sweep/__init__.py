@@ -1,0 +1,1 @@
+"""Frees what nothing names any more."""

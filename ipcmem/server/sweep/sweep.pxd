@@ -1,0 +1,1 @@
+# Nothing is offered to other native modules. sweep.pyi has the interface for Python.

@@ -1,0 +1,1 @@
+"""The two sockets: requests, and admission with descriptors."""
