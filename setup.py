@@ -1,4 +1,4 @@
-"""Builds the native core. Everything else is in pyproject.toml."""
+"""Builds the native modules, one for each .pyx file. Everything else is in pyproject.toml."""
 
 import os
 from pathlib import Path
@@ -8,12 +8,13 @@ from Cython.Build import cythonize
 from setuptools import Extension, setup
 
 LEDGER = Path("ipcmem/ledger")
+CORES = len(os.sched_getaffinity(0))
 
 
-def extension(module: str) -> Extension:
+def extension(source: Path) -> Extension:
     return Extension(
-        module,
-        [module.replace(".", "/") + ".pyx"],
+        ".".join(source.with_suffix("").parts),
+        [str(source)],
         depends=[str(header) for header in LEDGER.glob("*.h")],
         include_dirs=[str(LEDGER), numpy.get_include()],
         define_macros=[("NPY_NO_DEPRECATED_API", "NPY_2_0_API_VERSION")],
@@ -26,11 +27,13 @@ def extension(module: str) -> Extension:
     )
 
 
-setup(
-    ext_modules=cythonize(
-        [extension(".".join(path.with_suffix("").parts)) for path in sorted(Path("ipcmem").rglob("*.pyx"))],
-        build_dir="build/cython",
-        compiler_directives={"language_level": 3, "auto_pickle": False, "cdivision": True},
-    ),
-    options={"build_ext": {"parallel": 3}},
-)
+if __name__ == "__main__":  # Cython's workers may import this file
+    setup(
+        ext_modules=cythonize(
+            [extension(source) for source in sorted(Path("ipcmem").rglob("*.pyx"))],
+            build_dir="build/cython",
+            nthreads=CORES,
+            compiler_directives={"language_level": 3, "auto_pickle": False, "cdivision": True, "binding": False},
+        ),
+        options={"build_ext": {"parallel": CORES}},
+    )

@@ -16,7 +16,7 @@ from harness import Row, interleave, spawn
 
 import ipcmem
 from ipcmem import protocol
-from ipcmem.client.link import Link
+from ipcmem.client.transport.link import Link
 from ipcmem.settings.address import Address
 from ipcmem.settings.sizes import KiB, MiB
 from ipcmem.system import driver

@@ -12,7 +12,7 @@ from memory import cpu_seconds, pids_of, resident_mebibytes
 
 import ipcmem
 from ipcmem import protocol
-from ipcmem.client.link import Link
+from ipcmem.client.transport.link import Link
 from ipcmem.settings.address import Address
 from ipcmem.settings.sizes import KiB
 

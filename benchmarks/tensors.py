@@ -5,7 +5,8 @@ import time
 
 from harness import Row, in_a_fresh_process, interleave
 
-from ipcmem.client import native
+from ipcmem.client.memory.copier import copy_into_pool
+from ipcmem.client.memory.copies import Copy
 from ipcmem.settings.sizes import KiB, MiB, format_size
 
 STORED, STORED_BYTES = 581, 5 * MiB + 112 * KiB  # 2.9 GiB in all
@@ -73,7 +74,7 @@ def _time_copies(client, results):
     count, size, stream = 200, 64 * KiB, torch.cuda.Stream()
     sources = torch.randint(0, 256, (count, size + 512), dtype=torch.uint8, device="cuda")[:, :size].unbind()
     buffers = [client.pool("cuda:0").empty(size) for _ in sources]
-    copies = [native.Copy(a, a.data_ptr(), size, 0, b._reference) for a, b in zip(sources, buffers, strict=True)]
+    copies = [Copy(a, a.data_ptr(), size, 0, b._reference) for a, b in zip(sources, buffers, strict=True)]
     column = ctypes.c_uint64 * count
     batch = column(*(b.ptr for b in buffers)), column(*(a.data_ptr() for a in sources)), column(*[size] * count)
     in_stream_order, first, one = (ctypes.c_int * 6)(1), ctypes.c_size_t(0), ctypes.c_size_t(1)
@@ -88,7 +89,7 @@ def _time_copies(client, results):
 
     results.put(
         interleave(
-            ours=lambda: checked(lambda: native.copy_into_pool(client._session, copies)),
+            ours=lambda: checked(lambda: copy_into_pool(client._session, copies)),
             driver=lambda: checked(lambda: driver_batch(*batch, *rest)),
         )
     )

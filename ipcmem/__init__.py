@@ -22,7 +22,6 @@ from ipcmem.errors import (
     StaleBuffer,
 )
 from ipcmem.interop.importing import after_import as _after_import
-from ipcmem.system import forking as _forking  # noqa: F401  (its hook must be in place before any fork)
 
 if TYPE_CHECKING:
     from ipcmem.client import (
@@ -83,6 +82,8 @@ __all__ = [
 
 if getattr(sys.flags, "gil", None) == 0:  # otherwise a free-threaded Python turns it on as it loads our native code
     raise ImportError("ipcmem needs the GIL, which is forced off: run Python without PYTHON_GIL=0 and -X gil=0")
+
+importlib.import_module("ipcmem.system.forking")  # its hook must be in place before any fork
 
 # A send must know of the streams and exports that came before the program's first call.
 _after_import("torch", lambda: importlib.import_module("ipcmem.interop.torch_watch"))

@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 
 import ipcmem
+from ipcmem.client.memory.base_pool import info_of
 from ipcmem.settings.sizes import format_size
 from ipcmem.system import driver
 
@@ -30,7 +31,7 @@ def _colours(number: int) -> tuple[int, int]:
 
 def _paint(frame: "ipcmem.Buffer", rows: int, colour: int) -> None:
     if frame.pool.kind == "device":
-        with driver.context(driver.ordinal_of(str(frame.pool._info.device))):
+        with driver.context(driver.ordinal_of(str(info_of(frame.pool).device))):
             driver.call("cuMemsetD32Async", frame.ptr, colour, rows * _WIDTH, 0)
     else:
         frame.numpy()[:rows] = colour
@@ -56,7 +57,7 @@ def _is_right(number: int, frame: "ipcmem.Buffer", staging: "ipcmem.Buffer | Non
     if staging is None:
         pixels = frame.numpy()
     else:
-        with driver.context(driver.ordinal_of(str(frame.pool._info.device))):
+        with driver.context(driver.ordinal_of(str(info_of(frame.pool).device))):
             driver.call("cuMemcpyDtoH", staging.ptr, frame.ptr, frame.nbytes)
         pixels = staging.numpy()
     parts = zip((pixels[_BANNER:], pixels[:_BANNER]), _colours(number), strict=True)

@@ -5,14 +5,15 @@ from typing import Any, Literal
 from uuid import UUID
 
 from ipcmem import protocol
-from ipcmem.client import native
 from ipcmem.client.channels.queue import Queue, open_queue
 from ipcmem.client.channels.topic import Topic, open_topic
-from ipcmem.client.dialing import NoDaemon
+from ipcmem.client.memory.base_pool import info_of
 from ipcmem.client.memory.pool import Pool, chosen_pool, find_pool, memory_limit, pool_for
 from ipcmem.client.objects.shared import Shared
-from ipcmem.client.objects.store import Store
 from ipcmem.client.session.session import Session, open_session
+from ipcmem.client.store import Store
+from ipcmem.client.transport.dialing import NoDaemon
+from ipcmem.client.transport.limits import deadline
 from ipcmem.daemon import launch
 from ipcmem.errors import DaemonUnavailable
 from ipcmem.settings.address import Address, AddressLike
@@ -76,8 +77,8 @@ class Client:
         """Removes a pool and gives its memory back. Raises PoolInUse while it has buffers."""
         chosen = chosen_pool(self._session, pool) or self.pool(pool)  # type: ignore[arg-type]
         self._session.collect()
-        self._session.link.call(protocol.RemovePool(chosen._info.id))
-        self._session.pools.pop(chosen._info.id, None)
+        self._session.link.call(protocol.RemovePool(info_of(chosen).id))
+        self._session.pools.pop(info_of(chosen).id, None)
 
     def share(
         self,
@@ -139,12 +140,17 @@ def _client_of(session: Session) -> Client:
     return client
 
 
+def session_of_client(client: Client | None = None) -> Session:
+    """By default that of `connect()`."""
+    return (client or connect())._session
+
+
 def connect(address: "AddressLike | None" = None, *, timeout: float | None = 5) -> Client:
     """The client of the daemon at `address`, else at $IPCMEM_ADDRESS, else of the user's own daemon.
 
     It waits up to `timeout` seconds for the daemon to come up. Only the user's own is started if need be.
     """
-    until = native.deadline(timeout)
+    until = deadline(timeout)
     given = Address.given(address)
     place = given or Address.per_user()
     starts = 0 if given else 3  # one that was about to stop for idleness may take the first with it

@@ -19,8 +19,8 @@ def view(array: Strided) -> Any:
 class PoolResource(_core.MemoryResource):  # type: ignore[misc,name-defined]
     """A release is fenced like any other, so it needs no stream to be safe."""
 
-    def __init__(self, pool: Any) -> None:
-        self._pool = pool
+    def __init__(self, pool: Any, gpu: str | None) -> None:
+        self._pool, self._gpu = pool, gpu
         self._buffers: dict[int, Any] = {}
 
     def allocate(self, size: int, *, stream: Any = None) -> Any:
@@ -49,5 +49,4 @@ class PoolResource(_core.MemoryResource):  # type: ignore[misc,name-defined]
 
     @property
     def device_id(self) -> int:
-        gpu = self._pool._info.device
-        return -1 if gpu is None else driver.ordinal_of(gpu)
+        return -1 if self._gpu is None else driver.ordinal_of(self._gpu)

@@ -11,13 +11,14 @@
 #ifdef IPCMEM_CRASH_POINTS
 /* For tests: the process `pid` sends itself `signal` just before its shared write number `countdown`. */
 #include <signal.h>
-struct { int pid, signal, countdown; } ipcmem_crash;
-#define STEP() ((void)(ipcmem_crash.pid == getpid() && !--ipcmem_crash.countdown && raise(ipcmem_crash.signal)))
+struct { int pid, signal, countdown; } *ipcmem_crash;
+#define STEP() ((void)(ipcmem_crash && ipcmem_crash->pid == getpid() && !--ipcmem_crash->countdown \
+    && raise(ipcmem_crash->signal)))
 #else
 #define STEP() ((void)0)
 #endif
 
-#define load(p) __atomic_load_n((p), __ATOMIC_SEQ_CST)
+#define load_word(p) __atomic_load_n((p), __ATOMIC_SEQ_CST)
 #define store(p, v) (STEP(), __atomic_store_n((p), (v), __ATOMIC_SEQ_CST))
 /* A store that needs no barrier of its own: a later read-modify-write publishes it, or it may come late. */
 #define publish(p, v) (STEP(), __atomic_store_n((p), (v), __ATOMIC_RELEASE))
@@ -34,12 +35,6 @@ static inline void futex_wait(uint32_t *word, uint32_t expected, double seconds)
 static inline void futex_wake(uint32_t *word) {
     STEP();
     syscall(SYS_futex, word, FUTEX_WAKE, INT_MAX, NULL, NULL, 0);
-}
-
-static inline double monotonic(void) {
-    struct timespec now;
-    clock_gettime(CLOCK_MONOTONIC, &now);
-    return now.tv_sec + now.tv_nsec * 1e-9;
 }
 
 static inline uint64_t coarse_milliseconds(void) {

@@ -3,21 +3,10 @@
 
 from libc.stdint cimport int64_t, uint8_t, uint32_t, uint64_t
 
-cdef extern from "atomics.h" nogil:
-    uint64_t load(uint64_t*)
-    uint32_t load32 "load"(uint32_t*)
-    void store(uint64_t*, uint64_t)
-    void store32 "store"(uint32_t*, uint32_t)
-    void publish(uint64_t*, uint64_t)
-    bint cas(uint64_t*, uint64_t, uint64_t)
-    bint cas32 "cas"(uint32_t*, uint32_t, uint32_t)
-    uint64_t fetch_add(uint64_t*, uint64_t)
-    uint64_t fetch_or(uint64_t*, uint64_t)
-    uint32_t fetch_or32 "fetch_or"(uint32_t*, uint32_t)
-    uint64_t fetch_and(uint64_t*, uint64_t)
+cdef extern from "atomics.h" nogil:  # what writes is in atomics.pxd
+    uint64_t load "load_word"(uint64_t*)
+    uint32_t load32 "load_word"(uint32_t*)
     void futex_wait(uint32_t*, uint32_t, double)
-    void futex_wake(uint32_t*)
-    double monotonic()
     uint64_t coarse_milliseconds()
     int lowest_bit "__builtin_ctzll"(uint64_t)
     int leading_zeros "__builtin_clzll"(uint64_t)
@@ -164,7 +153,7 @@ cdef inline bint is_loose(uint32_t key, uint32_t size_class) noexcept nogil:
 # How much of a block belongs to that generation's buffer. The rest may become other blocks at any time.
 cdef inline uint64_t extent_of(Tables* t, uint32_t block, uint64_t generation, uint32_t key) noexcept nogil:
     cdef uint64_t loan = load(&t.loans[block])
-    return size_of(min(loan & 0xFF, key & 0xFF) if generation_of(loan) == generation else key)
+    return size_of(min(<uint8_t>loan, <uint8_t>key) if generation_of(loan) == generation else key)
 
 
 # Messages, queues and topics are blocks of the daemon's own host pool. A block's tag says which it is:

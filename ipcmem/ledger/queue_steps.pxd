@@ -4,11 +4,19 @@
 # a half-written slot. `size` comes from the caller, who has checked it against the block.
 
 from libc.stdlib cimport free, malloc
-from libc.string cimport memcpy
+from libc.string cimport memcpy, memset
 
+from ipcmem.ledger.atomics cimport *
 from ipcmem.ledger.layout cimport *
 from ipcmem.ledger.steps cimport *
 
+
+# The header, then the tag. The list starts empty, so a death leaves nothing to release.
+cdef inline void begin_message(
+    Tables* t, uint32_t block, uint64_t generation, Message* message, uint64_t fence_count
+) noexcept nogil:
+    message[0] = Message(0, fence_count, 0)
+    set_tag(t, block, generation, MESSAGE)
 
 # The writer holds the block itself throughout, so it is named before the list names it.
 cdef inline bint list_block(Tables* t, Message* message, uint32_t block, uint64_t generation) noexcept nogil:
@@ -17,6 +25,10 @@ cdef inline bint list_block(Tables* t, Message* message, uint32_t block, uint64_
         return False
     publish(&message.listed, message.listed + 1)
     return True
+
+# Before the message goes into a cell. Only statistics read it.
+cdef inline void stamp_message(Message* message) noexcept nogil:
+    message.put_at = coarse_milliseconds()
 
 # Returns the bytes that this freed.
 cdef inline uint64_t subtract_listed(Tables* t, Entry* entries, uint64_t listed) noexcept nogil:
@@ -59,6 +71,16 @@ cdef inline void adopt_letters(Tables* t, QueueHeader* queue, uint32_t block, ui
     if add_one(t, block, generation) and not cas(&queue.dead_letter, 0, name_of(block, generation)):
         subtract_one(t, block, generation)
 
+# The header, then the tag. `kind` is QUEUE or TOPIC, and the block has room for the cells.
+cdef inline void format_queue(
+    Tables* t, uint32_t block, uint64_t generation, uint64_t kind, QueueHeader* queue, uint64_t size,
+    uint64_t max_deliveries, uint64_t owner, uint64_t drop_oldest, uint64_t source,
+) noexcept nogil:
+    memset(queue, 0, sizeof(QueueHeader) + CELL_BYTES * size)
+    queue.size, queue.max_deliveries, queue.owner = size, max_deliveries, owner
+    queue.drop_oldest, queue.source = drop_oldest, source
+    set_tag(t, block, generation, kind)
+
 
 cdef inline int64_t find_empty(QueueHeader* queue, uint64_t size) noexcept nogil:
     cdef uint64_t i
@@ -81,6 +103,16 @@ cdef inline uint64_t count_unread(QueueHeader* queue, uint64_t size) noexcept no
         cell = load(&cells_of(queue)[i])
         count += is_waiting(cell) | (EMPTY < cell < SEALED)
     return count
+
+# Whether a put would neither wait nor push an item out. It also counts the items that wait.
+cdef inline bint has_room(QueueHeader* queue, uint64_t size, uint64_t* waiting) noexcept nogil:
+    cdef uint64_t i, cell, count = 0, empty = 0
+    for i in range(size):
+        cell = load(&cells_of(queue)[i])
+        count += is_waiting(cell)
+        empty += cell == EMPTY or cell == SEALED
+    waiting[0] = count
+    return empty > 0 and count < limit_of(queue, size)
 
 cdef inline bint has_taker(QueueHeader* queue, uint64_t size) noexcept nogil:
     cdef uint64_t i, cell
@@ -119,6 +151,7 @@ cdef inline bint put(Tables* t, QueueHeader* queue, uint64_t size, uint32_t bloc
             return True
     return False
 
+# The cell names its taker, so that the daemon can empty it after a death. Returns its index, or -1.
 cdef inline int64_t reserve(QueueHeader* queue, uint64_t size, uint64_t taker) noexcept nogil:
     cdef int64_t index = find_empty(queue, size)
     while index >= 0 and not cas(&cells_of(queue)[index], EMPTY, taker):
@@ -214,6 +247,11 @@ cdef inline bint is_claimed(QueueHeader* queue, uint64_t size, uint64_t index, u
     cdef uint64_t taken = load(&cells_of(queue)[2 * size + index])
     return taken & bit(CLAIMED_SHIFT) != 0 and with_sequence(cell, taken) == taken
 
+# After the cell is emptied, so a death leaves the total one short.
+cdef inline void count_get(QueueHeader* queue) noexcept nogil:
+    fetch_add(&queue.gets, 1)
+
+# Before a reader could find the queue drained.
 cdef inline void count_discarded(QueueHeader* queue, int64_t items) noexcept nogil:
     if items:
         fetch_add(&queue.discarded, items)
@@ -238,6 +276,7 @@ cdef inline bint acknowledge(Tables* t, QueueHeader* queue, uint64_t index, uint
     announce_empty(t, queue)
     return True
 
+# The cell, then the wake. The item keeps its sequence number, and so its place.
 cdef inline bint give_back(Tables* t, QueueHeader* queue, uint64_t index, uint64_t cell, bint alone) noexcept nogil:
     if not cas(&cells_of(queue)[index], cell, cell & ~(bit(FLAG_SHIFT) | TAKER_MASK) | bit(FLAG_SHIFT) * alone):
         return False
@@ -261,6 +300,27 @@ cdef inline bint push_out_oldest(
     else:
         count_discarded(queue, 1)
     return True
+
+# Make room first, so that a race with a reader costs an old item and never the newest. `record` is an erased one.
+# Returns whether the item is in, or counted as dropped. If not, the queue is closed, or the caller must drop `held`, as
+# after `push_out_oldest`, and call again.
+cdef inline bint put_over_oldest(
+    Tables* t, QueueHeader* queue, uint64_t size, uint64_t taker, uint32_t record, uint32_t block, uint64_t generation,
+    uint64_t* held,
+) noexcept nogil:
+    cdef uint64_t waiting
+    held[0] = 0
+    while not held[0] and load(&queue.state) == OPEN:
+        if has_room(queue, size, &waiting):
+            if put(t, queue, size, block, generation):
+                return True
+        elif waiting:
+            push_out_oldest(t, queue, size, taker, record, held)
+        else:  # every cell is claimed
+            fetch_add(&queue.puts, 1)
+            fetch_add(&queue.dropped, 1)
+            return True
+    return False
 
 # A doomed item never leaves its cell except through the daemon's hands, so no death can lose it.
 cdef inline bint drop_item(Tables* t, QueueHeader* queue, uint64_t index, uint64_t cell) noexcept nogil:
@@ -298,6 +358,7 @@ cdef inline bint fail_delivery(
     return False
 
 
+# The state, then the wakes. A deleted queue stays so.
 cdef inline void shut_down(Tables* t, QueueHeader* queue) noexcept nogil:
     cas(&queue.state, OPEN, CLOSED)
     rouse(t, &queue.items)

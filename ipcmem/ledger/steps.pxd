@@ -3,6 +3,7 @@
 # Records are the truth. A count is a shortcut that a death can leave too high, never too low: a record is
 # written before its count goes up and erased after it goes down. The daemon's sweep repairs the rest.
 
+from ipcmem.ledger.atomics cimport *
 from ipcmem.ledger.layout cimport *
 
 
@@ -16,6 +17,7 @@ cdef inline void wake(Signal* signal) noexcept nogil:
     if word & 1 and cas32(&signal.word, word, word + 1):
         futex_wake(&signal.word)
 
+# After the change that the waiters wait for.
 cdef inline void rouse(Tables* t, End* end) noexcept nogil:
     cdef uint64_t i, waiters
     wake(&end.signal)
@@ -32,6 +34,7 @@ cdef inline void join_waiters(End* end, uint64_t client) noexcept nogil:
         cas(&end.used, used, client // 64 + 1)
     fetch_or(&end.waiters[client // 64], bit(client))
 
+# At any time: a bit that stays costs only a needless wake.
 cdef inline void leave_waiters(End* end, uint64_t client) noexcept nogil:
     if load(&end.waiters[client // 64]) & bit(client):
         fetch_and(&end.waiters[client // 64], ~bit(client))
@@ -47,10 +50,12 @@ cdef inline uint64_t write_record(Tables* t, uint32_t record, uint64_t kind, uin
 cdef inline uint64_t erased(uint64_t word) noexcept nogil:
     return word >> SERIAL_SHIFT << SERIAL_SHIFT
 
+# After its count has gone down.
 cdef inline void erase_record(Tables* t, uint32_t record) noexcept nogil:
     publish(&t.records[record], erased(load(&t.records[record])))
 
 
+# Look first, so that a bit that is set already costs no write.
 cdef inline void set_bit(uint64_t* word, uint32_t index) noexcept nogil:
     if not load(word) & bit(index):
         fetch_or(word, bit(index))
@@ -142,9 +147,17 @@ cdef inline bint add_one(Tables* t, uint32_t block, uint64_t generation) noexcep
         if cas(&t.blocks[block].word, word, (word & ~(<uint64_t>MARK)) + 1):
             return True
 
+# The hint, then the wake, so that whoever wakes finds the block.
 cdef inline void announce_free(Tables* t, uint32_t block, uint32_t key) noexcept nogil:
     set_hint(t, block, key)
     wake(&t.room[(key >> 8) & 0xFF])
+
+# After the header is in place, since the sweep reads that of any block with a tag.
+cdef inline void set_tag(Tables* t, uint32_t block, uint64_t generation, uint64_t kind) noexcept nogil:
+    publish(&t.blocks[block].tag, generation << 2 | kind)
+
+cdef inline bint has_tag(Tables* t, uint32_t block, uint64_t generation, uint64_t kind) noexcept nogil:
+    return load(&t.blocks[block].tag) == generation << 2 | kind
 
 cdef inline bint names_others(Tables* t, uint32_t block, uint64_t generation) noexcept nogil:
     cdef uint64_t tag = load(&t.blocks[block].tag)
@@ -206,6 +219,14 @@ cdef inline uint64_t acquire(
     erase_record(t, record)
     return 0
 
+# The stamp, then the record, so that the daemon never judges a ticket by an earlier one's stamp. A transient ticket
+# dies with its sender. Returns as `acquire` does.
+cdef inline uint64_t issue_ticket(
+    Tables* t, uint32_t record, uint32_t block, uint64_t generation, bint transient
+) noexcept nogil:
+    publish(&t.stamps[record], coarse_milliseconds() << 1 | transient)
+    return acquire(t, record, TICKET, block, generation)
+
 # The count, then the record.
 cdef inline void drop(Tables* t, uint32_t record, uint32_t block, uint64_t generation) noexcept nogil:
     subtract_one(t, block, generation)
@@ -226,6 +247,18 @@ cdef enum Outcome:
 
 cdef inline uint64_t value_of(uint64_t fence) noexcept nogil:
     return fence & (bit(COUNTER_SHIFT) - 1)
+
+# Before the GPU can write the value, or a fence with it leaves the process, so that the daemon knows to fail it.
+cdef inline void promise_value(Counter* counter, uint64_t value) noexcept nogil:
+    store(&counter.promised, value)
+
+# In the GPU's place, and only once the work before the value has been seen to finish.
+cdef inline void reach_value(Counter* counter, uint64_t value) noexcept nogil:
+    store(&counter.reached, value)
+
+# Only once the work that could still write the counter has stopped.
+cdef inline void fail_counter(Counter* counter) noexcept nogil:
+    store(&counter.failed, 1)
 
 # Read `failed` first: after it is set `reached` cannot move, so the two are never seen out of step.
 cdef inline Outcome outcome_of(Tables* t, uint64_t fence) noexcept nogil:

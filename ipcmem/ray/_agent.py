@@ -19,9 +19,10 @@ import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from ipcmem import protocol
-from ipcmem.client import connect, native
+from ipcmem.client.client import session_of_client
 from ipcmem.client.memory.pool import Pool, named_pool
 from ipcmem.client.objects import crossing
+from ipcmem.client.objects.contents import Contents
 from ipcmem.client.objects.crossing import Manifest, Name, Piece
 from ipcmem.client.session.session import Session
 from ipcmem.errors import IpcMemError, StaleBuffer
@@ -84,7 +85,7 @@ def _work(method: Callable[P, Awaitable[T]]) -> Callable[P, Coroutine[Any, Any, 
     return counted
 
 
-def _open(location: Location) -> native.Contents:
+def _open(location: Location) -> Contents:
     return crossing.open_message(location.site.session(), location.message)
 
 
@@ -94,7 +95,7 @@ def _holding(edition: Edition, site: Site, named: protocol.Named) -> Holding:
     return Holding(edition, Location(site, message), named.version)
 
 
-def _store(name: str, edition: Edition, site: Site, contents: native.Contents) -> Holding:
+def _store(name: str, edition: Edition, site: Site, contents: Contents) -> Holding:
     """After a death, a call can come twice or late. The daemon then keeps what it has."""
     request = protocol.Bind("store", name, *contents.message, stamp=edition.stamp)
     return _holding(edition, site, site.session().link.call(request))
@@ -110,9 +111,7 @@ class Agent:
         self._piece_bytes = min(int(store) // _FEWEST_PIECES, _LARGEST_PIECE)
         self._own: Session | None = None
         self._windows = collections.defaultdict[str, asyncio.Semaphore](lambda: asyncio.Semaphore(_PIECES_IN_FLIGHT))
-        self._copies: dict[
-            Site, dict[Name, dict[Target, asyncio.Task[native.Contents]]]
-        ] = {}  # of other nodes' results
+        self._copies: dict[Site, dict[Name, dict[Target, asyncio.Task[Contents]]]] = {}  # of other nodes' results
         self._last_copy = 0.0
         self._fetching = collections.defaultdict[str, asyncio.Lock](asyncio.Lock)
         self._retiring = False
@@ -158,7 +157,7 @@ class Agent:
             return await getattr(self, method)(*arguments)
         return await agent_of(site.node).ask(method, *arguments)
 
-    async def _fetch(self, location: Location, session: Session, pools: Callable[[], list[Pool]]) -> native.Contents:
+    async def _fetch(self, location: Location, session: Session, pools: Callable[[], list[Pool]]) -> Contents:
         """While one piece crosses the network, another is copied into the object store, and a third out of it."""
         manifest, piece_bytes = await self._ask(location.site, "describe", location)
         until = time.monotonic() + MEMORY_SECONDS
@@ -204,9 +203,7 @@ class Agent:
                 del copies[target]
             raise
 
-    async def _copy(
-        self, result: Location, target: Target, first: asyncio.Task[native.Contents] | None
-    ) -> native.Contents:
+    async def _copy(self, result: Location, target: Target, first: asyncio.Task[Contents] | None) -> Contents:
         """A receiver on a second GPU is served from the first one's copy, and not over the network again."""
         if first is not None and result.site.node != self._node:
             with contextlib.suppress(Exception):
@@ -232,7 +229,7 @@ class Agent:
     async def survey(self, name: str | None, site: Site | None = None) -> tuple[Site, int]:
         """The node's daemon, which this starts if need be, and the least version that it can give the name."""
         if site is None:
-            session = self._own = (await asyncio.to_thread(connect))._session
+            session = self._own = await asyncio.to_thread(session_of_client)
         else:
             session = await asyncio.to_thread(site.session)
         least = await asyncio.to_thread(session.link.call, protocol.NextVersion(name)) if name else 0

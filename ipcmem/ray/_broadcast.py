@@ -4,10 +4,15 @@ import time
 
 import ray
 
-from ipcmem.client import Pool, connect, native
+from ipcmem.client import Pool
+from ipcmem.client.client import session_of_client
 from ipcmem.client.memory.pool import chosen_pool, memory_limit, message_pool, pool_by_id
 from ipcmem.client.objects import crossing
+from ipcmem.client.objects.contents import Contents
+from ipcmem.client.objects.message import read_message, write_message
+from ipcmem.client.objects.parcel import Parcel
 from ipcmem.client.session.session import Session, pickling_for_another_daemon
+from ipcmem.client.transport.limits import deadline
 from ipcmem.interop.libraries import is_instance
 from ipcmem.ray._actors import Call, this_node
 from ipcmem.ray._coordinator import coordinator
@@ -20,18 +25,18 @@ _REPLY_SECONDS = 1.0
 _PIECE_BYTES = 32 * MiB
 
 
-def _snapshot(session: Session, obj: object, pool: Pool | None, seconds: float) -> native.Contents:
+def _snapshot(session: Session, obj: object, pool: Pool | None, seconds: float) -> Contents:
     """A node that joins later must get the same bytes, so nothing in it is left where the program can write."""
     if is_instance(obj, "torch.nn", "Module"):
         from ipcmem.torch._modules import stored_form
 
         obj = stored_form(obj)
     with memory_limit(seconds), pickling_for_another_daemon():
-        until, parcel = native.deadline(seconds), native.Parcel(session, obj, None, True)
+        until, parcel = deadline(seconds), Parcel(session, obj, None, True)
         has_buffers = bool(parcel.references)  # which even a snapshot takes by reference
         parcel.plan(pool, together=True)
         parcel.place(until)
-        contents = native.read_message(native.write_message(message_pool(session), parcel, seconds))
+        contents = read_message(write_message(message_pool(session), parcel, seconds))
         if not has_buffers:
             return contents
         manifest = crossing.describe(crossing.open_message(session, contents.message))
@@ -43,7 +48,7 @@ def _snapshot(session: Session, obj: object, pool: Pool | None, seconds: float) 
 
 
 def _publish(name: str, obj: object, pool: Pool | str | None, until: float) -> int:
-    session = connect()._session
+    session = session_of_client()
     seconds = min(max(until - time.monotonic(), 0), MEMORY_SECONDS)
     contents = _snapshot(session, obj, chosen_pool(session, pool), seconds)
     try:
@@ -63,7 +68,7 @@ def broadcast(name: str, obj: object, *, pool: Pool | str | None = None, timeout
     A torch module is stored as `ipcmem.torch.share_module` would. A node that joins later gets the latest version.
     """
     check_name(name, "value")
-    until = native.deadline(timeout)
+    until = deadline(timeout)
     if ray.util.client.ray.is_connected() or not ray.is_initialized():
         raise RuntimeError(
             "broadcast needs a process on one of Ray's nodes: call ray.init() there, and not with ray://"

@@ -6,9 +6,10 @@ from dataclasses import dataclass
 from msgspec.structs import replace
 
 from ipcmem import protocol
-from ipcmem.client import native
-from ipcmem.client.memory.pool import Pool, named_pool, pool_by_id, pool_for
+from ipcmem.client.memory.base_pool import info_of
+from ipcmem.client.memory.pool import Pool, named_pool, pool_for, pool_of
 from ipcmem.client.objects.crossing import Name
+from ipcmem.client.references.reference import Reference
 from ipcmem.client.session import session as sessions
 from ipcmem.client.session.session import Session
 from ipcmem.errors import CudaUnavailable, PoolNotFound, StaleBuffer
@@ -54,9 +55,9 @@ def visible_gpus() -> list[str]:
         return []
 
 
-def home_of(reference: native.Reference) -> protocol.PoolSettings:
+def home_of(reference: Reference) -> protocol.PoolSettings:
     """The block's pool, as another node should have it. Its device is this process's number for the GPU."""
-    pool = pool_by_id(reference.session, reference.place[0])._info
+    pool = info_of(pool_of(reference))
     seen = visible_gpus() if pool.device else []
     number = pool.device and str(seen.index(pool.device) if pool.device in seen else 0)
     return protocol.PoolSettings(

@@ -8,6 +8,7 @@ import contextlib
 import copy
 import functools
 import gc
+import math
 import os
 import threading
 import time
@@ -22,10 +23,16 @@ from ray.experimental.rdt.tensor_transport_manager import (
     TensorTransportMetadata,
 )
 
-from ipcmem.client import connect, native
+from ipcmem.client.client import session_of_client
+from ipcmem.client.memory.base_pool import info_of
 from ipcmem.client.memory.pool import memory_limit, message_pool, pool_by_id
 from ipcmem.client.objects import crossing
+from ipcmem.client.objects.contents import Access, Contents
+from ipcmem.client.objects.message import read_message, write_message
+from ipcmem.client.objects.parcel import Parcel
+from ipcmem.client.references.reference import Reference
 from ipcmem.client.session.session import Session
+from ipcmem.client.transport.limits import deadline
 from ipcmem.errors import DaemonUnavailable, IncompleteBuffer, IpcMemError, StaleBuffer
 from ipcmem.ray._actors import Call, TransferFailed, this_node
 from ipcmem.ray._agent import agent_of
@@ -60,14 +67,14 @@ def _shapes_and_dtypes(tensors: list[Any]) -> list[tuple[Any, Any]]:
     return [known.setdefault(pair := (tensor.shape, tensor.dtype), pair) for tensor in tensors]
 
 
-def _wrap(session: Session, tensors: list[Any]) -> tuple[native.Reference, list[str | None]]:
+def _wrap(session: Session, tensors: list[Any]) -> tuple[Reference, list[str | None]]:
     with memory_limit(MEMORY_SECONDS):
-        parcel = native.Parcel(session, tensors)
+        parcel = Parcel(session, tensors)
         parcel.plan(None)
-        parcel.place(native.deadline(MEMORY_SECONDS))
-        message = native.write_message(message_pool(session), parcel, MEMORY_SECONDS)
+        parcel.place(deadline(MEMORY_SECONDS))
+        message = write_message(message_pool(session), parcel, MEMORY_SECONDS)
     pools = [reference.place[0] for reference in parcel.references]
-    gpus = {pool: pool_by_id(session, pool)._info.device for pool in set(pools)}
+    gpus = {pool: info_of(pool_by_id(session, pool)).device for pool in set(pools)}
     return message, [gpus[pool] for pool in pools]
 
 
@@ -80,7 +87,7 @@ class _Receiving:
         self._location, self._targets, self._call = result.location, targets, None
         if result.location is None:
             return
-        self._session = session = connect()._session
+        self._session = session = session_of_client()
         gpus = visible_gpus() if any(result.gpus) else []
         if result.location.site.identity == session.identity and set(result.gpus) <= {None, *gpus}:
             return
@@ -93,20 +100,20 @@ class _Receiving:
         )
         self._call = self._request()
 
-    def _contents(self, location: Location, until: float) -> native.Contents:
+    def _contents(self, location: Location, until: float) -> Contents:
         if self._call is None:
-            return native.read_message(crossing.hold(self._session, location.message))
+            return read_message(crossing.hold(self._session, location.message))
         name = self._call.result(until)
         if message := self._session.acquire(*name):
-            return native.read_message(message)
+            return read_message(message)
         self._call = self._request()  # the agent has died with its copy, or it will say that the result has
-        return native.read_message(crossing.hold(self._session, self._call.result(until)))
+        return read_message(crossing.hold(self._session, self._call.result(until)))
 
     def _load(self, location: Location, until: float) -> list[Any]:
         contents = self._contents(location, until)
         if not all(reference.wait(until) for reference in contents.references):
             raise TimeoutError("the sender's GPU work has not finished")
-        tensors: list[Any] = contents.load(native.Access.OWN if self._targets is None else native.Access.READ)
+        tensors: list[Any] = contents.load(Access.OWN if self._targets is None else Access.READ)
         if self._targets is None:
             return tensors
         for target, tensor in zip(self._targets, tensors, strict=True):
@@ -156,7 +163,7 @@ class _PassedBack(list[Any]):
     def __getitem__(self, index: Any) -> Any:
         left = vars(self._reader).setdefault("left", {})
         if index not in left:
-            left.update(enumerate(_Receiving(self._result, None).tensors(native.FOREVER)))
+            left.update(enumerate(_Receiving(self._result, None).tensors(math.inf)))
         return left.pop(index)
 
 
@@ -169,7 +176,7 @@ def _pass_back_as_values(obj_id: str, result: Result) -> None:
 
 class Transport(TensorTransportManager):  # type: ignore[misc]
     def __init__(self) -> None:
-        self._sent: dict[str, tuple[native.Reference, Result]] = {}
+        self._sent: dict[str, tuple[Reference, Result]] = {}
         self._aborted = collections.deque[bytes](maxlen=1024)
 
     def tensor_transport_backend(self) -> str:
@@ -195,7 +202,7 @@ class Transport(TensorTransportManager):  # type: ignore[misc]
         if not rdt_object:
             return result
         try:
-            session = connect()._session
+            session = session_of_client()
             meta = _shapes_and_dtypes(rdt_object)
             message, result.gpus = _wrap(session, rdt_object)
         except Exception as error:
@@ -252,4 +259,4 @@ class Transport(TensorTransportManager):  # type: ignore[misc]
 
     def wait_fetch_complete(self, fetch_request: Fetch, timeout: float = -1) -> list[Any]:
         assert fetch_request.receiving is not None
-        return fetch_request.receiving.tensors(native.deadline(None if timeout < 0 else timeout))
+        return fetch_request.receiving.tensors(deadline(None if timeout < 0 else timeout))

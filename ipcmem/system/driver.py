@@ -47,7 +47,7 @@ class CudaError(CudaUnavailable):
 
 def api() -> Any:
     """`cuda.bindings.driver`, initialized."""
-    if forking.cuda_lost:
+    if forking.is_cuda_lost():
         raise CudaUnavailable(USE_SPAWN)
     return _initialized()
 
@@ -215,7 +215,7 @@ def ordinal_of(device: str) -> int:
 
 def devices_untouched() -> list[str]:
     """As `devices`, but leaves CUDA unstarted if it is, so that this process can still fork GPU workers."""
-    if _initialized.cache_info().currsize and not forking.cuda_lost:
+    if _initialized.cache_info().currsize and not forking.is_cuda_lost():
         return devices()
     return _devices_under(os.environ.get("CUDA_VISIBLE_DEVICES"), os.environ.get("CUDA_DEVICE_ORDER"))
 
@@ -272,7 +272,7 @@ def current_if_bare(device: object) -> object:
         return device
     if getattr(sys.modules.get("torch.cuda"), "_initialized", False):
         return sys.modules["torch.cuda"].current_device()
-    return current_device() if forking.cuda_began() and not forking.cuda_lost else 0
+    return current_device() if forking.cuda_began() and not forking.is_cuda_lost() else 0
 
 
 def uuid_of(device: object) -> str:

@@ -12,8 +12,10 @@ from torch.multiprocessing.reductions import reduce_tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils.data._utils import pin_memory as pinning
 
-from ipcmem.client import Buffer, native
+from ipcmem.client import Buffer
+from ipcmem.client.objects.parcel import INLINE_BYTES
 from ipcmem.client.objects.shared import Handover, Shared
+from ipcmem.client.references.reference import Reference, locate
 from ipcmem.interop.libraries import is_instance
 from ipcmem.interop.torch import is_plain_tensor, is_strided, reduce_storage
 from ipcmem.settings.sizes import MiB
@@ -50,7 +52,7 @@ class _Pickler(ForkingPickler):
         if type(obj) is _Aside:
             self.parts.append(obj.part)
             return _part, (len(self.parts) - 1,)
-        if isinstance(obj, Buffer | native.Reference | Shared | memoryview) or is_instance(obj, "cupy", "ndarray"):
+        if isinstance(obj, Buffer | Reference | Shared | memoryview) or is_instance(obj, "cupy", "ndarray"):
             return _itself, (_Aside(obj),)
         if type(obj) is torch.UntypedStorage:  # of a tensor that is more than its elements
             return reduce_storage(obj)
@@ -70,10 +72,10 @@ class _Aside:
 
 def _reduce_array(array: Any, blocks: Blocks) -> Any:
     """As from numpy's own pickle, it arrives without gaps, and apart from every other array."""
-    found = native.locate(array.ctypes.data)
+    found = locate(array.ctypes.data)
     if found is not None and not found[0].is_value:  # the program has asked to share it
         return _itself, (_Aside(array),)
-    if array.nbytes <= native.INLINE_BYTES or array.dtype.hasobject or not array.dtype.isnative:
+    if array.nbytes <= INLINE_BYTES or array.dtype.hasobject or not array.dtype.isnative:
         return NotImplemented
     memory = blocks.tensor((array.nbytes,), torch.uint8).numpy()
     if pickle.DEFAULT_PROTOCOL >= 5:  # with which a dense array keeps the order of its axes, and stays read-only

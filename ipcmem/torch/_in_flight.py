@@ -4,7 +4,8 @@ from typing import Any
 
 import torch
 
-from ipcmem.client import native
+from ipcmem.client.gpu.contexts import allocation_at
+from ipcmem.client.gpu.streams import is_idle, query_stream
 from ipcmem.interop import torch_streams
 from ipcmem.interop.torch_streams import Key
 from ipcmem.system import driver
@@ -15,7 +16,7 @@ _streams: dict[int, int | None] = {}  # by the driver's number for an allocation
 
 
 def _allocated_on(address: int) -> int | None:
-    allocation = native.allocation_at(address)
+    allocation = allocation_at(address)
     if not allocation or allocation not in _streams:
         if len(_streams) > _MOST_ALLOCATIONS:
             _streams.clear()
@@ -39,11 +40,11 @@ def may_be_written_elsewhere(users: list[Any] | None, current: Key) -> bool:
     """`users` are all the tensors over the storage, or None if they are not all known."""
     # A collective counts as no write, and runs on a stream that we do not know. But it holds its tensors.
     if torch_streams.has_joined_nccl and (users is None or any(user._use_count() > 1 for user in users)):
-        return not native.is_idle()
+        return not is_idle()
     others = torch_streams.made_current()
     others.add((current[0], driver.LEGACY_STREAM))
     others.discard(current)
     has_unseen_work = torch_streams.has_unseen_work or torch_streams.is_scripted()
     if not (others or has_unseen_work) or (users is not None and _is_untouched(users, current[1])):
         return False
-    return not native.is_idle() if has_unseen_work else any(native.query_stream(*key) for key in others)
+    return not is_idle() if has_unseen_work else any(query_stream(*key) for key in others)

@@ -8,6 +8,7 @@ import torch
 import torch.utils.data
 
 from ipcmem.client import Client, Pool, connect
+from ipcmem.client.client import session_of_client
 from ipcmem.client.memory.pool import chosen_pool
 from ipcmem.errors import CudaUnavailable
 from ipcmem.system import driver
@@ -69,7 +70,7 @@ class DataLoader(torch.utils.data.DataLoader[Sample]):  # type: ignore[misc]
             chosen = pool
         else:
             client = client or connect()
-            chosen = chosen_pool(client._session, pool) or _best_pool(client)
+            chosen = chosen_pool(session_of_client(client), pool) or _best_pool(client)
         if chosen.kind == "device":
             raise ValueError(f"workers never touch CUDA, so they cannot fill the device pool {chosen.name!r}")
         self._chosen_pool, self._has_named_pool = chosen, pool is not None

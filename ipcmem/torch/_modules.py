@@ -7,7 +7,8 @@ from typing import Any
 
 import torch
 
-from ipcmem.client import Client, Pool, native
+from ipcmem.client import Client, Pool
+from ipcmem.client.references.reference import locate
 from ipcmem.torch import _filling
 from ipcmem.torch._layers import complete, layers_of, tensors_of
 from ipcmem.torch._parts import Parts, Pickler, Unpickler
@@ -23,7 +24,7 @@ class _FlattenUnlessShared:
 
     def __call__(self) -> None:
         rnn = self._rnn()
-        if rnn is not None and not any(native.locate(weight.data_ptr()) for weight in rnn.parameters()):
+        if rnn is not None and not any(locate(weight.data_ptr()) for weight in rnn.parameters()):
             type(rnn).flatten_parameters(rnn)
 
     def __reduce__(self) -> Any:

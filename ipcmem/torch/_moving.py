@@ -10,9 +10,16 @@ from typing import Any, Self, TypeAlias, TypeVar
 
 import torch
 
-from ipcmem.client import Buffer, Pool, connect, native
-from ipcmem.client.fences import captures
+from ipcmem.client import Buffer, Pool
+from ipcmem.client.client import session_of_client
 from ipcmem.client.fences.order import OneStream
+from ipcmem.client.gpu import torch_captures
+from ipcmem.client.gpu.captures import capture_in_progress
+from ipcmem.client.gpu.contexts import is_page_locked
+from ipcmem.client.memory.base_buffer import make_buffer, offset_of, reference_of, tensor_of
+from ipcmem.client.memory.base_pool import allocate_in, session_of
+from ipcmem.client.memory.copier import copy_into_pool
+from ipcmem.client.memory.copies import Copy
 from ipcmem.client.memory.pool import built_in_pool, chosen_pool
 from ipcmem.client.objects import tensors
 from ipcmem.client.session.session import Session
@@ -35,10 +42,10 @@ class Overtaken(RuntimeError):
 
 
 # A captured CUDA graph keeps the addresses that it saw, and torch does not say which.
-captures.torch_has_captured |= torch.cuda.is_initialized() and any(
+torch_captures.torch_has_captured |= torch.cuda.is_initialized() and any(
     issubclass(type(obj), torch.cuda.CUDAGraph) for obj in gc.get_objects()
 )
-captures.watch_torch()
+torch_captures.watch_torch()
 
 
 def _python_references(storage: Any) -> int:
@@ -66,7 +73,7 @@ def _with_bases(known: list[Any]) -> list[Any]:
 
 
 def _gpu_obstacle(storage: Any) -> str | None:
-    if captures.torch_has_captured or native.capture_in_progress():
+    if torch_captures.torch_has_captured or capture_in_progress():
         return "this process has captured a CUDA graph, which would keep the old address"
     if not torch._C._has_Standard_Deleter(storage._cdata):
         return "torch does not own its memory, or has already shared it with another process"
@@ -81,10 +88,10 @@ class _Move:
     __slots__ = "gpu", "home", "reference", "storage", "target", "twins", "users"
 
     def __init__(self, storage: Any, users: list[Any], gpu: int, buffer: Buffer, layout: Layout | None) -> None:
-        self.storage, self.users, self.gpu, self.reference = storage, users, gpu, buffer._reference
+        self.storage, self.users, self.gpu, self.reference = storage, users, gpu, reference_of(buffer)
         # The tensors get a reference of their own, since one that has been viewed would be sent with other fences.
         self.home = self.reference.twin(())
-        view = native.make_buffer(self.home, *layout or (buffer.nbytes, "uint8"))._tensor()
+        view = tensor_of(make_buffer(self.home, *layout or (buffer.nbytes, "uint8")))
         self.target = view.untyped_storage()
         if view.get_device() != gpu:
             raise ValueError(f"a tensor on {storage.device} cannot move in place into {buffer.pool.name!r}")
@@ -150,11 +157,11 @@ class Mover:
         return order
 
     def _fenced(self, buffer: Buffer, gpu: int) -> Buffer:
-        reference = buffer._reference
+        reference = reference_of(buffer)
         if self._asked or reference.fencer() is None or reference.is_beyond_torch:
             return buffer
         fenced = self._order(reference.session, gpu).fenced(reference)
-        return native.make_buffer(fenced, buffer.nbytes, "uint8", buffer._offset, None, buffer.readonly)
+        return make_buffer(fenced, buffer.nbytes, "uint8", offset_of(buffer), None, buffer.readonly)
 
     def add(self, obj: Any, known: list[Any], layout: Layout | None = None) -> Buffer | str | None:
         """The buffer for a tensor's or a bare storage's bytes, or what is in the way; None if there is no need.
@@ -181,10 +188,10 @@ class Mover:
                 return obstacle
             if not self._asked and may_be_written_elsewhere(users if is_alone else None, (gpu, current_stream(gpu))):
                 return "another stream may be writing it"
-        self._session = self._session or connect()._session
+        self._session = self._session or session_of_client()
         pool = self._pool or built_in_pool(self._session, gpu)
-        buffer = native.make_buffer(pool._allocate(size, 0), size, "uint8")
-        buffer._reference.is_value = not self._asked
+        buffer = make_buffer(allocate_in(pool, size, 0), size, "uint8")
+        reference_of(buffer).is_value = not self._asked
         self._moves.append(_Move(storage, users, gpu, buffer, layout[:2] if layout and layout[2] == size else None))
         self._found[key] = buffer
         return buffer
@@ -202,18 +209,18 @@ class Mover:
 
     def _copy(self, session: Session) -> bool:
         """Returns whether some are on a GPU."""
-        by_gpu: dict[int, list[native.Copy]] = {}
+        by_gpu: dict[int, list[Copy]] = {}
         for move in self._moves:
-            copy = native.Copy(None, move.storage.data_ptr(), move.storage.nbytes(), move.gpu, move.reference)
+            copy = Copy(None, move.storage.data_ptr(), move.storage.nbytes(), move.gpu, move.reference)
             by_gpu.setdefault(move.gpu, []).append(copy)
         asked = session.fences.order_for([], [move.storage for move in self._moves]) if self._asked else None
         if on_host := by_gpu.pop(-1, None):
-            if any(native.is_page_locked(copy.source) for copy in on_host):
+            if any(is_page_locked(copy.source) for copy in on_host):
                 (asked or self._order(session, -1)).finish()
-            native.copy_into_pool(session, on_host)
+            copy_into_pool(session, on_host)
         for gpu, copies in by_gpu.items():
             order = asked or self._order(session, gpu)
-            native.copy_into_pool(session, copies, None if order.is_wide else order)
+            copy_into_pool(session, copies, None if order.is_wide else order)
         return bool(by_gpu)
 
     def _finish(self) -> list[Arrival]:
@@ -276,7 +283,7 @@ def share_memory_(obj: T, *, pool: Pool | str | None = None) -> T:
     """
     if not isinstance(obj, torch.Tensor | torch.nn.Module | Mapping | list | tuple | set | frozenset):
         raise TypeError(f"share_memory_ takes a tensor, a module or containers of them, not a {type(obj).__name__}")
-    session = pool._session if isinstance(pool, Pool) else connect()._session
+    session = session_of(pool) if isinstance(pool, Pool) else session_of_client()
     by_storage: dict[int, list[Any]] = {}
     for tensor in _tensors_in(obj, set()):
         if not is_strided(tensor):

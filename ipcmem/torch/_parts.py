@@ -18,7 +18,8 @@ from typing import Any
 import torch
 from torch.utils.hooks import RemovableHandle
 
-from ipcmem.client import Buffer, Shared, native
+from ipcmem.client import Buffer, Shared
+from ipcmem.client.references.reference import Reference
 from ipcmem.interop.torch import bytes_of, is_strided
 from ipcmem.torch import _layers
 
@@ -66,7 +67,7 @@ class Pickler(pickle.Pickler):
             return None
         if id(obj) in self._ids:
             return self._ids[id(obj)]
-        if isinstance(obj, Buffer | Shared | native.Reference):
+        if isinstance(obj, Buffer | Shared | Reference):
             self._parts.handles[id(obj)] = obj
             return id(obj)
         if isinstance(obj, torch.Tensor):

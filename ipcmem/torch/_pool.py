@@ -14,13 +14,16 @@ from typing import Any
 import numpy as np
 import torch
 
-from ipcmem.client import Buffer, Shared, native
+from ipcmem.client import Buffer, Shared
+from ipcmem.client.client import session_of_client
+from ipcmem.client.objects.parts import may_hold_tensors
+from ipcmem.client.references.reference import Reference
 from ipcmem.errors import DaemonUnavailable
 from ipcmem.torch._moving import Mover, Overtaken
 from ipcmem.torch._queues import SimpleQueue
 
 _LOOK_SECONDS = 0.05
-_WITHOUT_TENSORS = np.ndarray | Buffer | Shared | native.Reference | multiprocessing.connection.Connection
+_WITHOUT_TENSORS = np.ndarray | Buffer | Shared | Reference | multiprocessing.connection.Connection
 
 
 class _Search(pickle.Pickler):
@@ -48,7 +51,7 @@ def _move_tensors(function: object, items: object) -> None:
     with contextlib.suppress(Overtaken), Mover() as mover:
         for obj in (function, items if isinstance(items, list | tuple | set | deque | torch.Tensor) else None):
             with contextlib.suppress(Exception):  # the task's own pickle meets it again, and reports it in the result
-                if native.may_hold_tensors(obj):
+                if may_hold_tensors(obj):
                     _Search(mover).dump(obj)
 
 
@@ -57,7 +60,7 @@ class _Traffic:
 
     def __init__(self) -> None:
         self.tasks, self.results = SimpleQueue(), _Results()
-        self.session = self.tasks._channel._reference.session
+        self.session = session_of_client()
         self._out: dict[tuple[int, int], None] = {}  # by job and place, oldest first
         self._lock = threading.Lock()
 

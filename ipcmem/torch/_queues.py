@@ -1,6 +1,7 @@
 """multiprocessing's three queues, on ipcmem's. `put` pickles, and moves tensors, before it returns."""
 
 import contextlib
+import math
 import multiprocessing.queues
 import os
 import queue
@@ -12,18 +13,23 @@ from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
 
-from ipcmem.client import connect, native
-from ipcmem.client.channels.chain import Chain
+from ipcmem.client.channels.chain import Chain, new_chain
+from ipcmem.client.channels.reader import inbox_of
+from ipcmem.client.client import session_of_client
+from ipcmem.client.objects.parcel import Parcel
+from ipcmem.client.references.reference import Reference
+from ipcmem.client.transport.limits import Limit, deadline
 from ipcmem.errors import DaemonUnavailable, NeverFits, PoolExhausted
 from ipcmem.torch._moving import Mover, Overtaken
 
 _PIPE_BYTES = 65536
+_UNBOUNDED = 2**31 - 1
 _LONGEST_PAUSE = 0.005
 _ORPHAN_SECONDS = 0.2
 
 
 def _deadline(block: bool, timeout: float | None) -> float:
-    return native.deadline(None if timeout is None else max(timeout, 0)) if block else 0
+    return deadline(None if timeout is None else max(timeout, 0)) if block else 0
 
 
 def _poll(condition: Callable[[], object], until: float) -> bool:
@@ -56,7 +62,7 @@ class _Reader:
         return self._fd
 
     def _update(self) -> bool:
-        ready = self._channel._reference.session.dead or not self._channel.empty()
+        ready = self._channel.session.dead or not self._channel.empty()
         if ready:
             os.eventfd_write(self._fd, 1)
         else:
@@ -74,14 +80,14 @@ class _Reader:
             channel = reader._channel
             del reader
             with contextlib.suppress(DaemonUnavailable):  # the next round sees that
-                channel._await_item()
+                channel.await_item(math.inf)
 
     def poll(self, timeout: float | None = 0) -> bool:
         return not self.closed and _poll(lambda: not self._channel.empty(), _deadline(True, timeout))
 
     def recv(self) -> Any:
         try:
-            return _receive(self._channel, native.FOREVER)
+            return _receive(self._channel, math.inf)
         finally:
             self.fileno()
 
@@ -95,8 +101,8 @@ def _is_orphan() -> bool:
 
 
 def _receive(channel: Chain, until: float) -> Any:
-    with native.Limit(until, queue.Empty):
-        if (delivery := channel._take(until)) is None:
+    with Limit(until, queue.Empty):
+        if (delivery := channel.take(until)) is None:
             raise queue.Empty
         try:
             return delivery.consume()
@@ -109,17 +115,17 @@ class _Common:
         self._channel, self._closed = channel, False
         self._own_reader: _Reader | None = None
 
-    def _pack(self, obj: object, until: float) -> tuple[native.Reference, int]:
+    def _pack(self, obj: object, until: float) -> tuple[Reference, int]:
         """The message, and the size of its pickle."""
-        session = self._channel._reference.session
+        session = self._channel.session
         session.check_alive()
-        self._channel._herald()
+        self._channel.herald()
         try:
             with Mover(session) as mover:
-                parcel = native.Parcel(session, obj, mover=mover)
+                parcel = Parcel(session, obj, mover=mover)
         except Overtaken:
             return self._pack(obj, until)  # which sees the new view
-        return self._channel._write(parcel, until), parcel.pickle_size
+        return self._channel.write(parcel, until), parcel.pickle_size
 
     def _get(self, until: float) -> Any:
         try:
@@ -151,8 +157,16 @@ class _Common:
 
 class Queue(_Common, multiprocessing.queues.Queue):  # type: ignore[type-arg]
     def __init__(self, maxsize: int = 0, *, ctx: object = None) -> None:
-        self._maxsize = maxsize if maxsize > 0 else 2**31 - 1
-        super().__init__(Chain.new(connect()._session, max(maxsize, 0)))
+        self._maxsize = maxsize if maxsize > 0 else _UNBOUNDED
+        super().__init__(new_chain(session_of_client(), max(maxsize, 0)))
+
+    def __setstate__(self, state: Any) -> None:
+        """In the store, a bounded one may have an `ipcmem.Queue`, or a chain that does not know the bound."""
+        super().__setstate__(state)
+        if not isinstance(self._channel, Chain):
+            self._channel = inbox_of(self._channel)
+        elif self._maxsize < _UNBOUNDED:
+            self._channel.maxsize = self._maxsize
 
     def _check_open(self) -> None:
         if self._closed:
@@ -164,8 +178,8 @@ class Queue(_Common, multiprocessing.queues.Queue):  # type: ignore[type-arg]
         if not block and self.full():
             raise queue.Full  # before moving anything
         try:
-            with native.Limit(until, queue.Full, patient=not block):
-                if not self._channel._send(self._pack(obj, until)[0], until):
+            with Limit(until, queue.Full, patient=not block):
+                if not self._channel.send(self._pack(obj, until)[0], until):
                     raise queue.Full
         except NeverFits:
             raise
@@ -208,24 +222,24 @@ class JoinableQueue(Queue, multiprocessing.queues.JoinableQueue):  # type: ignor
             raise ValueError("task_done() called too many times")
 
     def join(self) -> None:
-        session = self._channel._reference.session
-        _poll(lambda: session.check_alive() or not self._unfinished_tasks.get_value(), native.FOREVER)
+        session = self._channel.session
+        _poll(lambda: session.check_alive() or not self._unfinished_tasks.get_value(), math.inf)
 
 
 class SimpleQueue(_Common, multiprocessing.queues.SimpleQueue):  # type: ignore[type-arg]
     """As a pipe does, it holds a writer back who is far ahead. `Pool.imap` relies on that."""
 
     def __init__(self, *, ctx: object = None) -> None:
-        super().__init__(Chain.new(connect()._session))
+        super().__init__(new_chain(session_of_client()))
         self._unread: deque[tuple[object, int]] = deque()  # where this process's items are, and the bytes before each
         self._written = 0
         self._holds_back, self._only_reads = True, False
 
     def _has_room(self) -> bool:
         unread = self._unread
-        self._channel._reference.session.check_alive()
+        self._channel.session.check_alive()
         try:
-            while not self._channel._is_waiting(unread[0][0]):
+            while not self._channel.still_waits(unread[0][0]):
                 unread.popleft()
             if not self._holds_back or len(unread) < 2 or self._written - unread[0][1] <= _PIPE_BYTES:
                 return True
@@ -241,10 +255,10 @@ class SimpleQueue(_Common, multiprocessing.queues.SimpleQueue):  # type: ignore[
 
     def put(self, obj: object) -> None:
         self._check_open()
-        message, size = self._pack(obj, native.FOREVER)
+        message, size = self._pack(obj, math.inf)
         if not self._has_room():
-            _poll(self._has_room, native.FOREVER)
-        self._unread.append((self._channel._place(message, 0), self._written))
+            _poll(self._has_room, math.inf)
+        self._unread.append((self._channel.place(message, 0), self._written))
         self._written += size
 
     def get(self) -> Any:
@@ -254,7 +268,7 @@ class SimpleQueue(_Common, multiprocessing.queues.SimpleQueue):  # type: ignore[
                 return self._get(time.monotonic() + _ORPHAN_SECONDS)
             if _is_orphan():
                 raise EOFError
-        return self._get(native.FOREVER)
+        return self._get(math.inf)
 
     # multiprocessing's Pool treats this as a pipe. A worker closes the ends that it does not use, so as to end with
     # the pool's owner. The owner takes the readers' lock as it terminates, and then needs `put` to block no more.

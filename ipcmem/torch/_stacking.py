@@ -8,7 +8,9 @@ from typing import Any, TypeAlias
 import torch
 from torch.utils.data._utils import collate as theirs
 
-from ipcmem.client import Pool, native
+from ipcmem.client import Pool
+from ipcmem.client.memory.base_buffer import reference_of, tensor_of
+from ipcmem.client.references.reference import Reference
 from ipcmem.interop.torch import is_plain_tensor
 
 # Not forever: the batch that the loop waits for could be the one that waits for the others' memory.
@@ -24,13 +26,13 @@ class Blocks:
 
     def __init__(self, pool: Pool) -> None:
         self.pool = pool
-        self.taken: set[native.Reference] = set()
+        self.taken: set[Reference] = set()
 
     def tensor(self, shape: Sequence[int], dtype: Any) -> Any:
         buffer = self.pool.empty(tuple(shape), dtype, timeout=ROOM_SECONDS)
-        buffer._reference.is_value = True
-        self.taken.add(buffer._reference)
-        return buffer._tensor()
+        reference_of(buffer).is_value = True
+        self.taken.add(reference_of(buffer))
+        return tensor_of(buffer)
 
 
 def pinned_tensor(shape: Sequence[int], dtype: Any) -> Any:

@@ -9,7 +9,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
-from ipcmem.client import native
+from ipcmem.client.references.reference import locate
 from ipcmem.interop.torch import is_strided
 from ipcmem.torch import _layers
 
@@ -50,7 +50,7 @@ def _restore_extra_state(layer: Any, state: Any) -> None:
 
 
 def _is_shared(tensor: Any) -> bool:
-    return is_strided(tensor) and native.locate(tensor.data_ptr()) is not None
+    return is_strided(tensor) and locate(tensor.data_ptr()) is not None
 
 
 class GuardedWrites(TorchDispatchMode):  # type: ignore[misc]

@@ -5,31 +5,38 @@ import queue
 import time
 from typing import Any
 
-from ipcmem.client import native
+from ipcmem.client.channels.channel import Channel
+from ipcmem.client.channels.delivery import Delivery, acknowledge_all, give_all_back, prepare_batch
 from ipcmem.client.channels.hub import has_line, in_thread, limited, retry, turn_for_a_thread
+from ipcmem.client.channels.inbox import Inbox
+from ipcmem.client.channels.watch import Watch
 from ipcmem.client.memory.pool import Complaint, message_pool
+from ipcmem.client.objects.message import write_message
+from ipcmem.client.objects.parcel import Parcel
+from ipcmem.client.references.reference import Reference
+from ipcmem.client.transport.limits import deadline
 from ipcmem.errors import NeverFits, PoolExhausted
 
 
-async def _fetch_parked(channel: native.Reader, until: float) -> None:
-    async with turn_for_a_thread(channel._reference.session, (channel._reference.name, "parked"), until):
-        if channel._parked and not channel._count()[0]:
-            await in_thread((until, queue.Empty), channel._fetch_parked)
+async def _fetch_parked(channel: Inbox, until: float) -> None:
+    async with turn_for_a_thread(channel.session, (channel.reference.name, "parked"), until):
+        if channel.parked and not channel.qsize():
+            await in_thread((until, queue.Empty), channel.fetch_parked)
 
 
-async def _gather(channel: native.Reader, batch: list[native.Delivery], most: int, until: float, linger: float) -> None:
-    session, key = channel._reference.session, (channel._reference.name, "item")
+async def _gather(channel: Inbox, batch: list[Delivery], most: int, until: float, linger: float) -> None:
+    session, key = channel.session, (channel.reference.name, "item")
 
-    def begin() -> native.Watch | None:
-        found = limited((until, queue.Empty), channel._gather, batch, most, 0, 0, False)
-        return None if found else native.Watch(session, [channel])
+    def begin() -> Watch | None:
+        found = limited((until, queue.Empty), channel.gather, batch, most, 0, 0, False)
+        return None if found else Watch(session, [channel])
 
-    def extend() -> native.Watch | None:
-        is_complete = limited((until, queue.Empty), channel._extend, batch, most)
-        return None if is_complete else native.Watch(session, [channel])
+    def extend() -> Watch | None:
+        is_complete = limited((until, queue.Empty), channel.extend, batch, most)
+        return None if is_complete else Watch(session, [channel])
 
     await asyncio.sleep(0)  # a queue that is never empty must not starve the other tasks
-    if channel._parked:
+    if channel.parked:
         await _fetch_parked(channel, until)
     if not await retry(session, key, begin, until):
         raise queue.Empty
@@ -37,19 +44,18 @@ async def _gather(channel: native.Reader, batch: list[native.Delivery], most: in
         await retry(session, object(), extend, time.monotonic() + linger)
 
 
-async def _load(delivery: native.Delivery, limit: tuple[Any, ...]) -> Any:
+async def _load(delivery: Delivery, limit: tuple[Any, ...]) -> Any:
     is_quick = delivery.message.is_mapped(False)
     contents = limited(limit, delivery.open) if is_quick else await in_thread(limit, delivery.open)
     started = time.monotonic()
     while not all(reference.ready for reference in contents.references):
         await asyncio.sleep(min((time.monotonic() - started) / 16, 0.01))
-    is_quick = contents.is_quick(delivery.access)
-    return limited(limit, delivery.load) if is_quick else await in_thread(limit, delivery.load)
+    return limited(limit, delivery.load) if delivery.is_quick() else await in_thread(limit, delivery.load)
 
 
 async def take(
-    channel: native.Reader,
-    batch: list[native.Delivery],
+    channel: Inbox,
+    batch: list[Delivery],
     most: int,
     until: float,
     linger: float,
@@ -58,27 +64,27 @@ async def take(
 ) -> list[Any]:
     """Fills the batch, and returns its items. The caller settles it, also if this raises."""
     await _gather(channel, batch, most, until, linger)
-    native.prepare_batch(batch, claimed, writable)
+    prepare_batch(batch, claimed, writable)
     return [await _load(delivery, (until, queue.Empty)) for delivery in batch]
 
 
-async def get(channel: native.Reader, most: int, until: float, linger: float) -> list[Any]:
-    batch: list[native.Delivery] = []
+async def get(channel: Inbox, most: int, until: float, linger: float) -> list[Any]:
+    batch: list[Delivery] = []
     try:
         items = await take(channel, batch, most, until, linger)
-        native.acknowledge_all(batch)
+        acknowledge_all(batch)
         return items
     finally:
-        native.give_all_back(batch)  # if cancelled; otherwise they are settled
+        give_all_back(batch)  # if cancelled; otherwise they are settled
 
 
-async def _write(channel: native.Channel, parcel: native.Parcel, until: float) -> native.Reference:
+async def _write(channel: Channel, parcel: Parcel, until: float) -> Reference:
     """Writers keep their order, but one that finds no memory steps aside: that may depend on the others."""
-    session, limit = channel._reference.session, (until, queue.Full, channel)
-    is_copied, line, seconds = limited(limit, channel._plan, parcel), (channel._reference.name, "write"), 0.0
+    session, limit = channel.session, (until, queue.Full, channel)
+    is_copied, line, seconds = limited(limit, channel.plan, parcel), (channel.reference.name, "write"), 0.0
 
-    def write_at_once() -> native.Reference | None:
-        return None if is_copied else limited(limit, native.write_message, message_pool(session), parcel, 0, False)
+    def write_at_once() -> Reference | None:
+        return None if is_copied else limited(limit, write_message, message_pool(session), parcel, 0, False)
 
     if not has_line(session, line) and (message := write_at_once()):
         return message
@@ -88,26 +94,26 @@ async def _write(channel: native.Channel, parcel: native.Parcel, until: float) -
             async with turn_for_a_thread(session, line, until):
                 if parcel.order is not None and parcel.order.is_this_threads:
                     await asyncio.sleep(seconds / 10)
-                    return limited(limit, channel._write, parcel, 0)
+                    return limited(limit, channel.write, parcel, 0)
                 end = min(until, time.monotonic() + seconds)
-                return write_at_once() or await in_thread(limit, channel._write, parcel, end)
+                return write_at_once() or await in_thread(limit, channel.write, parcel, end)
         except PoolExhausted as error:
             if time.monotonic() >= until or isinstance(error, NeverFits):
                 raise
             complaint.make_if_due(error)
-        line, seconds = (channel._reference.name, "memory"), 0.1  # in slices, so that a cancellation frees the thread
+        line, seconds = (channel.reference.name, "memory"), 0.1  # in slices, so that a cancellation frees the thread
 
 
-async def put(channel: native.Channel, obj: object, timeout: float | None, stream: object) -> None:
-    until, session = native.deadline(timeout), channel._reference.session
+async def put(channel: Channel, obj: object, timeout: float | None, stream: object) -> None:
+    until, session = deadline(timeout), channel.session
     limit = until, queue.Full, channel
-    parcel = limited(limit, native.Parcel, session, obj, stream)
+    parcel = limited(limit, Parcel, session, obj, stream)
     await asyncio.sleep(0)
     message = await _write(channel, parcel, until)
 
-    def offer() -> native.Watch | None:
-        full = limited(limit, channel._offer, message)
-        return None if full is None else native.Watch(session, [full], True)
+    def offer() -> Watch | None:
+        full = limited(limit, channel.offer, message)
+        return None if full is None else Watch(session, [full], True)
 
-    if not await retry(session, (channel._reference.name, "room"), offer, until):
+    if not await retry(session, (channel.reference.name, "room"), offer, until):
         raise queue.Full

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import math
 import os
 import time
 import weakref
@@ -9,8 +10,11 @@ from collections import OrderedDict
 from collections.abc import AsyncIterator, Callable, Hashable, Iterator
 from typing import Any, TypeVar
 
-from ipcmem.client import native
 from ipcmem.client.channels import helpers
+from ipcmem.client.channels.watch import Relay, Watch
+from ipcmem.client.references.base_session import BaseSession
+from ipcmem.client.transport.limits import Limit
+from ipcmem.system.forking import current_incarnation
 
 T = TypeVar("T")
 
@@ -27,7 +31,7 @@ def _resolve(future: "asyncio.Future[None]") -> None:
 async def _await_until(future: "asyncio.Future[None]", until: float) -> None:
     """It may also return early."""
     timer = None
-    if until < native.FOREVER:
+    if until < math.inf:
         timer = future.get_loop().call_later(min(until - time.monotonic(), _LONGEST_TIMER), _resolve, future)
     try:
         await future
@@ -53,10 +57,10 @@ class Place:
 class Hub:
     """It lasts while something waits. Only the loop and its tasks refer to it, so it also ends with those."""
 
-    def __init__(self, loop: asyncio.AbstractEventLoop, session: native.Session) -> None:
+    def __init__(self, loop: asyncio.AbstractEventLoop, session: BaseSession) -> None:
         self._loop, self._session, self._key = loop, session, _key(loop, session)
-        self._relay: native.Relay | None = None
-        self._sleepers: dict[asyncio.Future[None], native.Watch] = {}
+        self._relay: Relay | None = None
+        self._sleepers: dict[asyncio.Future[None], Watch] = {}
         self.lines: dict[Hashable, OrderedDict[Place, None]] = {}
         self._was_used = True
         loop.call_later(_TICK_SECONDS, self._tick)
@@ -82,12 +86,12 @@ class Hub:
             if watch.is_ready():
                 _resolve(future)
 
-    async def sleep(self, watch: native.Watch, until: float) -> bool:
+    async def sleep(self, watch: Watch, until: float) -> bool:
         """Returns when it is worth trying again, or False if the time is up."""
         if time.monotonic() >= until:
             return False
         if self._relay is None:
-            self._relay = relay = native.Relay(self._session)
+            self._relay = relay = Relay(self._session)
             self._loop.add_reader(relay.fd, self._hear, relay.fd)
         with watch:
             if watch.is_ready():
@@ -117,23 +121,21 @@ class Hub:
 _hubs: "weakref.WeakValueDictionary[Hashable, Hub]" = weakref.WeakValueDictionary()
 
 
-def _key(loop: asyncio.AbstractEventLoop, session: native.Session) -> Hashable:
-    return id(loop), id(session), native.current_incarnation()
+def _key(loop: asyncio.AbstractEventLoop, session: BaseSession) -> Hashable:
+    return id(loop), id(session), current_incarnation()
 
 
-def hub_of(session: native.Session) -> Hub:
+def hub_of(session: BaseSession) -> Hub:
     loop = asyncio.get_running_loop()
     return _hubs.get(key := _key(loop, session)) or _hubs.setdefault(key, Hub(loop, session))
 
 
-def has_line(session: native.Session, key: Hashable) -> bool:
+def has_line(session: BaseSession, key: Hashable) -> bool:
     hub = _hubs.get(_key(asyncio.get_running_loop(), session))
     return hub is not None and key in hub.lines
 
 
-async def retry(
-    session: native.Session, key: Hashable, attempt: Callable[[], native.Watch | None], until: float
-) -> bool:
+async def retry(session: BaseSession, key: Hashable, attempt: Callable[[], Watch | None], until: float) -> bool:
     """Calls `attempt`, after those with the same key, until it returns nothing to watch. False if the time runs out."""
     if not has_line(session, key) and attempt() is None:
         return True
@@ -146,7 +148,7 @@ async def retry(
 
 
 @contextlib.asynccontextmanager
-async def turn_for_a_thread(session: native.Session, key: Hashable, until: float) -> AsyncIterator[None]:
+async def turn_for_a_thread(session: BaseSession, key: Hashable, until: float) -> AsyncIterator[None]:
     """So that a backlog takes one thread. A task whose time is up goes ahead, to end as its own attempt does."""
     with hub_of(session).line_up(key) as place:
         await place.reach_front(max(until, time.monotonic() + _PATIENCE_SECONDS))
@@ -154,7 +156,7 @@ async def turn_for_a_thread(session: native.Session, key: Hashable, until: float
 
 
 def limited(limit: tuple[Any, ...], function: Callable[..., T], *arguments: Any) -> T:
-    with native.Limit(*limit):
+    with Limit(*limit):
         return function(*arguments)
 
 

@@ -1,23 +1,17 @@
 """Reading from a queue or a subscription."""
 
-import contextlib
-import logging
 import numbers
 import queue
-from collections.abc import Callable
-from typing import Any, Self, cast
+from typing import Any, Self
 
 from ipcmem import protocol
-from ipcmem.client import native
 from ipcmem.client.channels import asynchronous
+from ipcmem.client.channels.channel import MAX_SIZE
 from ipcmem.client.channels.claim import AsyncClaim, Claim
-from ipcmem.client.session.session import Session
-from ipcmem.errors import DaemonUnavailable, ShutDown
+from ipcmem.client.channels.inbox import Inbox
+from ipcmem.client.transport.limits import Limit, deadline
+from ipcmem.errors import ShutDown
 from ipcmem.settings.checks import check_count, check_writable
-
-log = logging.getLogger("ipcmem")
-
-MAX_SIZE = 4096  # each operation scans the cells
 
 
 def _batch(size: int, timeout: float | None, linger: float) -> tuple[int, float, float]:
@@ -26,84 +20,85 @@ def _batch(size: int, timeout: float | None, linger: float) -> tuple[int, float,
         raise TypeError(f"linger must be a number of seconds, not {linger!r}")
     if not linger >= 0:
         raise ValueError(f"linger must be zero or more seconds, not {linger!r}")
-    return check_count(size, "the batch's size", MAX_SIZE), native.deadline(timeout), float(linger)
+    return check_count(size, "the batch's size", MAX_SIZE), deadline(timeout), float(linger)
 
 
-class Reader(native.Reader):
-    """What a queue and a subscription have in common. `get` is native."""
+class Reader:
+    """What a queue and a subscription have in common."""
 
-    _label: Callable[[], str]
+    _channel: Inbox
+
+    def get(self, block: bool = True, timeout: float | None = None) -> Any:
+        """Takes the oldest item. Raises queue.Empty if none comes in time, and ShutDown once it is drained."""
+        return self._channel.get(block, timeout)
 
     def get_nowait(self) -> Any:
-        return self.get(False)
+        return self._channel.get(False, None)
 
     async def aget(self, timeout: float | None = None) -> Any:
         """As `get`, and it also waits for the sender's GPU work. If it is cancelled, the item stays."""
-        return (await asynchronous.get(self, 1, native.deadline(timeout), 0))[0]
+        return (await asynchronous.get(self._channel, 1, deadline(timeout), 0))[0]
 
     def get_batch(self, size: int, timeout: float | None = None, *, linger: float = 0) -> list[Any]:
         """Waits for one item, and then up to `linger` seconds for more. It takes at most `size`, and `maxsize`."""
         most, until, linger = _batch(size, timeout, linger)
-        with native.Limit(until, queue.Empty):
-            return self._get_batch(most, until, linger)
+        with Limit(until, queue.Empty):
+            return self._channel.get_batch(most, until, linger)
 
     async def aget_batch(self, size: int, timeout: float | None = None, *, linger: float = 0) -> list[Any]:
         """As `get_batch`. If it is cancelled, the items stay."""
-        return await asynchronous.get(self, *_batch(size, timeout, linger))
+        return await asynchronous.get(self._channel, *_batch(size, timeout, linger))
 
     def claim(self, timeout: float | None = None, *, writable: bool | None = None) -> Claim:
         """`with q.claim() as obj:` delivers the item again if this process dies or raises inside the block.
 
         A retry gets the item as it was put. With `writable=False` it is read-only, and with True changed in place.
         """
-        return Claim(self, None, native.deadline(timeout), 0, check_writable(writable))
+        return Claim(self._channel, None, deadline(timeout), 0, check_writable(writable))
 
     def aclaim(self, timeout: float | None = None, *, writable: bool | None = None) -> AsyncClaim:
         """As `claim`, for `async with`. A cancellation does not count as a delivery."""
-        return AsyncClaim(self, None, native.deadline(timeout), 0, check_writable(writable))
+        return AsyncClaim(self._channel, None, deadline(timeout), 0, check_writable(writable))
 
     def claim_batch(
         self, size: int, timeout: float | None = None, *, linger: float = 0, writable: bool | None = None
     ) -> Claim:
         """Claims what `get_batch` would take. If the batch fails, its items come again one at a time."""
-        return Claim(self, *_batch(size, timeout, linger), check_writable(writable))
+        return Claim(self._channel, *_batch(size, timeout, linger), check_writable(writable))
 
     def aclaim_batch(
         self, size: int, timeout: float | None = None, *, linger: float = 0, writable: bool | None = None
     ) -> AsyncClaim:
         """As `claim_batch`, for `async with`."""
-        return AsyncClaim(self, *_batch(size, timeout, linger), check_writable(writable))
-
-    def _ask(self, request: protocol.Request[Any]) -> Any:
-        return cast(Session, self._reference.session).link.call(request)
+        return AsyncClaim(self._channel, *_batch(size, timeout, linger), check_writable(writable))
 
     def stats(self) -> protocol.QueueStats:
-        self._count()  # which also settles this process's claims whose GPU work has finished
-        found = self._ask(protocol.GetQueueStatus(*self._reference.name))
+        self._channel.qsize()  # which also settles this process's claims whose GPU work has finished
+        found = self._channel.session.link.call(protocol.GetQueueStatus(*self._channel.reference.name))
         others = {field: getattr(found, field) for field in protocol.QueueStats.__struct_fields__[1:]}
         return protocol.QueueStats(found.waiting, **others)
 
     def qsize(self) -> int:
         """The items that wait. Claimed ones are left out, though they still take up room."""
-        return self._parked + self._count()[0]  # in this order, or an item that moves could be in neither
+        return self._channel.parked + self._channel.qsize()  # in this order, or one that moves could be in neither
 
     def empty(self) -> bool:
         return not self.qsize()
 
     def full(self) -> bool:
-        return not self._count()[1]
+        return self._channel.full()
 
     @property
     def dropped(self) -> int:
         """How many items have used up their deliveries, or been pushed out by newer ones."""
-        return self._dropped
+        return self._channel.dropped
 
     def __iter__(self) -> Self:
         return self
 
     def __next__(self) -> Any:
         try:
-            return self.get()
+            return self._channel.get(True, None)
         except ShutDown:
             if self._has_lost_items():
                 raise
@@ -121,15 +116,11 @@ class Reader(native.Reader):
             raise StopAsyncIteration from None
 
     def _has_lost_items(self) -> bool:
-        return self._discarded > 0
+        return self._channel.discarded > 0
 
-    def _fetch_parked(self) -> None:
-        self._ask(protocol.MoveDeadLetters(self._reference.name))
 
-    def _note_drop(self) -> None:
-        if not self._has_dead_letter:
-            log.warning("%s dropped an item that had failed", self._label())
-            return
-        log.warning("%s keeps an item that has failed among its dead letters", self._label())
-        with contextlib.suppress(DaemonUnavailable, OSError), native.Limit(0, TimeoutError):  # it looks by itself too
-            self._ask(protocol.MoveDeadLetters(self._reference.name))
+def inbox_of(reader: object) -> Inbox:
+    if not isinstance(reader, Reader):
+        advice = ": subscribe() to it" * hasattr(reader, "subscribe")
+        raise TypeError(f"readers must be queues and subscriptions, not {reader!r}{advice}")
+    return reader._channel

@@ -5,24 +5,26 @@ import itertools
 from collections.abc import Iterable
 from typing import TypeVar
 
-from ipcmem.client import native
 from ipcmem.client.channels.hub import retry
-from ipcmem.client.channels.reader import Reader
+from ipcmem.client.channels.reader import Reader, inbox_of
+from ipcmem.client.channels.watch import Watch
+from ipcmem.client.transport.limits import deadline
 
 R = TypeVar("R", bound=Reader)
 
 MAX_READERS = 1024
 
 
-def _watch(readers: Iterable[Reader]) -> native.Watch:
-    if isinstance(readers, Reader | str) or not isinstance(readers, Iterable):  # iterating a queue would empty it
+def _watch(readers: Iterable[R]) -> tuple[list[R], Watch]:
+    if isinstance(readers, (Reader, str)) or not hasattr(readers, "__iter__"):  # iterating a queue would empty it
         raise TypeError(f"readers must be a list of queues and subscriptions, not {readers!r}")
     listed = list(itertools.islice(readers, MAX_READERS + 1))
     if not 0 < len(listed) <= MAX_READERS:
         raise ValueError(
             f"readers must have 1 to {MAX_READERS:,} queues and subscriptions, not {'more' if listed else 0}"
         )
-    return native.watch_readers(listed)
+    inboxes = list(map(inbox_of, listed))
+    return listed, Watch(inboxes[0].session, inboxes)
 
 
 def wait(readers: Iterable[R], timeout: float | None = None) -> list[R]:
@@ -30,17 +32,17 @@ def wait(readers: Iterable[R], timeout: float | None = None) -> list[R]:
 
     Another consumer may be quicker, so follow it with `get_nowait`.
     """
-    until = native.deadline(timeout)
-    return _watch(readers).await_news(until)
+    until, (listed, watch) = deadline(timeout), _watch(readers)
+    return [listed[index] for index in watch.await_news(until)]
 
 
 async def await_any(readers: Iterable[R], timeout: float | None = None) -> list[R]:
     """As `wait`."""
-    until, watch = native.deadline(timeout), _watch(readers)
+    until, (listed, watch) = deadline(timeout), _watch(readers)
     found: list[R] = []
 
-    def look() -> native.Watch | None:
-        found.extend(watch.readers_with_news())
+    def look() -> Watch | None:
+        found.extend(listed[index] for index in watch.news())
         return None if found else watch
 
     await asyncio.sleep(0)  # readers that are always ready must not starve the other tasks

@@ -4,8 +4,12 @@ import copy
 import logging
 import time
 
-from ipcmem.client import native
-from ipcmem.client.fences import captures, own_streams
+from ipcmem.client.gpu import own_streams, torch_captures
+from ipcmem.client.gpu.captures import capture_in_progress
+from ipcmem.client.gpu.contexts import active_devices
+from ipcmem.client.gpu.streams import query_stream
+from ipcmem.client.references.base_session import BaseSession
+from ipcmem.client.references.fencer import Fencer
 from ipcmem.errors import IpcMemError
 from ipcmem.system import driver
 
@@ -19,10 +23,10 @@ HELD_UP_SECONDS = 10.0
 
 
 class Tender:
-    def __init__(self, session: native.Session) -> None:
+    def __init__(self, session: BaseSession) -> None:
         self._session = session
-        self._progress: dict[native.Fencer, tuple[int, float]] = {}
-        self._awaited: dict[native.Fencer, tuple[int, float]] = {}  # a fence that was sent, and when we saw it
+        self._progress: dict[Fencer, tuple[int, float]] = {}
+        self._awaited: dict[Fencer, tuple[int, float]] = {}  # a fence that was sent, and when we saw it
         self._last_capture = 0.0
         self._has_explained = False
 
@@ -39,17 +43,17 @@ class Tender:
         """The background thread's round. Returns whether anything is still pending."""
         self._session.collect()
         if self._session.fencers:
-            captures.watch_torch()
+            torch_captures.watch_torch()
         busy = [fencer for fencer in self._session.fencers if fencer.busy]
         now = time.monotonic()
-        if busy and native.capture_in_progress():
+        if busy and capture_in_progress():
             self._last_capture = now
         elif now - self._last_capture >= _QUIET_SECONDS:
             for fencer in busy:
                 self._tend(fencer, now)
         return bool(busy or self._session.draining)
 
-    def _tend(self, fencer: native.Fencer, now: float) -> None:
+    def _tend(self, fencer: Fencer, now: float) -> None:
         reached, since = self._progress.get(fencer, (-1, now))
         if fencer.reached != reached:
             self._progress[fencer] = fencer.reached, now
@@ -66,7 +70,7 @@ class Tender:
         if error or fencer.broken:
             fencer.fail(await_contexts)
 
-    def _time_sends(self, fencer: native.Fencer, now: float) -> None:
+    def _time_sends(self, fencer: Fencer, now: float) -> None:
         fence, since = self._awaited.get(fencer, (0, now))
         if not fence or fencer.has_reached(fence):
             self._awaited[fencer] = fencer.last_sent, now
@@ -75,9 +79,9 @@ class Tender:
 
 
 def _device_error() -> int:
-    for gpu in native.active_devices():
+    for gpu in active_devices():
         try:
-            result = native.query_stream(gpu, own_streams.any_made(gpu))
+            result = query_stream(gpu, own_streams.any_made(gpu))
         except IpcMemError:
             return _UNKNOWN_ERROR
         if result not in (0, driver.NOT_READY, *_CAPTURE_ERRORS):
@@ -88,7 +92,7 @@ def _device_error() -> int:
 def await_contexts() -> list[IpcMemError]:
     """Returns once no work is running on any GPU, with the errors of those where it failed."""
     errors = []
-    for gpu in native.active_devices():
+    for gpu in active_devices():
         try:
             with driver.context(gpu):
                 driver.call("cuCtxSynchronize")

@@ -8,17 +8,21 @@ from typing import Any, NoReturn
 import numpy as np
 import numpy.typing as npt
 
-from ipcmem.client import native
-from ipcmem.client.fences import own_streams
+from ipcmem.client.gpu import own_streams
 from ipcmem.client.memory import copying, interchange
+from ipcmem.client.memory.base_buffer import BaseBuffer, make_buffer, offset_of, set_buffer_class
+from ipcmem.client.memory.base_pool import info_of
 from ipcmem.client.memory.handle import AllocationHandle
+from ipcmem.client.memory.pool import Pool, pool_of
+from ipcmem.client.references.reference import locate
+from ipcmem.client.transport.limits import deadline
 from ipcmem.errors import IpcMemError
 from ipcmem.interop import cupy, foreign
 from ipcmem.interop.libraries import is_instance
 from ipcmem.interop.strided import Strided
 
 
-class Buffer(native.Buffer):
+class Buffer(BaseBuffer):
     """An array in a pool. Sending it sends a reference, never the bytes.
 
     It has no close(): like any array, it goes with the last reference to it or to a view of it, in any process.
@@ -27,17 +31,21 @@ class Buffer(native.Buffer):
     __slots__ = ()
     __module__ = "ipcmem"
 
+    @property
+    def pool(self) -> Pool:
+        return pool_of(self._reference)
+
     # Views. `numpy()`, `torch()` and `ptr` are native.
 
     def cupy(self) -> Any:
         """The bytes of a device or pinned buffer as a CuPy array, without a copy."""
-        return cupy.view(copying.for_kernels(self._for_a_view()))
+        return cupy.view(copying.for_kernels(self._viewed()))
 
     def cuda_core(self) -> Any:
         """The bytes of a device or pinned buffer as a cuda.core Buffer, which `launch` takes as an argument."""
         from ipcmem.interop import cuda_core
 
-        return cuda_core.view(copying.for_kernels(self._for_a_view()))
+        return cuda_core.view(copying.for_kernels(self._viewed()))
 
     def allocation_handle(self) -> AllocationHandle:
         """A descriptor, an offset and sizes, for code that maps the memory by itself."""
@@ -63,7 +71,10 @@ class Buffer(native.Buffer):
 
         numpy raises on a write. torch has no read-only tensors, so an in-place operation crashes the process.
         """
-        return native.make_buffer(self._reference, self.shape, self.dtype, self._offset, self.strides, True)
+        return self._alias(True)
+
+    def _alias(self, protected: bool) -> "Buffer":
+        return make_buffer(self._reference, self.shape, self.dtype, offset_of(self), self.strides, protected)
 
     def __len__(self) -> int:
         if not self.shape:
@@ -137,7 +148,7 @@ class Buffer(native.Buffer):
         dl_device: tuple[int, int] | None = None,
         copy: bool | None = None,
     ) -> Any:
-        return interchange.to_dlpack(self._for_a_view(), stream, max_version, dl_device, copy)
+        return interchange.to_dlpack(self._viewed(), stream, max_version, dl_device, copy)
 
     def __dlpack_device__(self) -> tuple[int, int]:
         return interchange.dlpack_device(self)
@@ -155,18 +166,18 @@ class Buffer(native.Buffer):
 
     def wait(self, timeout: float | None = None) -> bool:
         """Waits for the sender's GPU work, as the first access does. Returns False if the time runs out."""
-        return self._reference.wait(native.deadline(timeout))
+        return self._reference.wait(deadline(timeout))
 
     def use_stream(self, stream: object) -> None:
         """Declares that this process's GPU work on the buffer is on that stream, so fences wait for no other."""
-        info = self.pool._info
+        info = info_of(self.pool)
         if info.kind == "host":
             foreign.stream_handle(stream)
         else:
             self._reference.session.fences.narrow(self._reference, stream, info.device)
 
     def __copy__(self) -> "Buffer":
-        return native.make_buffer(self._reference, self.shape, self.dtype, self._offset, self.strides, self.readonly)
+        return self._alias(self.readonly)
 
     def __deepcopy__(self, memo: object) -> "Buffer":
         return self.pool.copy_from(self)
@@ -184,6 +195,9 @@ class Buffer(native.Buffer):
         except IpcMemError as error:
             where = f"({type(error).__name__})"
         return f"<ipcmem.Buffer {self.shape} {self.dtype} {where}{', read-only' * self.readonly}>"
+
+
+set_buffer_class(Buffer)
 
 
 def _basic_index(item: Any) -> Any:
@@ -205,9 +219,9 @@ def buffer_of(view: Any) -> Buffer:
         array = Strided(view, int(view.handle), (view.size,), (1,), np.dtype("uint8"))
     else:
         array = foreign.describe(view, own_streams.free)
-    found = native.locate(array.address)
+    found = locate(array.address)
     if found is None:
         raise ValueError(f"this {type(view).__name__} does not view an ipcmem pool: use pool.copy_from()")
     reference, offset, readonly = found
     readonly = readonly or (isinstance(view, np.ndarray) and not view.flags.writeable)
-    return native.make_buffer(reference, array.shape, array.dtype, offset, array.strides, readonly)
+    return make_buffer(reference, array.shape, array.dtype, offset, array.strides, readonly)

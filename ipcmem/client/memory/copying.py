@@ -1,4 +1,4 @@
-"""Moves bytes into and out of buffers. Every copy here is complete on return; copying.pxi has the others."""
+"""Moves bytes into and out of buffers. Every copy here is complete on return; `copier` has the others."""
 
 import functools
 from importlib import resources
@@ -7,10 +7,13 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
-from ipcmem.client import native
-from ipcmem.client.fences import own_streams
 from ipcmem.client.fences.order import CAPTURING, Order
-from ipcmem.client.native import Buffer
+from ipcmem.client.gpu import own_streams
+from ipcmem.client.gpu.contexts import is_page_locked
+from ipcmem.client.gpu.launches import gather
+from ipcmem.client.gpu.streams import is_idle, load_if_idle
+from ipcmem.client.memory.base_buffer import BaseBuffer, address_of, make_buffer, reference_of
+from ipcmem.client.memory.copies import Copy
 from ipcmem.client.session.session import Session
 from ipcmem.errors import CudaUnavailable, IpcMemError
 from ipcmem.interop import foreign, numpy, torch
@@ -21,31 +24,33 @@ from ipcmem.system import driver
 _kernels: dict[int, int] = {}  # by GPU
 
 
-def strided(buffer: Buffer) -> Strided:
-    device = buffer._reference.expose(buffer.readonly).device
-    return Strided(buffer, buffer._address, buffer.shape, buffer.strides, buffer.dtype, None if device < 0 else device)
+def strided(buffer: BaseBuffer) -> Strided:
+    device = reference_of(buffer).expose(buffer.readonly).device
+    return Strided(
+        buffer, address_of(buffer), buffer.shape, buffer.strides, buffer.dtype, None if device < 0 else device
+    )
 
 
-def for_kernels(buffer: Buffer) -> Strided:
+def for_kernels(buffer: BaseBuffer) -> Strided:
     """A device or pinned buffer at the address where kernels find it. Starts CUDA if need be."""
-    found = strided(buffer)
-    mapping = buffer._reference.expose(buffer.readonly)
+    found, reference = strided(buffer), reference_of(buffer)
+    mapping = reference.expose(buffer.readonly)
     if mapping.kind == "host":
         raise TypeError('a GPU cannot reach a host buffer: allocate from "pinned" or "cuda:N"')
     if found.device is None:
         found.device = driver.current_device()
         driver.primary_context(found.device)
-        if not buffer._reference.expose(buffer.readonly).device_address:
+        if not reference.expose(buffer.readonly).device_address:
             raise CudaUnavailable("the driver would not pin this buffer's segment, so kernels cannot reach it")
         found.address += mapping.device_address - mapping.address
-    buffer._reference.note_beyond_torch()
+    reference.note_beyond_torch()
     return found
 
 
 def source(session: Session, array: Any, named: Order | None = None) -> Strided:
     """Anything that can be copied from, once it is safe to read on its `stream`."""
-    if isinstance(array, Buffer):
-        reference = array._reference
+    if isinstance(array, BaseBuffer):
+        reference = reference_of(array)
         reference.wait(float("inf"))
         if named is None or reference.narrow:
             reference.session.fences.wait(reference.session.fences.cover([reference], is_sent=False))
@@ -57,7 +62,7 @@ def source(session: Session, array: Any, named: Order | None = None) -> Strided:
         order.finish()  # first, since torch resolves it on its current stream
         return torch.describe(array)
     found = foreign.describe(array, order.free_stream)
-    if found.device is not None or (found.nbytes and native.is_page_locked(found.address)):
+    if found.device is not None or (found.nbytes and is_page_locked(found.address)):
         order.finish()
     if found.device is not None and found.owner is array and foreign.has_current_stream(array):
         found.stream = order.source_stream(found.device, array)
@@ -66,13 +71,13 @@ def source(session: Session, array: Any, named: Order | None = None) -> Strided:
 
 def is_lazy_on_streams(tensor: Any) -> bool:
     """Whether torch has yet to conjugate or negate it, and GPU work may be writing it."""
-    return bool(tensor.is_conj() or tensor.is_neg()) and (tensor.is_cuda or native.is_page_locked(tensor.data_ptr()))
+    return bool(tensor.is_conj() or tensor.is_neg()) and (tensor.is_cuda or is_page_locked(tensor.data_ptr()))
 
 
 @functools.cache
 def _compiled(gpu: int) -> bytes | None:
     """Unlike loading, compiling waits for no kernel. None where the driver may not compile."""
-    code = resources.files(__package__).joinpath("copy.ptx").read_bytes() + b"\0"
+    code = resources.files("ipcmem.client.gpu").joinpath("copy.ptx").read_bytes() + b"\0"
     try:
         return driver.compile_ptx(gpu, code)
     except IpcMemError:
@@ -81,11 +86,11 @@ def _compiled(gpu: int) -> bytes | None:
 
 def kernel(gpu: int, may_wait: bool = False) -> int:
     """That of copy.ptx, or 0. As with any kernel, loading it waits for the work that the GPU has."""
-    if gpu not in _kernels and (may_wait or native.is_idle()):
+    if gpu not in _kernels and (may_wait or is_idle()):
         if (image := _compiled(gpu)) is None:
             return _kernels.setdefault(gpu, 0)
         with driver.context(gpu):
-            if module := driver.call("cuModuleLoadData", image) if may_wait else native.load_if_idle(gpu, image):
+            if module := driver.call("cuModuleLoadData", image) if may_wait else load_if_idle(gpu, image):
                 _kernels.setdefault(gpu, int(driver.call("cuModuleGetFunction", module, b"copy_arrays")))
     return _kernels.get(gpu, 0)
 
@@ -100,7 +105,7 @@ def _download(target: int, array: Strided, gpu: int, stream: int) -> None:
         return
     packed = int(driver.call("cuMemAllocAsync", array.nbytes, stream))
     try:
-        native.gather(kernel(gpu), stream, packed, array)
+        gather(kernel(gpu), stream, packed, array)
         driver.call("cuMemcpyAsync", target, packed, array.nbytes, stream)
     finally:
         driver.call("cuMemFreeAsync", packed, stream)
@@ -128,7 +133,7 @@ def pack(target: int, target_gpu: int, array: Strided, order: Order | None = Non
             elif array.contiguous:
                 driver.call("cuMemcpyAsync", target, array.address, array.nbytes, stream)
             else:
-                native.gather(kernel(gpu), stream, target, array)
+                gather(kernel(gpu), stream, target, array)
         finally:  # after Ctrl-C the target is dropped, and its fence may not cover this stream
             driver.call("cuStreamSynchronize", stream)
 
@@ -139,13 +144,13 @@ def to_host(array: Strided, order: Order | None = None) -> npt.NDArray[Any]:
     return result
 
 
-def fill(buffer: Buffer, array: Strided, order: Order | None = None) -> None:
+def fill(buffer: BaseBuffer, array: Strided, order: Order | None = None) -> None:
     """Copies an array into a contiguous buffer of the same shape and dtype."""
     if buffer.nbytes:
-        pack(buffer._address, buffer._reference.expose(False).device, array, order)
+        pack(address_of(buffer), reference_of(buffer).expose(False).device, array, order)
 
 
-def _copy_ranges(gpu: int, stream: int, copies: list[native.Copy]) -> None:
+def _copy_ranges(gpu: int, stream: int, copies: list[Copy]) -> None:
     with driver.context(gpu):
         try:
             for copy in copies:
@@ -154,24 +159,24 @@ def _copy_ranges(gpu: int, stream: int, copies: list[native.Copy]) -> None:
             driver.call("cuStreamSynchronize", stream)
 
 
-def copy_on_gpus(copies: list[native.Copy]) -> None:
+def copy_on_gpus(copies: list[Copy]) -> None:
     """Each within one GPU, of bytes that no work is writing, so they follow no stream."""
     for gpu in {copy.device for copy in copies}:
         _copy_ranges(gpu, own_streams.free(gpu), [copy for copy in copies if copy.device == gpu])
 
 
-def _array_of(copy: native.Copy) -> Strided:
+def _array_of(copy: Copy) -> Strided:
     dtype = np.dtype(f"V{copy.itemsize or 1}")
     return Strided(copy.owner, copy.source, copy.shape or (copy.nbytes,), copy.strides or (1,), dtype)
 
 
-def pack_on_host(copy: native.Copy) -> None:
+def pack_on_host(copy: Copy) -> None:
     pack(copy.target, -1, _array_of(copy))
 
 
-def copy_and_wait(order: Order, copies: list[native.Copy]) -> None:
-    """What the native half leaves: from the host to a GPU, strided on the host, between GPUs, or beside a capture."""
-    uploads: dict[int, list[native.Copy]] = {}
+def copy_and_wait(order: Order, copies: list[Copy]) -> None:
+    """What `copier` leaves: from the host to a GPU, strided on the host, between GPUs, or beside a capture."""
+    uploads: dict[int, list[Copy]] = {}
     if any(copy.device >= 0 for copy in copies):
         order.finish()
     for copy in copies:
@@ -186,16 +191,16 @@ def copy_and_wait(order: Order, copies: list[native.Copy]) -> None:
         _copy_ranges(gpu, order.free_stream(gpu), batch)
 
 
-def clear(buffer: Buffer, order: Order | None = None) -> None:
+def clear(buffer: BaseBuffer, order: Order | None = None) -> None:
     if not buffer.nbytes:
         return
-    gpu = buffer._reference.expose(False).device
+    gpu = reference_of(buffer).expose(False).device
     if gpu < 0:
-        buffer._reinterpreted("uint8", buffer.nbytes).numpy().fill(0)
+        make_buffer(reference_of(buffer), buffer.nbytes, "uint8").numpy().fill(0)
         return
     stream = _free_stream(gpu, order)
     with driver.context(gpu):
         try:
-            driver.call("cuMemsetD8Async", buffer._address, 0, buffer.nbytes, stream)
+            driver.call("cuMemsetD8Async", address_of(buffer), 0, buffer.nbytes, stream)
         finally:
             driver.call("cuStreamSynchronize", stream)

@@ -7,7 +7,9 @@ from typing import Any, Self
 from uuid import UUID
 
 from ipcmem.backing import mempool
-from ipcmem.client import native
+from ipcmem.client.gpu.contexts import active_devices
+from ipcmem.client.memory.base_buffer import BaseBuffer, offset_of, reference_of
+from ipcmem.client.references.reference import Reference
 
 
 class AllocationHandle:
@@ -25,14 +27,14 @@ class AllocationHandle:
     device_uuid: str | None
     ipc_descriptor: Any  # for "mempool": the segment, as cuda.core's Buffer.from_ipc_descriptor takes it
 
-    def __init__(self, buffer: native.Buffer) -> None:
-        reference = buffer._reference
+    def __init__(self, buffer: BaseBuffer) -> None:
+        reference = reference_of(buffer)
         reference.wait(float("inf"))
         _, segment, offset, _ = reference.place
         grant, self.fd = reference.session.segments.grant(segment, mapping=False)
-        self._reference: native.Reference | None = reference if grant.pool.kind != "host" else None
-        self._buffer: native.Buffer | None = buffer
-        self.offset, self.nbytes = offset + buffer._offset, buffer.nbytes
+        self._reference: Reference | None = reference if grant.pool.kind != "host" else None
+        self._buffer: BaseBuffer | None = buffer
+        self.offset, self.nbytes = offset + offset_of(buffer), buffer.nbytes
         self.backing, self.pool_uuid, self.device_uuid = (
             grant.pool.backing,
             grant.pool.uuid,
@@ -44,7 +46,7 @@ class AllocationHandle:
 
     def _fence_own_mapping(self) -> None:
         """This process's kernels may reach the bytes through a mapping that we know nothing of."""
-        if self._reference is not None and not self._reference.session.dead and (devices := native.active_devices()):
+        if self._reference is not None and not self._reference.session.dead and (devices := active_devices()):
             self._reference.session.fences.begin(devices[0])
             self._reference.note_beyond_torch()
             self._reference.mapped_by_user = True

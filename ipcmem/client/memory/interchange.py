@@ -2,9 +2,14 @@
 
 from typing import Any
 
-from ipcmem.client import native
 from ipcmem.client.fences.order import Order
+from ipcmem.client.gpu.captures import capture_in_progress, is_capturing
+from ipcmem.client.gpu.streams import follow_stream
 from ipcmem.client.memory import copying
+from ipcmem.client.memory.base_buffer import BaseBuffer, address_of, reference_of
+from ipcmem.client.memory.base_pool import info_of, session_of
+from ipcmem.client.memory.pool import named_pool, pool_of
+from ipcmem.client.references.fencer import Fencer
 from ipcmem.interop import capsule, dtypes
 from ipcmem.interop.dlpack import CPU, CUDA, CUDA_HOST
 from ipcmem.system import driver
@@ -12,40 +17,41 @@ from ipcmem.system import driver
 _NO_ORDERING = -1
 
 
-def dlpack_device(buffer: native.Buffer) -> tuple[int, int]:
+def dlpack_device(buffer: BaseBuffer) -> tuple[int, int]:
     """Pinned memory goes as CPU memory: torch and CuPy refuse kDLCUDAHost, and torch sees the pinning anyway."""
-    gpu = buffer.pool._info.device
+    gpu = info_of(pool_of(reference_of(buffer))).device
     return (CPU, 0) if gpu is None else (CUDA, driver.ordinal_of(gpu))
 
 
-def _precede(order: Order, fencer: native.Fencer, stream: int, gpu: int) -> None:
+def _precede(order: Order, fencer: Fencer, stream: int, gpu: int) -> None:
     """Makes the consumer's stream wait for the work that this process has queued on the buffer."""
     fencer.watch_if_closed()
-    if native.capture_in_progress() or native.is_capturing(gpu, stream):
+    if capture_in_progress() or is_capturing(gpu, stream):
         return
     if fencer.wide:
         order.precede(gpu, stream)
     elif fencer.stream != stream:
-        native.follow_stream(gpu, stream, fencer.device, fencer.stream)
+        follow_stream(gpu, stream, fencer.device, fencer.stream)
 
 
 def to_dlpack(
-    buffer: native.Buffer,
+    buffer: BaseBuffer,
     stream: int | None,
     max_version: tuple[int, int] | None,
     dl_device: tuple[int, int] | None,
     copy: bool | None,
 ) -> object:
+    pool = pool_of(reference_of(buffer))
     code, own = dtypes.to_dlpack(buffer.dtype), dlpack_device(buffer)
     device = own if dl_device is None else (int(dl_device[0]), int(dl_device[1]))
-    in_place = device == own or (buffer.pool.kind == "pinned" and device[0] in (CUDA, CUDA_HOST))
+    in_place = device == own or (pool.kind == "pinned" and device[0] in (CUDA, CUDA_HOST))
     if not in_place and (device != (CPU, 0) or copy is False):
-        raise BufferError(f"a {buffer.pool.kind} buffer cannot be viewed on DLPack device {device}")
+        raise BufferError(f"a {pool.kind} buffer cannot be viewed on DLPack device {device}")
     if device[0] == CUDA and stream is not None and (not isinstance(stream, int) or stream < _NO_ORDERING):
         raise ValueError(f"stream must be None, -1, 1, 2 or a stream's handle, not {stream!r}")
     copied = bool(copy) or not in_place
     if copied:
-        buffer = (buffer.pool if in_place else buffer.pool._on_host()).copy_from(buffer)
+        buffer = (pool if in_place else named_pool(session_of(pool), "host")).copy_from(buffer)
     versioned = max_version is not None and max_version[0] >= 1
     if buffer.readonly and not versioned:
         raise BufferError(
@@ -54,9 +60,9 @@ def to_dlpack(
         )
     if device[0] != CUDA:
         return capsule.pack(
-            buffer, buffer._address if device[0] == CPU else buffer.ptr, device, code, versioned, copied
+            buffer, address_of(buffer) if device[0] == CPU else buffer.ptr, device, code, versioned, copied
         )
-    reference = buffer._reference
+    reference = reference_of(buffer)
     earlier_work, order = None if copied else reference.fencer(), reference.session.fences.order_for([reference])
     address = copying.for_kernels(buffer).address
     if earlier_work and stream != _NO_ORDERING:
@@ -64,18 +70,19 @@ def to_dlpack(
     return capsule.pack(buffer, address, device, code, versioned, copied)
 
 
-def cuda_array_interface(buffer: native.Buffer) -> dict[str, Any]:
-    if buffer.pool.kind == "host":
+def cuda_array_interface(buffer: BaseBuffer) -> dict[str, Any]:
+    reference = reference_of(buffer)
+    if pool_of(reference).kind == "host":
         raise AttributeError("a host buffer has no __cuda_array_interface__: a GPU cannot reach it")
-    address, dtype, narrow = copying.for_kernels(buffer).address, buffer.dtype, buffer._reference.narrow
+    found, dtype, narrow = copying.for_kernels(buffer), buffer.dtype, reference.narrow
     if narrow is not None:
         narrow.watch_if_closed()
     typestr = f"|V{dtype.itemsize}" if dtypes.is_extra(dtype) else dtype.str
     return {
         "version": 3,
-        "data": (address if buffer.nbytes else 0, buffer.readonly),
+        "data": (found.address if buffer.nbytes else 0, buffer.readonly),
         "shape": buffer.shape,
-        "strides": None if buffer._contiguous else buffer.strides,
+        "strides": None if found.contiguous or not buffer.nbytes else buffer.strides,
         "typestr": typestr,
         "descr": dtype.descr if dtype.names else [("", typestr)],
         "stream": None if narrow is None or narrow.wide else narrow.stream,

@@ -2,21 +2,27 @@
 
 import functools
 import logging
+import math
 import time
 from collections.abc import Iterable
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 from uuid import UUID
 
 from ipcmem import protocol
-from ipcmem.client import native
 from ipcmem.client.fences.order import Order
+from ipcmem.client.gpu.contexts import active_devices
 from ipcmem.client.memory import copying
-from ipcmem.client.memory.buffer import Buffer
+from ipcmem.client.memory.base_pool import BasePool, info_of, session_of, take_from
+from ipcmem.client.references.reference import Reference
 from ipcmem.client.session.session import Session
+from ipcmem.client.transport.limits import Limit, deadline, heed_shutdown
 from ipcmem.errors import CudaUnavailable, NeverFits, PoolExhausted
 from ipcmem.settings.checks import check_name, is_built_in
 from ipcmem.settings.sizes import format_size
 from ipcmem.system import driver
+
+if TYPE_CHECKING:
+    from ipcmem.client.memory.buffer import Buffer
 
 log = logging.getLogger("ipcmem")
 
@@ -37,19 +43,18 @@ class Complaint:
 
     def make_if_due(self, why_not: object) -> None:
         if why_not and self.is_due():
-            self._due = native.FOREVER
+            self._due = math.inf
             log.warning("has waited %g s for memory, and waits on: %s", LONG_WAIT_SECONDS, str(why_not))
 
 
-class Pool(native.Pool):
+class Pool(BasePool):
     """Device, pinned or host memory that the daemon owns. Get one from `Client.pool` or `Client.register_pool`."""
 
     __module__ = "ipcmem"
-    _session: Session
 
     def __init__(self, session: Session, info: protocol.PoolInfo) -> None:
-        super().__init__(session, info.id, info.largest_buffer, info.kind)
-        self._info = info
+        super().__init__(session, info)
+        self._session, self._info = session, info
 
     @property
     def uuid(self) -> UUID:
@@ -84,14 +89,14 @@ class Pool(native.Pool):
         *,
         timeout: float | None = 0,
         stream: object = None,
-    ) -> Buffer:
+    ) -> "Buffer":
         """As `empty`, with every byte zero."""
         with memory_limit(timeout):
             buffer = self.empty(shape, dtype, timeout=timeout, stream=stream)
             copying.clear(buffer, self._order_on(stream))
         return buffer
 
-    def copy_from(self, array: Any, *, timeout: float | None = 0, stream: object = None) -> Buffer:
+    def copy_from(self, array: Any, *, timeout: float | None = 0, stream: object = None) -> "Buffer":
         """A new buffer with the array's shape, dtype and elements, in C order. The copy is complete on return.
 
         It follows the GPU work that a send of the array would.
@@ -103,10 +108,7 @@ class Pool(native.Pool):
         return buffer
 
     def _order_on(self, stream: object) -> Order | None:
-        return self._session.fences.order_on(stream) if stream is not None and native.active_devices() else None
-
-    def _on_host(self) -> "Pool":
-        return named_pool(self._session, "host")
+        return self._session.fences.order_on(stream) if stream is not None and active_devices() else None
 
     def memory_resource(self) -> Any:
         """A cuda.core MemoryResource that allocates here. `ipcmem.buffer_of` makes its buffers travel."""
@@ -116,7 +118,7 @@ class Pool(native.Pool):
     def _resource(self) -> Any:
         from ipcmem.interop.cuda_core import PoolResource
 
-        return PoolResource(self)
+        return PoolResource(self, self._info.device)
 
     def stats(self) -> protocol.PoolStats:
         self._session.collect()
@@ -127,31 +129,22 @@ class Pool(native.Pool):
         self._session.collect()
         return self._session.link.call(protocol.Trim(self._info.id))
 
-    # What the native core calls
-
-    def _refuse(self, size: int) -> NoReturn:
-        self._session.link.call(protocol.FindPool(self._info.id))  # a removed pool says so instead
-        limit = format_size(self._info.largest_buffer)
-        if size <= self.capacity and self._info.backing == "mempool":
-            why = f'the "mempool" backing cannot share a buffer over {limit}. Use the default backing.'
-        else:
-            why = f"its whole capacity is {limit}. Register a larger pool."
-        raise NeverFits(f'cannot allocate {format_size(size)} from "{self.name}": {why}')
-
-    def _make_room(self, size: int, timeout: float | None) -> native.Reference:
-        session, until = self._session, native.deadline(timeout)
+    def _make_room(self, size: int, timeout: float | None) -> Reference:
+        if size > self._largest:
+            refuse(self, size)
+        session, until = self._session, deadline(timeout)
         give_up, urgent_from, complaint = None, time.monotonic() + _ASK_AGAIN_SECONDS, Complaint()
         while True:
             late, urgent = time.monotonic() >= until, time.monotonic() >= urgent_from
             room = session.link.call(protocol.MakeRoom(self._info.id, size, late or complaint.is_due(), urgent))
             if room.found:
-                reference = self._try_allocate(size)
+                reference = take_from(self, size)
             else:
-                native.heed_shutdown()
+                heed_shutdown()
                 if late:
                     give_up = give_up or time.monotonic() + _GRACE_SECONDS
                     if not room.soon or time.monotonic() > give_up:
-                        if reference := self._try_allocate(size):
+                        if reference := take_from(self, size):
                             return reference
                         raise PoolExhausted(room.why_not)
                 else:
@@ -168,9 +161,21 @@ class Pool(native.Pool):
         return f"<ipcmem.Pool {self.name!r}: {self.kind}, {format_size(self.capacity)}, {self.uuid}>"
 
 
-def memory_limit(timeout: float | None) -> native.Limit:
+def refuse(pool: Pool, size: int) -> NoReturn:
+    """A size that the pool could never serve."""
+    info = info_of(pool)
+    session_of(pool).link.call(protocol.FindPool(info.id))  # a removed pool says so instead
+    limit = format_size(info.largest_buffer)
+    if size <= info.capacity and info.backing == "mempool":
+        why = f'the "mempool" backing cannot share a buffer over {limit}. Use the default backing.'
+    else:
+        why = f"its whole capacity is {limit}. Register a larger pool."
+    raise NeverFits(f'cannot allocate {format_size(size)} from "{pool.name}": {why}')
+
+
+def memory_limit(timeout: float | None) -> Limit:
     """For a call whose `timeout` is how long to wait for memory."""
-    return native.Limit(native.deadline(timeout), PoolExhausted, patient=not timeout)
+    return Limit(deadline(timeout), PoolExhausted, patient=not timeout)
 
 
 def pool_for(session: Session, info: protocol.PoolInfo) -> Pool:
@@ -184,6 +189,11 @@ def pool_by_id(session: Session, pool_id: int) -> Pool:
     return pool or pool_for(
         session, session.segments.pools.get(pool_id) or session.link.call(protocol.FindPool(pool_id))
     )
+
+
+def pool_of(reference: Reference) -> Pool:
+    pool_id = reference.place[0]  # first, since one with an error has no session
+    return pool_by_id(reference.session, pool_id)
 
 
 def named_pool(session: Session, name: str) -> Pool:
@@ -219,6 +229,6 @@ def chosen_pool(session: Session, pool: object) -> Pool | None:
     """What a `pool=` argument names."""
     if not isinstance(pool, Pool):
         return None if pool is None else find_pool(session, pool)
-    if pool._session is not session:
+    if session_of(pool) is not session:
         raise ValueError(f"{pool!r} belongs to another daemon")
     return pool

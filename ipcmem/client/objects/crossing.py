@@ -12,10 +12,15 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 import numpy.typing as npt
 
-from ipcmem.client import native
 from ipcmem.client.memory import copying
+from ipcmem.client.memory.base_buffer import make_buffer
 from ipcmem.client.memory.pool import Pool, message_pool
 from ipcmem.client.objects import placing
+from ipcmem.client.objects.contents import Contents
+from ipcmem.client.objects.message import read_message, write_message
+from ipcmem.client.objects.parcel import parcel_of
+from ipcmem.client.objects.pieces import aligned
+from ipcmem.client.references.reference import Reference, reference_to
 from ipcmem.client.session.session import STAYS, Session
 from ipcmem.errors import StaleBuffer
 from ipcmem.interop import numpy
@@ -62,31 +67,31 @@ class Manifest:
             yield piece
 
 
-def hold(session: Session, name: Name) -> native.Reference:
+def hold(session: Session, name: Name) -> Reference:
     session.check_alive()
-    reference = session.acquire(*name)
+    reference = reference_to(session, *name)
     if reference is None:
         raise StaleBuffer("the object is gone: its sender has died, or has let go of it")
     return reference
 
 
-def open_message(session: Session, name: Name) -> native.Contents:
+def open_message(session: Session, name: Name) -> Contents:
     """Once the GPU work on its blocks has finished. The contents keep the message alive."""
-    contents = native.read_message(hold(session, name))
+    contents = read_message(hold(session, name))
     for reference in contents.references:
         reference.wait(math.inf)
     return contents
 
 
-def _range_of(row: tuple[Any, ...], reference: native.Reference) -> tuple[int, int]:
-    if row[0] == native.Kind.REFERENCE:  # a `Shared`, whose arrays are in a table of its own
+def _range_of(row: tuple[Any, ...], reference: Reference, is_whole: bool) -> tuple[int, int]:
+    if is_whole:
         if reference.is_tagged:
             raise TypeError(STAYS)
         return 0, reference.place[3]
     _, _, shape, dtype, offset, strides, _, storage, *_ = row
     if storage is not None:
         return storage[0], storage[0] + storage[1]
-    array = native.make_buffer(reference, shape, dtype, offset, strides)
+    array = make_buffer(reference, shape, dtype, offset, strides)
     return Strided(None, offset, array.shape, array.strides, array.dtype).bounds()
 
 
@@ -94,14 +99,14 @@ def _stretches(block: Name, place: int, ranges: list[tuple[int, int]]) -> list[S
     merged: list[list[int]] = []
     for low, high in sorted(ranges):
         low -= low % _ALIGNMENT
-        if merged and low <= native.aligned(merged[-1][1]):
+        if merged and low <= aligned(merged[-1][1]):
             merged[-1][1] = max(merged[-1][1], high)
         else:
             merged.append([low, high])
     stretches, end = [], 0
     for low, high in merged:
         stretches.append(Stretch(block, low, high - low, place, end))
-        end += native.aligned(high - low)
+        end += aligned(high - low)
     return stretches
 
 
@@ -113,17 +118,17 @@ def _moved(row: tuple[Any, ...], stretches: list[Stretch]) -> tuple[Any, ...]:
     return kind, place, shape, dtype, offset + shift, strides, readonly, storage, *rest
 
 
-def describe(contents: native.Contents) -> Manifest:
-    references = contents.references
+def describe(contents: Contents) -> Manifest:
+    references, is_whole = contents.references, contents.names_whole_block
     rows, data, inline_size, body_size, spilled = contents.form()
     ranges: list[list[tuple[int, int]]] = [[] for _ in references]
     for row in rows:
         if row[1] >= 0:
-            ranges[row[1]].append(_range_of(row, references[row[1]]))
+            ranges[row[1]].append(_range_of(row, references[row[1]], is_whole(row)))
     if spilled >= 0:
         ranges[spilled].append((0, inline_size + body_size))
     by_block = [_stretches(reference.name, place, ranges[place]) for place, reference in enumerate(references)]
-    rows = [row if row[1] < 0 or row[0] == native.Kind.REFERENCE else _moved(row, by_block[row[1]]) for row in rows]
+    rows = [row if row[1] < 0 or is_whole(row) else _moved(row, by_block[row[1]]) for row in rows]
     return Manifest(
         [stretches[-1].target + stretches[-1].size for stretches in by_block],
         [stretch for stretches in by_block for stretch in stretches],
@@ -133,7 +138,7 @@ def describe(contents: native.Contents) -> Manifest:
 
 def read(session: Session, piece: Piece) -> list[Bytes]:
     """Views of host memory, and copies of a GPU's. A block that has been used again since raises StaleBuffer."""
-    buffers = [native.make_buffer(hold(session, each.block), each.size, "uint8", each.source) for each in piece]
+    buffers = [make_buffer(hold(session, each.block), each.size, "uint8", each.source) for each in piece]
     return [buffer.copy_to_host() if buffer.pool.kind == "device" else buffer.numpy() for buffer in buffers]
 
 
@@ -148,13 +153,13 @@ class Arrival:
         for stretch, array in zip(piece, arrays, strict=True):
             if array.shape != (stretch.size,):
                 raise ValueError(f"a stretch of {stretch.size} bytes arrived with {array.size}")
-            target = native.make_buffer(self._blocks[stretch.place], stretch.size, "uint8", stretch.target)
+            target = make_buffer(self._blocks[stretch.place], stretch.size, "uint8", stretch.target)
             copying.fill(target, numpy.describe(array))
 
-    def finish(self) -> native.Contents:
+    def finish(self) -> Contents:
         """The message, once every piece has been written."""
-        parcel = native.parcel_of(self._session, self._blocks, *self._form)
-        message = native.write_message(message_pool(self._session), parcel, 0)
+        parcel = parcel_of(self._session, self._blocks, *self._form)
+        message = write_message(message_pool(self._session), parcel, 0)
         return open_message(self._session, message.name)
 
     def close(self) -> None:

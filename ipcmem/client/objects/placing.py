@@ -6,12 +6,15 @@ from collections import Counter
 from dataclasses import dataclass, field
 
 from ipcmem import protocol
-from ipcmem.client import native
-from ipcmem.client.memory.pool import Complaint, Pool, built_in_pool, message_pool
+from ipcmem.client.memory.base_pool import allocate_in, block_size, info_of, session_of, take_from
+from ipcmem.client.memory.pool import Complaint, Pool, built_in_pool, message_pool, refuse
+from ipcmem.client.objects.pieces import Piece, aligned
+from ipcmem.client.references.reference import Reference
 from ipcmem.client.session.session import Session
 from ipcmem.errors import NeverFits, PoolExhausted
-from ipcmem.settings.sizes import KiB
+from ipcmem.settings.sizes import KiB, MiB
 
+MESSAGE_BYTES = 64 * MiB  # of the small arrays and the pickle; beyond it they take a block of a pool
 _SMALL_BYTES = 256 * KiB
 _SLICE_SECONDS = 1.0
 
@@ -20,20 +23,20 @@ _SLICE_SECONDS = 1.0
 class _Block:
     pool: Pool
     size: int = 0
-    pieces: list[tuple[native.Piece, int]] = field(default_factory=list)  # each with its start
+    pieces: list[tuple[Piece, int]] = field(default_factory=list)  # each with its start
 
 
 def pool_for_pickle(session: Session, chosen: Pool | None, size: int) -> Pool:
     """Only a pickle that is too large for a message counts against a pool's capacity."""
-    if size <= native.MESSAGE_BYTES:
+    if size <= MESSAGE_BYTES:
         return message_pool(session)
     return chosen if chosen is not None and chosen.kind == "host" else built_in_pool(session, -1)
 
 
-def allocate(session: Session, pieces: list[native.Piece], until: float, together: bool) -> None:
+def allocate(session: Session, pieces: list[Piece], until: float, together: bool) -> None:
     """Out-of-band buffers that a message could hold need not wait for a full pool: the host's takes them."""
     optional = [piece for piece in pieces if piece.out_of_band and piece.pool.name != "host"]
-    if optional and sum(piece.size for piece in optional) <= native.MESSAGE_BYTES:
+    if optional and sum(piece.size for piece in optional) <= MESSAGE_BYTES:
         try:
             return _assign(_lay_out(pieces, together), 0)
         except PoolExhausted:
@@ -42,11 +45,11 @@ def allocate(session: Session, pieces: list[native.Piece], until: float, togethe
     return _assign(_lay_out(pieces, together), until)
 
 
-def _lay_out(pieces: list[native.Piece], together: bool) -> list[_Block]:
+def _lay_out(pieces: list[Piece], together: bool) -> list[_Block]:
     """Rounding each array up can keep an item from fitting that nearly fills its pool, so its small ones then share."""
     totals: Counter[Pool] = Counter()
     for piece in () if together else pieces:
-        totals[piece.pool] += native.block_size(piece.size)
+        totals[piece.pool] += block_size(piece.size)
     tight = {pool for pool, total in totals.items() if total > pool.capacity * 7 // 8}
     blocks: list[_Block] = []
     common: dict[Pool, _Block] = {}
@@ -54,8 +57,8 @@ def _lay_out(pieces: list[native.Piece], together: bool) -> list[_Block]:
         pool, size = piece.pool, piece.size
         shares = not piece.is_pickle and (together or (pool in tight and size < _SMALL_BYTES))
         block = common.get(pool) if shares else None
-        start = 0 if block is None else native.aligned(block.size)
-        if block is None or start + size > pool._info.largest_buffer:
+        start = 0 if block is None else aligned(block.size)
+        if block is None or start + size > info_of(pool).largest_buffer:
             blocks.append(block := _Block(pool))
             start = 0
             if shares:
@@ -72,29 +75,29 @@ def _assign(blocks: list[_Block], until: float) -> None:
 
 
 def _block_sizes(pool: Pool, sizes: list[tuple[Pool, int]]) -> list[int]:
-    return [min(native.block_size(size), pool.capacity) for other, size in sizes if other is pool]
+    return [min(block_size(size), pool.capacity) for other, size in sizes if other is pool]
 
 
-def allocate_all(sizes: list[tuple[Pool, int]], until: float) -> list[native.Reference]:
+def allocate_all(sizes: list[tuple[Pool, int]], until: float) -> list[Reference]:
     """All or nothing: producers that each waited with a part in hand could wait for each other forever."""
     totals = {pool: sum(_block_sizes(pool, sizes)) for pool in {pool for pool, _ in sizes}}
     for pool, total in totals.items():
         if total > pool.capacity:
-            pool._refuse(max(total, sum(size for other, size in sizes if other is pool)))
+            refuse(pool, max(total, sum(size for other, size in sizes if other is pool)))
     complaint = Complaint()
     while True:
-        taken: list[native.Reference | None] = []
+        taken: list[Reference | None] = []
         try:
-            taken.append(sizes[0][0]._allocate(sizes[0][1], min(max(until - time.monotonic(), 0), _SLICE_SECONDS)))
-            taken += [pool._try_allocate(size) for pool, size in sizes[1:]]
+            taken.append(allocate_in(*sizes[0], min(max(until - time.monotonic(), 0), _SLICE_SECONDS)))
+            taken += [take_from(pool, size) for pool, size in sizes[1:]]
             _order([wanted for wanted, reference in zip(sizes, taken, strict=True) if reference is None])
-            return [found or pool._allocate(size, 0) for (pool, size), found in zip(sizes, taken, strict=True)]
+            return [found or allocate_in(pool, size, 0) for (pool, size), found in zip(sizes, taken, strict=True)]
         except PoolExhausted as error:
             taken.clear()
             if isinstance(error, NeverFits):
                 raise
             for pool, total in totals.items() if len(sizes) > 1 else ():
-                pool._session.link.call(protocol.CheckLetters(pool._info.id, total))
+                session_of(pool).link.call(protocol.CheckLetters(info_of(pool).id, total))
             if time.monotonic() >= until:
                 raise
             complaint.make_if_due(error)
@@ -105,4 +108,6 @@ def _order(missing: list[tuple[Pool, int]]) -> None:
     """Asks for all that each pool lacks in one request, and not in one per size."""
     for pool in {pool for pool, _ in missing} if len(missing) > 1 else ():
         counts = Counter(_block_sizes(pool, missing))
-        pool._session.link.call(protocol.Stock(pool._info.id, [protocol.Demand(*each) for each in counts.items()]))
+        session_of(pool).link.call(
+            protocol.Stock(info_of(pool).id, [protocol.Demand(*each) for each in counts.items()])
+        )

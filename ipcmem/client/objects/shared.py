@@ -8,10 +8,14 @@ import copy
 from collections.abc import Collection
 from typing import Any
 
-from ipcmem.client import native
+from ipcmem.client.memory.base_pool import allocate_in, session_of
 from ipcmem.client.memory.pool import Pool, message_pool
-from ipcmem.client.native import Access
+from ipcmem.client.memory.tickets import load_reference, write_tickets
+from ipcmem.client.objects.contents import Access, Contents, contents_of
+from ipcmem.client.objects.parcel import READ_ONLY, Parcel
+from ipcmem.client.references.reference import Reference
 from ipcmem.client.session.session import Session
+from ipcmem.client.transport.limits import deadline
 from ipcmem.settings.sizes import KiB
 
 _PIPE_BYTES = 64 * KiB  # a longer pickle is quicker through shared memory
@@ -31,26 +35,26 @@ class Shared:
         stream: object = None,
         writable: bool | None = None,
     ) -> None:
-        until, parcel = native.deadline(timeout), native.Parcel(session, obj, stream, writable=writable)
+        until, parcel = deadline(timeout), Parcel(session, obj, stream, writable=writable)
         parcel.plan(pool, room=_PIPE_BYTES)
         parcel.place(until)
         self._session, self._pool, self._writable = session, pool, writable
         self._payload, self._references = parcel.payload(), parcel.references
         if parcel.has_values and writable is None:
-            self._references = [*self._references, message_pool(session)._allocate(1, timeout)]
+            self._references = [*self._references, allocate_in(message_pool(session), 1, timeout)]
 
     def load(self) -> Any:
         """The object as a receiver would get it."""
-        return native.unpack(self._payload, self._references)
+        return unpack(self._payload, self._references)
 
     def __reduce__(self) -> Any:
-        return _load, (self._payload, native.write_tickets(self._references, False))
+        return _load, (self._payload, write_tickets(self._references, False))
 
-    def _reduce_in_parcel(self, is_snapshot: bool) -> Any:
+    def __reduce_in_parcel__(self, is_snapshot: bool) -> Any:
         """The parcel's message lists the blocks, so it needs no tickets."""
         if is_snapshot:
             return _itself, (self.load(),)
-        return native.unpack, (self._payload, self._references, native.READ_ONLY)
+        return unpack, (self._payload, self._references, READ_ONLY)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Shared":
         return Shared(self._session, copy.deepcopy(self.load(), memo), self._pool, 0, writable=self._writable)
@@ -65,22 +69,26 @@ class Handover:
     It leaves GPU arrays on their GPU.
     """
 
-    def __init__(self, obj: object, pool: Pool, timeout: float, given: Collection[native.Reference]) -> None:
-        until, parcel = native.deadline(timeout), native.Parcel(pool._session, obj, given=given)
+    def __init__(self, obj: object, pool: Pool, timeout: float, given: Collection[Reference]) -> None:
+        until, parcel = deadline(timeout), Parcel(session_of(pool), obj, given=given)
         parcel.plan(pool, stay=True, room=_PIPE_BYTES)
         parcel.place(until)
         self._payload, self._references = parcel.payload(), parcel.references
 
     def __reduce__(self) -> Any:
-        return _take, (self._payload, native.write_tickets(self._references, True))
+        return _take, (self._payload, write_tickets(self._references, True))
+
+
+def unpack(payload: bytes, references: list[Reference], readonly: bool = False) -> Any:
+    return contents_of(payload, references).load(Access.READ if readonly else Access.OWN)
 
 
 def _itself(obj: Any) -> Any:
     return obj
 
 
-def _contents(payload: bytes, tickets: list[bytes | Exception]) -> native.Contents:
-    return native.contents_of(payload, [native.load_reference(ticket) for ticket in tickets])
+def _contents(payload: bytes, tickets: list[bytes | Exception]) -> Contents:
+    return contents_of(payload, [load_reference(ticket) for ticket in tickets])
 
 
 def _load(payload: bytes, tickets: list[bytes | Exception]) -> Any:

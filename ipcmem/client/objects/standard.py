@@ -1,23 +1,26 @@
 """What ipcmem adds to the standard multiprocessing: tickets for buffers and tensors, and their return if unused."""
 
+import copyreg
 import functools
 import sys
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
-from ipcmem.client import native
 from ipcmem.client.memory.buffer import Buffer
+from ipcmem.client.memory.tickets import reduce_buffer, reduce_reference, undoing_dump, undoing_send
+from ipcmem.client.objects.parcel import reducer_override
+from ipcmem.client.references.reference import Reference
 from ipcmem.interop.importing import after_import
 
 
 def _watch_connections() -> None:
     base = sys.modules["multiprocessing.connection"]._ConnectionBase
-    base.send = functools.update_wrapper(native.undoing_send(base.send), base.send)
+    base.send = functools.update_wrapper(undoing_send(base.send), base.send)
 
 
 def _watch_simple_queues() -> None:
     simple = sys.modules["multiprocessing.queues"].SimpleQueue
-    simple.put = functools.update_wrapper(native.undoing_send(simple.put), simple.put)
+    simple.put = functools.update_wrapper(undoing_send(simple.put), simple.put)
 
 
 def _watch_pools() -> None:
@@ -34,10 +37,10 @@ def _watch_pools() -> None:
     pool._terminate_pool = classmethod(terminate_and_give_back)
 
 
-def install() -> None:
-    ForkingPickler.register(Buffer, native.reduce_buffer)
-    ForkingPickler.reducer_override = native.reducer_override  # type: ignore[method-assign]
-    ForkingPickler.dump = native.undoing_dump(ForkingPickler.dump)  # type: ignore[method-assign]
-    after_import("multiprocessing.connection", _watch_connections)
-    after_import("multiprocessing.queues", _watch_simple_queues)
-    after_import("multiprocessing.pool", _watch_pools)
+copyreg.pickle(Reference, reduce_reference)
+ForkingPickler.register(Buffer, reduce_buffer)
+ForkingPickler.reducer_override = reducer_override  # type: ignore[method-assign]
+ForkingPickler.dump = undoing_dump(ForkingPickler.dump)  # type: ignore[method-assign]
+after_import("multiprocessing.connection", _watch_connections)
+after_import("multiprocessing.queues", _watch_simple_queues)
+after_import("multiprocessing.pool", _watch_pools)

@@ -9,14 +9,14 @@ import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, TypeAlias
 
-from ipcmem.client import native
-from ipcmem.client.memory.buffer import Buffer
+from ipcmem.client.memory.base_buffer import BaseBuffer, make_buffer, reference_of, tensor_of
+from ipcmem.client.references.reference import locate, share_at
 from ipcmem.interop import libraries
 from ipcmem.interop.importing import after_import
 from ipcmem.interop.torch import is_strided, require_elements
 
 # Given a tensor or a bare storage, it returns the buffer that has, or will have, the storage's bytes; or None.
-Finder: TypeAlias = Callable[[Any], Buffer | None]
+Finder: TypeAlias = Callable[[Any], BaseBuffer | None]
 
 _sending = threading.local()
 
@@ -28,15 +28,15 @@ def storage_of(obj: Any) -> Any:
     return obj.untyped_storage() if hasattr(obj, "untyped_storage") else obj
 
 
-def find_in_pool(obj: Any) -> Buffer | None:
+def find_in_pool(obj: Any) -> BaseBuffer | None:
     storage = storage_of(obj)
     size = storage.nbytes()
-    found = native.locate(storage.data_ptr()) if size else None
+    found = locate(storage.data_ptr()) if size else None
     if found is None:
         return None
     reference, offset, readonly = found
     mark_shared(storage)
-    return native.make_buffer(reference, size, "uint8", offset, None, readonly)
+    return make_buffer(reference, size, "uint8", offset, None, readonly)
 
 
 def _yes() -> bool:
@@ -53,7 +53,7 @@ def ask_to_share(storage: Any) -> bool:
     """From now on ipcmem's own calls send it by reference too. Returns False if it is in no pool."""
     if find_in_pool(storage) is None:
         return False
-    storage.shared_through = native.share_at(storage.data_ptr())
+    storage.shared_through = share_at(storage.data_ptr())
     return True
 
 
@@ -70,7 +70,7 @@ def reduce(obj: Any, find: Finder) -> Any:
         return NotImplemented
     if type(obj) is torch.UntypedStorage:
         buffer = find(obj) if obj.device.type in ("cpu", "cuda") else None
-        return NotImplemented if buffer is None else (_load_storage, (buffer, buffer._reference.is_value))
+        return NotImplemented if buffer is None else (_load_storage, (buffer, reference_of(buffer).is_value))
     if type(obj) not in (torch.Tensor, torch.nn.Parameter) or not obj.is_leaf or not is_strided(obj):
         return NotImplemented
     if find(obj) is None:
@@ -95,9 +95,9 @@ def tensor_over(storage: Any, layout: tuple[Any, ...]) -> Any:
     return tensor
 
 
-def _load_storage(buffer: Buffer, is_value: bool = False) -> Any:
-    buffer._reference.is_value = is_value
-    return with_shared_storage(buffer._tensor(), is_value).untyped_storage()
+def _load_storage(buffer: BaseBuffer, is_value: bool = False) -> Any:
+    reference_of(buffer).is_value = is_value
+    return with_shared_storage(tensor_of(buffer), is_value).untyped_storage()
 
 
 def with_shared_storage(tensor: Any, is_value: bool) -> Any:
@@ -146,7 +146,7 @@ def _keep_storages_in_pools() -> None:
 
     def _share_cuda_(storage: Any, *arguments: Any, **options: Any) -> Any:
         """torch's own would fail with "invalid argument"."""
-        if storage.nbytes() and native.locate(storage.data_ptr()):
+        if storage.nbytes() and locate(storage.data_ptr()):
             raise RuntimeError(
                 "this tensor lives in an ipcmem pool, for which torch cannot make a CUDA IPC handle. Pickle it with "
                 "multiprocessing's ForkingPickler, which sends it by reference, or call reduce_tensor on a clone()"

@@ -13,10 +13,12 @@ from dataclasses import dataclass, field
 from multiprocessing import util
 
 from ipcmem import protocol
-from ipcmem.client import native
-from ipcmem.client.link import Link, process_name
+from ipcmem.client.references.base_session import sessions
+from ipcmem.client.session.heirs import UNATTACHED, Heir, enter_child, inherited_sessions
 from ipcmem.client.session.session import Session, opening
+from ipcmem.client.transport.link import Link, process_name
 from ipcmem.errors import IpcMemError
+from ipcmem.system.forking import last_fork
 
 log = logging.getLogger("ipcmem")
 
@@ -29,7 +31,7 @@ class _Preparation:
     after: int  # this thread's previous fork
     until: float
     links: dict[Session, Link] = field(default_factory=dict)  # the child's, which are its life until it sends a pidfd
-    heirs: list[native.Heir] = field(default_factory=list)
+    heirs: list[Heir] = field(default_factory=list)
 
 
 _prepared: dict[int, _Preparation] = {}  # by forking thread
@@ -51,7 +53,7 @@ def _prepare(preparation: _Preparation, session: Session, is_last_try: bool) -> 
     try:
         if not session.link.is_hung_up():
             link = preparation.links[session] = _child_link(session, preparation.until)
-            preparation.heirs.append(native.Heir(session, link))
+            preparation.heirs.append(Heir(session, link))
             return
     except (IpcMemError, OSError, MemoryError) as error:
         if not session.link.is_hung_up(within=0.1):
@@ -63,11 +65,11 @@ def _prepare(preparation: _Preparation, session: Session, is_last_try: bool) -> 
 
 def _before(is_last_try: bool) -> None:
     preparation = _prepared.get(threading.get_ident())
-    if preparation is None or preparation.after != native.last_fork():
+    if preparation is None or preparation.after != last_fork():
         _in_parent()
-        preparation = _Preparation(native.last_fork(), time.monotonic() + _ANSWER_SECONDS)
+        preparation = _Preparation(last_fork(), time.monotonic() + _ANSWER_SECONDS)
         _prepared[threading.get_ident()] = preparation
-    for session in list(native.sessions.values()):
+    for session in list(sessions.values()):
         if not session.orphaned and session not in [heir.session for heir in preparation.heirs]:
             if unfinished := preparation.links.pop(session, None):
                 unfinished.close()
@@ -83,9 +85,9 @@ def _in_parent() -> None:
 
 
 def _in_child() -> None:
-    for session in native.inherited_sessions():
+    for session in inherited_sessions():
         session.leave_parent()
-        if session.identity in native.sessions and session.failure == native.UNATTACHED:
+        if session.identity in sessions and session.failure == UNATTACHED:
             session.link.announce()
             session.attach(session.link)
     _in_parent()
@@ -93,12 +95,12 @@ def _in_child() -> None:
 
 def _tell_name(_: object) -> None:
     """A forked multiprocessing.Process gets its name only after the hooks have run."""
-    for session in list(native.sessions.values()):
+    for session in list(sessions.values()):
         session.link.tell(protocol.Renamed(process_name()))
 
 
 util.register_after_fork(_tell_name, _tell_name)
-os.register_at_fork(after_in_child=native.enter_child)
+os.register_at_fork(after_in_child=enter_child)
 # An exception ends a hook, and Python carries on with the next. So each is there twice, and the second finishes what
 # the first began. Those that come before the fork run in reverse order.
 for _is_last_try in (True, False):

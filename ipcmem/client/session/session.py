@@ -12,10 +12,11 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from ipcmem import protocol
-from ipcmem.client import native
 from ipcmem.client.fences.fences import Fences
-from ipcmem.client.link import Link
-from ipcmem.client.session.mapping import Mapping, Segments
+from ipcmem.client.references.base_session import BaseSession, sessions
+from ipcmem.client.references.reference import Reference, reference_to
+from ipcmem.client.session.segments import SegmentMapping, Segments
+from ipcmem.client.transport.link import Link
 from ipcmem.errors import AccessDenied, DaemonUnavailable, IpcMemError, ProtocolError, StaleBuffer
 from ipcmem.settings.address import Address
 from ipcmem.system import descriptors
@@ -39,7 +40,7 @@ def pickling_for_another_daemon() -> Iterator[None]:
         _is_leaving.reset(token)
 
 
-class Session(native.Session):
+class Session(BaseSession):
     def __init__(self, link: Link) -> None:
         super().__init__(link.ledger_fd, link.welcome.identity, os.fsencode(link.address.path))
         self.add_pages(link.welcome.pages)
@@ -72,30 +73,27 @@ class Session(native.Session):
             raise TypeError(STAYS)
         return find, (self.identity, os.fsencode(self.link.address.path), DaemonUnavailable)
 
-    def look_up(self, space: protocol.Space, name: str) -> tuple[native.Reference, protocol.Named] | None:
+    def look_up(self, space: protocol.Space, name: str) -> tuple[Reference, protocol.Named] | None:
         """The stored value, queue or topic that the daemon knows by that name."""
         while named := self.link.call(protocol.LookUp(space, name)):
-            if reference := self.acquire(named.block, named.generation):
+            if reference := reference_to(self, named.block, named.generation):
                 return reference, named
         return None  # and if it was replaced between the reply and our reference, we asked again
 
-    # What the native core calls
+    # The hooks of `BaseSession`
 
-    def _more_pages(self) -> None:
+    def more_pages(self) -> None:
         count = min(max(self.record_count // protocol.PAGE_RECORDS // 2, 1), 256)
         self.add_pages(self.link.call(protocol.GrantPages(count)))
 
-    def _map(self, segment: int, readonly: bool) -> Mapping:
+    def map_segment(self, segment: int, readonly: bool) -> SegmentMapping:
         return self.segments.map(segment, readonly)
 
-    def _file_of(self, segment: int) -> int:
-        return self.segments.file_of(segment)
-
-    def _pin(self, mapping: Mapping) -> None:
+    def pin(self, mapping: SegmentMapping) -> None:
         self.segments.pin(mapping)
 
-    def _land(self, segment: int, gpu: int) -> None:
-        self.segments.land(segment, gpu)
+    def choose_fences(self, references: list[Reference], is_wide: bool) -> tuple[int, ...]:
+        return self.fences.for_send(references, is_wide)
 
     # The background thread
 
@@ -119,7 +117,7 @@ class Session(native.Session):
             if self.ref_count or self.draining:
                 time.sleep(0.01 if self.draining else 0.25)
         self.segments.close_files()
-        native.sessions.pop(self.identity, None)
+        sessions.pop(self.identity, None)
         self.detach()
 
     def _serve_notices(self) -> None:
@@ -152,28 +150,28 @@ opening = threading.RLock()  # also held across a fork
 
 def open_session(address: Address, until: float) -> Session:
     """The session with whichever daemon is at the address now."""
-    for session in list(native.sessions.values()):
+    for session in list(sessions.values()):
         if session.link.address == address and not session.link.has_ended():
             return session  # type: ignore[no-any-return]
     descriptors.fill_standard()
     link = Link(address, until, protocol.Hello(pages=1))
     with contextlib.ExitStack() as undo:
         undo.callback(link.close)
-        if link.welcome.identity not in native.sessions:
+        if link.welcome.identity not in sessions:
             link.announce()
             while not isinstance(link.notice(until), protocol.Adopted):
                 pass
         with opening:
-            if link.welcome.identity not in native.sessions:
-                native.sessions[link.welcome.identity] = Session(link)
+            if link.welcome.identity not in sessions:
+                sessions[link.welcome.identity] = Session(link)
                 undo.pop_all()
-            return native.sessions[link.welcome.identity]  # type: ignore[no-any-return]
+            return sessions[link.welcome.identity]  # type: ignore[no-any-return]
 
 
 def find(identity: bytes, path: bytes, missing: type[IpcMemError] = StaleBuffer) -> Session:
     """The session with the daemon that made a pickle. A container may see its socket under another path."""
-    if identity in native.sessions:
-        return native.sessions[identity]  # type: ignore[no-any-return]
+    if identity in sessions:
+        return sessions[identity]  # type: ignore[no-any-return]
     refusal: IpcMemError | None = None
     places: list[Callable[[], Address | None]]
     places = [lambda: Address(os.fsdecode(path)), lambda: Address.given(None), Address.per_user]

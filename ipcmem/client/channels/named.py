@@ -1,0 +1,63 @@
+"""What a queue and a topic have in common: a name, settings, and travelling in a pickle."""
+
+from collections.abc import Callable
+from typing import Any, Generic, TypeVar
+
+from ipcmem import protocol
+from ipcmem.client.channels.channel import Channel
+from ipcmem.client.references.reference import Reference
+from ipcmem.client.session.session import Session
+from ipcmem.errors import SettingsConflict
+from ipcmem.settings.checks import check_same
+
+C = TypeVar("C", bound=Channel)
+Made = tuple[Reference, protocol.ChannelSettings]
+
+
+class Named(Generic[C]):
+    _space: protocol.Space
+    _native: type[C]
+
+    def __init__(self, reference: Reference, name: str | None, settings: protocol.ChannelSettings) -> None:
+        label = f"a nameless {self._space}" if name is None else f'{self._space} "{name}"'
+        self._name, self._settings = name, settings
+        self._channel = self._native(reference, label, settings.pool, name is not None)
+
+    @property
+    def name(self) -> str | None:
+        return self._name
+
+    def _unbind(self) -> None:
+        session: Session = self._channel.session
+        session.collect()  # so that a claim which has ended does not count as discarded
+        session.link.call(protocol.DeleteChannel(self._space, self._name, *self._channel.reference.name))
+
+    def __reduce__(self) -> Any:
+        return type(self), (self._channel.reference, self._name, self._settings)
+
+    def __repr__(self) -> str:
+        return f"<ipcmem: {self._channel.label}>"
+
+
+def find_or_make(
+    session: Session, space: protocol.Space, name: str | None, asked: protocol.ChannelSettings, make: Callable[[], Made]
+) -> Made:
+    """Of several processes that make the same name at once, one wins and the others attach."""
+    if name is None:
+        return make()
+    while (found := session.look_up(space, name)) is None:
+        reference, settings = make()
+        session.link.call(protocol.Bind(space, name, *reference.name, settings))
+    reference, settings, label = found[0], found[1].settings, f'{space} "{name}"'
+    for setting in ("maxsize", "max_deliveries", "overflow", "owned"):
+        check_same(label, setting, getattr(settings, setting), getattr(asked, setting))
+    if asked.pool not in (None, settings.pool):
+        raise SettingsConflict(f"{label} exists with another pool: omit pool=, or use another name")
+    if asked.dead_letter not in (None, settings.dead_letter):
+        raise SettingsConflict(
+            f"{label} exists with another dead_letter, or with one that has been deleted since: "
+            "omit dead_letter=, or delete this queue too"
+        )
+    if asked.owned and not Channel(reference).is_ours:
+        raise SettingsConflict(f"{label} is owned by another process: omit owned=, or use another name")
+    return reference, settings

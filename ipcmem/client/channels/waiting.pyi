@@ -1,0 +1,3 @@
+from ipcmem.client.references.base_session import BaseSession
+
+def await_change(session: BaseSession, checksum: int, token: int | None, until: float) -> int: ...

@@ -1,0 +1,1 @@
+"""This process's CUDA contexts, streams and captures. Nothing here knows of a daemon."""

@@ -1,0 +1,18 @@
+cimport cython
+from libc.stdint cimport int64_t, uintptr_t
+from ipcmem.client.references.reference cimport Reference
+
+@cython.no_gc
+cdef class Copy:
+    cdef readonly object owner  # keeps the source alive
+    cdef readonly uintptr_t source
+    cdef readonly int64_t nbytes, itemsize
+    cdef readonly int device  # of the source, or -1 for the host
+    cdef readonly tuple shape, strides  # outermost first
+    cdef public Reference reference
+    cdef public int64_t start  # in the block
+    cdef readonly uintptr_t target
+    cdef readonly int target_device
+
+cdef void copy_bytes(void* target, const void* source, size_t size) noexcept
+cdef int copy_on_host(list copies) except -1

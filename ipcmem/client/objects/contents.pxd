@@ -1,0 +1,33 @@
+cimport cython
+from libc.stdint cimport uint64_t
+from ipcmem.client.objects.payload cimport Payload
+
+# How a reader gets the values. What is shared is the same bytes in each case.
+cpdef enum Access:
+    LAST = 0  # nobody will read them again, so they are its own where they lie
+    OWN = 1  # others may, so it gets copies
+    APART = 2  # others may also write to them, so no copy can be a mapping
+    READ = 3  # read-only, and so is what is shared
+    COMMON = 4  # as if they were shared
+
+@cython.final
+@cython.no_gc
+cdef class Contents:
+    cdef readonly list references
+    cdef object owner  # of the payload's memory
+    cdef Payload sizes
+    cdef const char* data
+    cdef list rows
+    cdef dict own  # as `own_bytes` has last returned it
+    cdef readonly bint unpickling  # the object's own code may be running
+
+    cpdef load(self, Access access)
+    cdef const char* spilled_data(self, bint readonly) except NULL
+    cdef bint needs_own(self, tuple row, Access access) except -1
+    cdef dict own_bytes(self, Access access)
+    cdef list build(self, const char* data, Access access)
+    cdef rider(self, tuple row, const char* data, Access access)
+    cdef rider_in_place(self, tuple row, const char* start, bint readonly)
+    cpdef bint is_quick(self, Access access) except -1
+
+cdef Contents new_contents(owner, const char* payload, uint64_t room, list references)

@@ -1,0 +1,22 @@
+from enum import IntEnum
+from typing import Any
+
+from ipcmem.client.references.reference import Reference
+
+class Access(IntEnum):
+    LAST = 0
+    OWN = 1
+    APART = 2
+    READ = 3
+    COMMON = 4
+
+class Contents:
+    references: list[Reference]
+    message: tuple[int, int]
+    has_values: bool
+    def load(self, access: Access) -> Any: ...
+    def detach(self) -> None: ...
+    def form(self) -> tuple[list[tuple[Any, ...]], bytes, int, int, int]: ...
+    def names_whole_block(self, row: tuple[Any, ...]) -> bool: ...
+
+def contents_of(payload: bytes, references: list[Reference]) -> Contents: ...

@@ -1,0 +1,307 @@
+"""Puts an object together again from a parcel's payload and references."""
+
+cimport cython
+from cpython.buffer cimport PyBUF_READ
+from cpython.memoryview cimport PyMemoryView_FromMemory, PyMemoryView_GET_BUFFER
+from libc.stdint cimport int64_t, uint8_t, uintptr_t
+from libc.string cimport memcmp, memcpy
+from ipcmem.client.memory.base_buffer cimport BaseBuffer, copy_as_array, load_torch, look_up_dtype, make_buffer, torch
+from ipcmem.client.memory.base_buffer cimport unfinished_tensor
+from ipcmem.client.memory.copies cimport copy_bytes
+from ipcmem.client.objects.owning cimport PrivateBytes, make_own
+from ipcmem.client.objects.payload cimport BUFFER, BYTES, CUPY, ELEMENT_ALIGNMENT, INLINE_LIMIT, KIND_BITS, NUMPY
+from ipcmem.client.objects.payload cimport PARAMETER, PICKLE_MARK, REFERENCE, REQUIRES_GRAD, SHARED_ROW, SHARED_STORAGE
+from ipcmem.client.objects.payload cimport TORCH, PyMarshal_ReadObjectFromString, appended
+from ipcmem.client.references.mapping cimport Mapping
+from ipcmem.client.references.reference cimport Reference, Siblings
+from ipcmem.ledger.layout cimport LENT, LENT_TO_WRITE
+
+import numpy
+import sys
+from pickle import Unpickler, UnpicklingError, loads
+from ipcmem.client.memory import copying
+from ipcmem.client.objects import tensors
+from ipcmem.errors import StaleBuffer
+from ipcmem.interop import cupy as interop_cupy, torch as interop_torch
+
+cdef enum:
+    FEW_REFERENCES = 4  # up to this many, each has a release fence of its own
+
+# A pipeline's items are mostly alike, so the last small table is kept. Nobody changes a list of rows.
+cdef bytes last_table = b""
+cdef list last_rows = []
+
+
+@cython.final
+@cython.no_gc
+cdef class PickleFile:
+    """Lets an unpickler read shared memory, so that a large `bytes` is copied only once."""
+
+    cdef const char* data
+    cdef size_t left
+
+    def read(self, size_t size):
+        size = min(size, self.left)
+        self.data += size
+        self.left -= size
+        return (self.data - size)[:size]
+
+    def readinto(self, memoryview target):
+        cdef size_t size = min(<size_t>len(target), self.left)
+        copy_bytes(PyMemoryView_GET_BUFFER(target).buf, self.data, size)
+        self.data += size
+        self.left -= size
+        return size
+
+    def readline(self):
+        raise UnpicklingError("this pickle has been overwritten")  # only the oldest protocols have lines
+
+
+class _Unpickler(Unpickler):
+    __slots__ = ("parts",)
+
+    def persistent_load(self, index):
+        return (<list>self.parts)[index]
+
+
+@cython.final
+@cython.no_gc
+@cython.freelist(64)
+cdef class Contents:
+    cpdef load(self, Access access):
+        """The object. Arrays wait here for their sender's GPU work; buffers do not."""
+        cdef const char* data = self.data if self.sizes.spilled < 0 else self.spilled_data(access == READ)
+        cdef list built = self.build(data, access)
+        cdef const char* body = data + self.sizes.inline_size
+        cdef PickleFile file
+        if not self.sizes.body_size:
+            return built[0]
+        if <uint8_t>body[0] != PICKLE_MARK:
+            flat = PyMarshal_ReadObjectFromString(body, self.sizes.body_size)
+            for key, value in (<dict?>flat).items():
+                if type(value) is tuple:
+                    flat[key] = built[value[0]]
+            return flat
+        self.unpickling = True
+        if not built:
+            return loads(PyMemoryView_FromMemory(<char*>body, self.sizes.body_size, PyBUF_READ))
+        file = PickleFile.__new__(PickleFile)
+        file.data, file.left = body, self.sizes.body_size
+        unpickler = _Unpickler(file, buffers=[built[i] for i, row in enumerate(self.rows) if row[0] == <int>BYTES])
+        unpickler.parts = built
+        return unpickler.load()
+
+    cdef const char* spilled_data(self, bint readonly) except NULL:
+        cdef Reference reference = self.references[self.sizes.spilled]
+        cdef Mapping mapping = reference.expose(readonly, False)
+        if mapping.device >= 0 or not reference.covers(0, self.sizes.inline_size + self.sizes.body_size):
+            raise StaleBuffer("this message has been overwritten")
+        return <char*>mapping.address + reference.block().offset
+
+    # Whether the row is a value whose bytes this reader must leave alone, although it may write to it.
+    cdef bint needs_own(self, tuple row, Access access) except -1:
+        if len(row) <= SHARED_ROW or access >= READ or <Py_ssize_t>row[1] < 0 or row[6] or <int>row[0] & SHARED_STORAGE:
+            return False
+        cdef Reference reference = self.references[row[1]]
+        reference.check()
+        return access != LAST or reference.lending() != 0
+
+    # By place; None if no row needs any.
+    cdef dict own_bytes(self, Access access):
+        cdef tuple row
+        cdef dict own = None
+        for row in self.rows:
+            if self.needs_own(row, access):
+                own = {} if own is None else own
+                own[row[1]] = self.references[row[1]]
+        if own is not None:
+            make_own(own, access != APART)
+            self.own = own
+            # A claim must cover the GPU work on the copies.
+            self.references = self.references + [copy for copy in own.values() if type(copy) is Reference]
+        return own
+
+    cdef list build(self, const char* data, Access access):
+        cdef tuple row
+        cdef int kind
+        cdef BaseBuffer buffer
+        cdef Reference reference
+        cdef bint readonly = access == READ, is_value
+        cdef Py_ssize_t place
+        cdef list built = [], unfinished = None
+        cdef dict storages = None, own = self.own_bytes(access)
+        for row in self.rows:
+            kind, place, is_value = <int>row[0] & KIND_BITS, row[1], len(row) > SHARED_ROW
+            if kind == REFERENCE:
+                built.append(readonly if place < 0 else self.references[place])
+                continue
+            if place < 0:
+                built.append(self.rider(row, data, access))
+                continue
+            if kind == TORCH and row[7] is not None and storages is None:
+                storages = {}
+            memory = self.references[place] if own is None or place not in own else own[place]
+            if type(memory) is PrivateBytes:
+                built.append(private_part(row, memory, storages))
+                continue
+            reference = memory
+            buffer = make_buffer(reference, row[2], row[3], row[4], row[5], readonly or row[6])
+            if is_value and reference.error is None:
+                reference.is_value = access != COMMON
+                if access >= READ:
+                    reference.lend(LENT if readonly else LENT_TO_WRITE)
+            if kind == TORCH:
+                tensor, unfinished = unfinished_tensor(buffer), appended(unfinished, buffer)
+                if row[7] is not None:
+                    share_storage(tensor, row, reference, buffer.readonly, storages)
+                if <int>row[0] & SHARED_STORAGE:
+                    tensor = tensors.with_shared_storage(tensor, is_value)
+                built.append(with_flags(tensor, row[0]))
+            elif kind == BUFFER or kind == NUMPY:
+                built.append(buffer if kind == BUFFER else buffer.as_numpy())
+            else:
+                built.append(
+                    interop_cupy.view(copying.for_kernels(buffer)) if kind == CUPY else memoryview(buffer.as_numpy())
+                )
+        for buffer in () if unfinished is None else unfinished:
+            buffer.reference.expose(buffer.readonly)
+        return built
+
+    cdef rider(self, tuple row, const char* data, Access access):
+        cdef uint64_t start = row[7][0], size = row[7][1]
+        cdef bint is_numpy = <int>row[0] & KIND_BITS == NUMPY, readonly = is_numpy and (access == READ or row[6])
+        if size > INLINE_LIMIT or start > self.sizes.inline_size or start + size > self.sizes.inline_size:
+            raise StaleBuffer("this message has been overwritten")
+        if access == COMMON and not <uintptr_t>(data + start) % ELEMENT_ALIGNMENT:
+            array = self.rider_in_place(row, data + start, readonly)
+        else:
+            array = copy_as_array(data + start, size, row[2], row[3], row[4], row[5], readonly)
+        return array if is_numpy else with_flags(interop_torch.from_numpy(array), row[0])
+
+    cdef rider_in_place(self, tuple row, const char* start, bint readonly):
+        cdef Reference block = self.owner if self.sizes.spilled < 0 else self.references[self.sizes.spilled]
+        cdef Reference viewed = block.twin(())
+        viewed.message = block.message
+        cdef int64_t offset = start - block.host_bytes() + <int64_t>row[4]
+        array = make_buffer(viewed, row[2], row[3], offset, row[5]).as_numpy()
+        array.flags.writeable = not readonly
+        return array
+
+    def detach(self):
+        """Makes the values that it has loaded independent of their blocks, to which a later reader may write."""
+        for memory in () if self.own is None else self.own.values():
+            if type(memory) is PrivateBytes:
+                (<PrivateBytes>memory).detach()
+
+    @property
+    def has_values(self):
+        """Whether readers could write to some in its blocks."""
+        return any([len(row) > SHARED_ROW and row[1] >= 0 and not row[6] for row in self.rows])
+
+    @property
+    def message(self):
+        """The name of the message that `read_message` has read."""
+        return self.owner.name
+
+    def names_whole_block(self, tuple row):
+        """As that of a `Shared` does, whose arrays are in a table of its own."""
+        return <int>row[0] == REFERENCE
+
+    def form(self):
+        """All but the blocks, as `parcel_of` takes it."""
+        cdef Payload* sizes = &self.sizes
+        cdef bytes data = self.data[:sizes.inline_size + sizes.body_size] if sizes.spilled < 0 else b""
+        return self.rows, data, sizes.inline_size, sizes.body_size, sizes.spilled
+
+    cpdef bint is_quick(self, Access access) except -1:
+        """Whether `load` needs no mapping, no import, no copy and little time, once the fences have passed."""
+        cdef int kind
+        if self.sizes.inline_size + self.sizes.body_size >= 1 << 16 or len(self.rows) >= 256:
+            return False
+        for row in self.rows:
+            kind = <int>row[0] & KIND_BITS
+            if kind == TORCH and "torch" not in sys.modules or kind == CUPY and "cupy" not in sys.modules:
+                return False
+            if kind == REFERENCE and row[1] < 0:  # a `Shared`, whose arrays are not in this table
+                return False
+            if kind > REFERENCE and row[1] >= 0 and not self.references[row[1]].is_mapped(access == READ or row[6]):
+                return False
+            if row[1] >= 0 and self.references[row[1]].error is None and self.needs_own(row, access):
+                return False
+        return True
+
+
+cdef list read_table(const char* start, size_t size):
+    global last_table, last_rows
+    if size == <size_t>len(last_table) and not memcmp(start, <char*>last_table, size):
+        return last_rows
+    cdef bytes table = start[:size]
+    if table[0] == PICKLE_MARK:
+        return loads(table)
+    cdef list rows = PyMarshal_ReadObjectFromString(table, size)
+    if size <= INLINE_LIMIT:
+        last_table, last_rows = table, rows
+    return rows
+
+
+cdef Contents new_contents(owner, const char* payload, uint64_t room, list references):
+    cdef Contents contents = Contents.__new__(Contents)
+    cdef Payload* sizes = &contents.sizes
+    cdef Reference reference
+    cdef Siblings siblings
+    if room >= sizeof(Payload):
+        memcpy(sizes, payload, sizeof(Payload))
+    cdef uint64_t data_size = sizes.inline_size + sizes.body_size if sizes.spilled < 0 else 0
+    if (sizes.table_size | sizes.inline_size | sizes.body_size) >> 60 or (
+        sizeof(Payload) + sizes.table_size + data_size > room
+    ):
+        raise StaleBuffer("this message has been overwritten")
+    cdef const char* table = payload + sizeof(Payload)
+    contents.owner, contents.references, contents.data = owner, references, table + sizes.table_size
+    contents.rows = read_table(table, sizes.table_size) if sizes.table_size else []
+    if len(references) > FEW_REFERENCES:
+        siblings = Siblings.__new__(Siblings)
+        for reference in references:
+            if reference.siblings is None:
+                reference.siblings = siblings
+                siblings.alive += 1
+    return contents
+
+
+cpdef Contents contents_of(bytes payload, list references):
+    return new_contents(payload, payload, len(payload), references)
+
+
+cdef inline with_flags(tensor, int flags):
+    if not flags & (PARAMETER | REQUIRES_GRAD):
+        return tensor
+    load_torch()
+    cls = torch.nn.Parameter if flags & PARAMETER else torch.Tensor
+    return torch.Tensor._make_subclass(cls, tensor, flags & REQUIRES_GRAD != 0)
+
+
+cdef private_part(tuple row, PrivateBytes memory, dict storages):
+    cdef int kind = <int>row[0] & KIND_BITS
+    array = numpy.ndarray(row[2], look_up_dtype(row[3])[0], memory, row[4], row[5])
+    if kind != TORCH:
+        return array if kind == NUMPY else memoryview(array)
+    tensor = interop_torch.from_numpy(array)
+    if row[7] is not None:
+        share_storage(tensor, row, memory, False, storages)
+    return with_flags(tensor, row[0])
+
+
+# Tensors that name the same range of a block as their storage get one.
+cdef int share_storage(tensor, tuple row, memory, bint readonly, dict storages) except -1:
+    start, size = row[7]
+    key = memory, start, size, readonly
+    if key not in storages:
+        if type(memory) is PrivateBytes:
+            whole = interop_torch.from_numpy(numpy.ndarray(size, "uint8", memory, start))
+        else:
+            whole = unfinished_tensor(make_buffer(memory, size, "uint8", start, None, readonly))
+        storages[key] = whole.untyped_storage()
+    offset, misaligned = divmod(row[4] - start, tensor.element_size())
+    if not misaligned:
+        tensor.set_(storages[key], offset, tensor.shape, tensor.stride())
+    return 0

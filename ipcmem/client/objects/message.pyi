@@ -1,0 +1,13 @@
+from typing import overload
+
+from ipcmem.client.memory.base_pool import BasePool
+from ipcmem.client.objects.contents import Contents
+from ipcmem.client.objects.parcel import Parcel
+from ipcmem.client.references.reference import Reference
+
+@overload
+def write_message(pool: BasePool, parcel: Parcel, timeout: float | None) -> Reference: ...
+@overload
+def write_message(pool: BasePool, parcel: Parcel, timeout: float | None, ask: bool) -> Reference | None: ...
+def read_message(reference: Reference) -> Contents: ...
+def fences_in(reference: Reference) -> list[int]: ...

@@ -1,0 +1,1 @@
+"""What keeps a block alive, and all that its destructor touches: records, fencers and mappings."""
