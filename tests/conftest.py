@@ -14,7 +14,7 @@ import pytest
 from hypothesis import settings
 
 import ipcmem
-from ipcmem.client.fences import captures
+from ipcmem.client.gpu import torch_captures as captures
 from ipcmem.interop import torch_streams
 from ipcmem.settings.checks import is_built_in
 from ipcmem.system import driver

@@ -13,7 +13,7 @@ import ipcmem
 from ipcmem import protocol
 from ipcmem.backing import headroom
 from ipcmem.cli.operate import observe
-from ipcmem.client.dialing import NoDaemon
+from ipcmem.client.transport.dialing import NoDaemon
 from ipcmem.settings.address import Address
 from ipcmem.settings.checks import BACKINGS
 from ipcmem.settings.sizes import MiB, format_size

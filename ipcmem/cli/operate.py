@@ -14,8 +14,8 @@ from rich.text import Text
 
 from ipcmem import protocol
 from ipcmem.cli import tables
-from ipcmem.client.dialing import ask_for_restart
-from ipcmem.client.link import Link
+from ipcmem.client.transport.dialing import ask_for_restart
+from ipcmem.client.transport.link import Link
 from ipcmem.errors import DaemonUnavailable, IpcMemError
 from ipcmem.settings.address import Address
 from ipcmem.settings.checks import check_name

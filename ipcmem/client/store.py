@@ -1,7 +1,8 @@
 """Named objects that outlive every client."""
 
+import functools
 import math
-from collections.abc import AsyncIterator, ItemsView, Iterator, MutableMapping, ValuesView
+from collections.abc import AsyncIterator, Callable, ItemsView, Iterator, Mapping, MutableMapping, ValuesView
 from typing import Any
 
 from ipcmem import protocol
@@ -98,7 +99,7 @@ class Store(MutableMapping[str, Any]):
         found = self._read(name, writable)
         return default if found is None else found[1]
 
-    def _next(self, name: str, writable: bool, newer_than: int, timeout: float | None) -> tuple[int, Any]:
+    def _next(self, name: str, writable: bool, timeout: float | None, newer_than: int) -> tuple[int, Any]:
         checksum = protocol.checksum(check_name(name, "value"))
         with Limit(until := deadline(timeout), TimeoutError, patient=not timeout):
             while True:
@@ -110,14 +111,13 @@ class Store(MutableMapping[str, Any]):
 
     def wait(self, name: str, timeout: float | None = None, *, writable: bool = False) -> Any:
         """The value, as soon as there is one. Raises TimeoutError."""
-        return self._next(name, writable, 0, timeout)[1]
+        return self._next(name, writable, timeout, 0)[1]
 
     def watch(self, name: str, *, timeout: float | None = None, writable: bool = False) -> Iterator[tuple[int, Any]]:
         """Yields (version, value) for the present value and for each later one. A slow watcher gets the latest."""
-        check_name(name, "value")
-        return _Watch(self, name, timeout, writable)
+        return _Watch(self._next, check_name(name, "value"), writable, timeout)
 
-    async def _anext(self, name: str, writable: bool, newer_than: int, timeout: float | None) -> tuple[int, Any]:
+    async def _anext(self, name: str, writable: bool, timeout: float | None, newer_than: int) -> tuple[int, Any]:
         session, until, checksum = self._session, deadline(timeout), protocol.checksum(name)
         limit = until, TimeoutError, None, not timeout
         while True:
@@ -131,13 +131,13 @@ class Store(MutableMapping[str, Any]):
 
     async def await_value(self, name: str, timeout: float | None = None, *, writable: bool = False) -> Any:
         """As `wait`."""
-        return (await self._anext(check_name(name, "value"), writable, 0, timeout))[1]
+        return (await self._anext(check_name(name, "value"), writable, timeout, 0))[1]
 
     def awatch(
         self, name: str, *, timeout: float | None = None, writable: bool = False
     ) -> AsyncIterator[tuple[int, Any]]:
         """As `watch`, for `async for`."""
-        return _Watch(self, check_name(name, "value"), timeout, writable)
+        return _Watch(self._anext, check_name(name, "value"), writable, timeout)
 
     def __getitem__(self, name: str) -> Any:
         found = self._read(name, False)
@@ -203,9 +203,6 @@ class Store(MutableMapping[str, Any]):
     def values(self) -> ValuesView[Any]:
         return _Values(self)
 
-    def _present(self) -> Iterator[tuple[str, Any]]:
-        return ((name, found[1]) for name in self if (found := self._read(name, False)))
-
     def clear(self) -> None:
         for name in self:  # without loading each value, as the mixin would
             self._session.link.call(protocol.Unbind("store", name))
@@ -217,33 +214,34 @@ class Store(MutableMapping[str, Any]):
         return f"<ipcmem.Store of {self._session.link.address}>"
 
 
+def _present(store: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
+    return ((name, value) for name in store if (value := store.get(name, _MISSING)) is not _MISSING)
+
+
 class _Items(ItemsView[str, Any]):
     _mapping: Store
 
     def __iter__(self) -> Iterator[tuple[str, Any]]:
-        return self._mapping._present()
+        return _present(self._mapping)
 
 
 class _Values(ValuesView[Any]):
     _mapping: Store
 
     def __iter__(self) -> Iterator[Any]:
-        return (value for _, value in self._mapping._present())
+        return (value for _, value in _present(self._mapping))
 
 
 class _Watch(Iterator[tuple[int, Any]], AsyncIterator[tuple[int, Any]]):
     """Not a generator: that would keep the last value's memory while it waits, and end at its first timeout."""
 
-    def __init__(self, store: Store, name: str, timeout: float | None, writable: bool) -> None:
-        self._store, self._name, self._timeout, self._writable = store, name, timeout, writable
-        self._version = 0
+    def __init__(self, newer: Callable[..., Any], *arguments: Any) -> None:
+        self._newer, self._version = functools.partial(newer, *arguments), 0
 
     def __next__(self) -> tuple[int, Any]:
-        found = self._store._next(self._name, self._writable, self._version, self._timeout)
-        self._version = found[0]
-        return found
+        self._version, value = self._newer(self._version)
+        return self._version, value
 
     async def __anext__(self) -> tuple[int, Any]:
-        found = await self._store._anext(self._name, self._writable, self._version, self._timeout)
-        self._version = found[0]
-        return found
+        self._version, value = await self._newer(self._version)
+        return self._version, value

@@ -103,7 +103,7 @@ cdef Versioned* manage(
 def pack(buffer, uintptr_t address, tuple device, uint8_t code, bint versioned=False, bint copied=False):
     """A capsule that keeps `buffer` alive and has its layout."""
     cdef uint64_t flags = (READ_ONLY if buffer.readonly else 0) | (IS_COPIED if copied else 0)
-    strides = None if buffer._contiguous else buffer.strides
+    strides = buffer.strides if buffer.nbytes else None
     cdef Versioned* managed = manage(
         buffer, address, device[0], device[1], code, buffer.dtype.itemsize, buffer.shape, strides
     )

@@ -30,7 +30,7 @@ from ipcmem.client.objects import crossing
 from ipcmem.client.objects.contents import Access, Contents
 from ipcmem.client.objects.message import read_message, write_message
 from ipcmem.client.objects.parcel import Parcel
-from ipcmem.client.references.reference import Reference
+from ipcmem.client.references.reference import Reference, reference_to
 from ipcmem.client.session.session import Session
 from ipcmem.client.transport.limits import deadline
 from ipcmem.errors import DaemonUnavailable, IncompleteBuffer, IpcMemError, StaleBuffer
@@ -104,7 +104,7 @@ class _Receiving:
         if self._call is None:
             return read_message(crossing.hold(self._session, location.message))
         name = self._call.result(until)
-        if message := self._session.acquire(*name):
+        if message := reference_to(self._session, *name):
             return read_message(message)
         self._call = self._request()  # the agent has died with its copy, or it will say that the result has
         return read_message(crossing.hold(self._session, self._call.result(until)))

@@ -21,11 +21,9 @@ Sample = TypeVar("Sample", covariant=True)
 class _Collate:
     """Gives the batch that the loader's own collate function would."""
 
-    def __init__(self, loader: "DataLoader[Any]", pins: bool = False) -> None:
-        given, self._pins = loader.collate_fn, pins
+    def __init__(self, given: Any, pool: Pool, has_named_pool: bool, has_workers: bool, pins: bool) -> None:
         self.inner: Any = given.inner if isinstance(given, _Collate) else given
-        self._pool, self._has_named_pool = loader._chosen_pool, loader._has_named_pool
-        self._has_workers = loader.num_workers > 0
+        self._pool, self._has_named_pool, self._has_workers, self._pins = pool, has_named_pool, has_workers, pins
 
     def __call__(self, samples: Any) -> Any:
         in_worker = torch.utils.data.get_worker_info() is not None  # perhaps that of a loader around this one
@@ -42,10 +40,8 @@ class _Collate:
 class _AsSeenByIterators:
     """The loader with our collating. Its own attributes stay as given, since frameworks build new loaders from them."""
 
-    def __init__(self, loader: "DataLoader[Any]", pins: bool) -> None:
-        self._loader = loader
-        self.collate_fn = _Collate(loader, pins)
-        self.pin_memory = loader.pin_memory and not pins
+    def __init__(self, loader: "DataLoader[Any]", collate_fn: _Collate, pin_memory: bool) -> None:
+        self._loader, self.collate_fn, self.pin_memory = loader, collate_fn, pin_memory
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._loader, name)
@@ -83,18 +79,23 @@ class DataLoader(torch.utils.data.DataLoader[Sample]):  # type: ignore[misc]
         function is the only thing through which that loader can go on filling a pool.
         """
         asker = sys._getframe(1).f_globals.get("__name__", "")
-        return _Collate(self) if asker.startswith("accelerate.") else self.__dict__["collate_fn"]
+        return self._our_collate(pins=False) if asker.startswith("accelerate.") else self.__dict__["collate_fn"]
 
     @collate_fn.setter
     def collate_fn(self, function: Any) -> None:
         self.__dict__["collate_fn"] = function
+
+    def _our_collate(self, pins: bool) -> _Collate:
+        return _Collate(self.collate_fn, self._chosen_pool, self._has_named_pool, self.num_workers > 0, pins)
 
     def _get_iterator(self) -> Any:
         if is_pinned := self.pin_memory and self._chosen_pool.kind == "pinned" and torch.cuda.is_available():
             # Memory is registered only in a process that uses CUDA, and torch would copy a batch that is not.
             driver.primary_context(torch.cuda.current_device())
         # torch's pinning thread would have nothing to copy, and would only compete with the loop for the GIL.
-        return torch.utils.data.DataLoader._get_iterator(_AsSeenByIterators(self, is_pinned and self.num_workers > 0))
+        pins = is_pinned and self.num_workers > 0
+        seen = _AsSeenByIterators(self, self._our_collate(pins), self.pin_memory and not pins)
+        return torch.utils.data.DataLoader._get_iterator(seen)
 
 
 def _signature() -> inspect.Signature:

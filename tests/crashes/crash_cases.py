@@ -9,8 +9,8 @@ import queue
 
 import ipcmem
 from ipcmem import protocol
-from ipcmem.client import native
-from ipcmem.client.channels.chain import Chain
+from ipcmem.client.channels.chain import new_chain
+from ipcmem.client.objects.parcel import Parcel
 from tests.support import KiB, dumps, fill, holds, pattern, start_lending, wait_until
 
 
@@ -407,15 +407,15 @@ class Unbounded(Case):
     """The victim's put overflows the first queue of a chain."""
 
     def set_up(self):
-        self.chain = Chain.new(self.client._session)
+        self.chain = new_chain(self.client._session)
         for _ in range(63):
             self.put("filler")
 
     def put(self, obj):
-        assert self.chain._send(self.chain._write(native.Parcel(self.client._session, obj), 0), 0)
+        assert self.chain.send(self.chain.write(Parcel(self.client._session, obj), 0), 0)
 
     def take(self):
-        if delivery := self.chain._take(0):
+        if delivery := self.chain.take(0):
             return delivery.consume()
 
     def drain(self):
@@ -443,10 +443,10 @@ class Bounded(Case):
     """The victim and the survivor both want a chain's last place."""
 
     def set_up(self):
-        self.chain = Chain.new(self.client._session, 1)
+        self.chain = new_chain(self.client._session, 1)
 
     def put(self, number):
-        return self.chain._send(self.chain._write(native.Parcel(self.client._session, number), 0), 0)
+        return self.chain.send(self.chain.write(Parcel(self.client._session, number), 0), 0)
 
     def act(self, say):
         say(self.put(1))
@@ -455,7 +455,7 @@ class Bounded(Case):
         self.has_put = self.put(9)
 
     def check(self, said, killed):
-        got = [delivery.consume() for delivery in iter(lambda: self.chain._take(0), None)]
+        got = [delivery.consume() for delivery in iter(lambda: self.chain.take(0), None)]
         assert got == ([9] if self.has_put else [1]) or (killed and not self.has_put and not got)
         assert killed or said == [not self.has_put]
         assert self.put(2) and not self.put(3)

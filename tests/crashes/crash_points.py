@@ -3,7 +3,6 @@
 A program, since it needs a build with crash points: test_crash_points.py makes one and runs it.
 """
 
-import ctypes
 import gc
 import itertools
 import logging
@@ -14,15 +13,14 @@ import sys
 
 import ipcmem
 from ipcmem import protocol
-from ipcmem.client import native
 from tests.crashes.crash_cases import CASES
 from tests.support import KiB, assert_nothing_leaked, holds, in_a_child, pattern, wait_until
+from tests.support.faulty_build import countdown_for
 
-library = ctypes.CDLL(native.__file__)
+crash = countdown_for("ipcmem.client.")
 
 
 def be_the_victim(case, say, step, signal_number):
-    crash = (ctypes.c_int * 3).in_dll(library, "ipcmem_crash")
     case.prepare()
     crash[:] = os.getpid(), signal_number, step
     case.act(say)

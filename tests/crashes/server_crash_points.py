@@ -4,7 +4,7 @@ A program, as crash_points.py is. The holder forks each server from a process th
 """
 
 import contextlib
-import ctypes
+import functools
 import gc
 import itertools
 import logging
@@ -24,9 +24,13 @@ import zmq.asyncio
 import ipcmem
 from ipcmem import protocol
 from ipcmem.backing import memfd
-from ipcmem.client import dialing, link
+from ipcmem.client.transport import dialing, link
 from ipcmem.daemon import holder
-from ipcmem.server import ledger
+from ipcmem.server import __main__ as server
+from ipcmem.server import restart, run, service
+from ipcmem.server.clients import liveness, replies
+from ipcmem.server.state import descriptor_store, journal, saved
+from ipcmem.server.transport import admission
 from ipcmem.settings.address import Address
 from ipcmem.system import linux
 from tests.support import (
@@ -43,17 +47,11 @@ from tests.support import (
     start_lending,
     succeeds,
     wait_until,
+    write_counter,
 )
+from tests.support.faulty_build import countdown_for
 
-# It counts the ledger's writes too. The native modules that are loaded afterwards share this one's counter.
-crash = (ctypes.c_int * 3).in_dll(ctypes.CDLL(ledger.__file__, ctypes.RTLD_GLOBAL), "ipcmem_crash")
-
-from ipcmem.server import __main__ as server  # noqa: E402
-from ipcmem.server import restart, run, service  # noqa: E402
-from ipcmem.server.clients import liveness, replies  # noqa: E402
-from ipcmem.server.state import descriptor_store, journal, saved  # noqa: E402
-from ipcmem.server.transport import admission  # noqa: E402
-
+crash = countdown_for("ipcmem.server.")  # counts the ledger's writes too
 shared = multiprocessing.RawArray("i", 3)
 AT_BIRTH, BIRTHS, COMPACTS = range(3)
 
@@ -238,7 +236,8 @@ class Fenced(Case):
         self.counter = self.call(protocol.GrantCounter())
 
     def act(self):
-        write, named, buffers = self.client._session.write_counter, self.named, self.pool.stats().buffers
+        write = functools.partial(write_counter, self.client._session)
+        named, buffers = self.named, self.pool.stats().buffers
         self.call(protocol.Bind("store", self.name, named.block, named.generation, fences=[write(self.counter, 1, 0)]))
         assert self.pool.stats().buffers == buffers
         write(self.counter, 1, 1)

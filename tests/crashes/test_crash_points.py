@@ -6,6 +6,7 @@ import pytest
 
 from tests.crashes.crash_cases import CASES
 from tests.support import run, using_build
+from tests.support.faulty_build import crash_pointers
 
 pytestmark = pytest.mark.timeout(400)
 
@@ -52,6 +53,4 @@ def test_a_reordered_step_is_caught(build):
 
 
 def test_a_normal_build_has_no_hooks():
-    from tests.crashes.crash_points import library
-
-    assert not hasattr(library, "ipcmem_crash")
+    assert not list(crash_pointers("ipcmem."))

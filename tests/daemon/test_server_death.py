@@ -18,6 +18,7 @@ from msgspec.structs import replace
 import ipcmem
 from ipcmem import protocol
 from ipcmem.cli import operate
+from ipcmem.client.memory.base_pool import take_from
 from ipcmem.daemon import launch
 from tests.support import (
     OWN_FOLDER,
@@ -50,6 +51,7 @@ from tests.support import (
     status_of,
     succeeds,
     wait_until,
+    write_counter,
 )
 from tests.support.raw_clients import launch_holder
 
@@ -143,7 +145,7 @@ def test_sizes_that_vary_still_borrow_under_the_next_server(mortal):
     pool = ipcmem.connect(mortal.address).register_pool("varied", kind="host", capacity=256 * KiB)
     start_lending(pool, 32 * KiB)
     restart(mortal)
-    assert pool._try_allocate(8 * KiB)
+    assert take_from(pool, 8 * KiB)
     loan = pool.copy_from(pattern(1, 9 * KiB))
     filling = fill(lambda seed: pool.copy_from(pattern(seed + 10)))  # which takes the loan's tail
     kill_server(mortal)
@@ -258,7 +260,7 @@ def store_with_a_pending_fence(pipe, client):
     client.store["other"] = "incomplete"
     reference, named = session.look_up("store", "other")
     del client.store["other"]
-    fence = session.write_counter(counter := session.link.call(protocol.GrantCounter()), 1, 0)
+    fence = write_counter(session, counter := session.link.call(protocol.GrantCounter()), 1, 0)
     session.link.call(protocol.Bind("store", "value", named.block, named.generation, fences=[fence]))
     pipe.send("stored")
     pipe.send(counter)

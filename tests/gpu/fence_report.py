@@ -4,8 +4,11 @@ import os
 import struct
 
 from ipcmem import IpcMemError
-from ipcmem.client import native
-from ipcmem.client.fences import own_streams
+from ipcmem.client.gpu import own_streams
+from ipcmem.client.gpu.captures import is_capturing
+from ipcmem.client.gpu.contexts import active_devices
+from ipcmem.client.gpu.streams import query_stream
+from ipcmem.client.references.base_session import sessions
 from ipcmem.interop import torch_streams
 from ipcmem.protocol import COUNTER_BYTES
 from ipcmem.system import driver
@@ -28,17 +31,17 @@ def _counters(session):
 
 def _streams():
     streams = dict.fromkeys(torch_streams.made_current(), "the program's")
-    for gpu in native.active_devices():
+    for gpu in active_devices():
         streams |= {(gpu, own_streams.any_made(gpu)): "ipcmem's", (gpu, driver.LEGACY_STREAM): "the default one"}
     for (gpu, stream), whose in streams.items():
-        result = "capturing" if native.is_capturing(gpu, stream) else native.query_stream(gpu, stream)
+        result = "capturing" if is_capturing(gpu, stream) else query_stream(gpu, stream)
         state = {0: "idle", driver.NOT_READY: "busy"}.get(result, result)
         yield f"stream {stream:#x} of cuda:{gpu}, {whose}: {state}"
 
 
 def describe():
     try:
-        sessions = [session for session in native.sessions.values() if not session.dead]
-        return "\n".join([*(line for session in sessions for line in _counters(session)), *_streams()])
+        alive = [session for session in sessions.values() if not session.dead]
+        return "\n".join([*(line for session in alive for line in _counters(session)), *_streams()])
     except (IpcMemError, OSError) as error:
         return f"unknown: {error}"

@@ -6,7 +6,7 @@ import threading
 
 import pytest
 
-import ipcmem
+from ipcmem.client.references.reference import locate
 from tests.gpu import kernels
 from tests.support import KiB, finish, wait_until
 
@@ -34,7 +34,7 @@ def values(tensor):
 
 
 def has_moved(tensor):
-    return ipcmem.client.native.locate(tensor.data_ptr()) is not None
+    return locate(tensor.data_ptr()) is not None
 
 
 def expect(queue, *wanted):

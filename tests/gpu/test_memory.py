@@ -10,7 +10,7 @@ import pytest
 
 import ipcmem
 from ipcmem.backing import memfd, virtual
-from ipcmem.client.fences import own_streams
+from ipcmem.client.gpu import own_streams
 from ipcmem.system import driver
 from tests.gpu import kernels
 from tests.support import (

@@ -11,8 +11,8 @@ import numpy as np
 import pytest
 
 import ipcmem
-from ipcmem.client import native
 from ipcmem.client.fences import tending
+from ipcmem.client.gpu.captures import declare_capture
 from ipcmem.system import driver
 from tests.gpu import fence_report, kernels
 from tests.support import KiB, finish, python, wait_until
@@ -97,11 +97,11 @@ def test_the_per_thread_stream_is_the_callers(client, device, torch, cupy, x, ca
         buffer = device.zeros(KiB)
         kernels.fill_late(buffer, value, 0.3, stream)
         driver.call("cuMemsetD32Async", x.data_ptr(), value, x.numel(), driver.PER_THREAD_STREAM)
-        native.declare_capture(is_postponed)
+        declare_capture(is_postponed)
         try:
             return send(client, call, [buffer, x.view(torch.int32)], stream=cupy.cuda.Stream.ptds)
         finally:
-            native.declare_capture(-is_postponed)
+            declare_capture(-is_postponed)
 
     torch.cuda.synchronize()
     for value in (1, 2):

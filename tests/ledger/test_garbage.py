@@ -12,6 +12,7 @@ import pytest
 
 import ipcmem
 from ipcmem import protocol as p
+from ipcmem.client.references.reference import reference_to
 from tests.support import KiB, MiB, dumps, is_running, receive, wait_until
 from tests.support.raw_clients import Raw
 
@@ -109,7 +110,7 @@ def test_status_survives_a_subscriber_that_is_listed_twice(target):
     with topic.subscribe(), topic.subscribe(), open(message_segment(raw), "r+b") as file:
         words = np.frombuffer(mmap.mmap(file.fileno(), 0), np.uint64)
         named = raw.call(p.LookUp("topic", "topic"))
-        cells = (target.client._session.acquire(named.block, named.generation).place[2] + QUEUE_HEADER_BYTES) // 8
+        cells = (reference_to(target.client._session, named.block, named.generation).place[2] + QUEUE_HEADER_BYTES) // 8
         second = words[cells + 1]
         assert words[cells] and second
         words[cells + 1] = words[cells]
@@ -123,7 +124,7 @@ def test_garbage_in_a_messages_list_is_not_counted(target):
     with open(message_segment(raw), "r+b") as file:
         words = np.frombuffer(mmap.mmap(file.fileno(), 0), np.uint64)
     named = raw.call(p.LookUp("store", "value"))
-    listed = target.client._session.acquire(named.block, named.generation).place[2] // 8
+    listed = reference_to(target.client._session, named.block, named.generation).place[2] // 8
     assert words[listed] == 1
     words[listed] = 1 << 40
     assert raw.call(p.GetStatus()).values[0].bytes == 4 * KiB

@@ -20,7 +20,7 @@ from hypothesis.stateful import (
 )
 
 import ipcmem
-from ipcmem.client.native import INLINE_BYTES
+from ipcmem.client.objects.parcel import INLINE_BYTES
 from ipcmem.protocol import MESSAGE_POOL
 from tests.support import PATIENCE, Children, KiB, MiB, dumps, pattern, receive, wait_until
 

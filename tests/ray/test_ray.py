@@ -10,7 +10,7 @@ import pytest
 import two_nodes
 
 import ipcmem
-from tests.support import ROOT, MiB, kill, linger, python, receive, wait_until
+from tests.support import ROOT, MiB, kill, linger, python, receive, wait_until, write_counter
 
 gpu = pytest.mark.gpu
 
@@ -140,12 +140,12 @@ def test_an_abort_ends_the_wait_of_that_transfer_alone(transport, client, host, 
 
     session, buffer = client._session, host.zeros(MiB)
     tensor, counter = buffer.torch(), session.link.call(GrantCounter())
-    buffer._reference.add_fences((session.write_counter(counter, 1, 0),))
+    buffer._reference.add_fences((write_counter(session, counter, 1, 0),))
     result = transport.extract_tensor_transport_metadata("id", [tensor])
     aborted, other = (transport.get_communicator_metadata(None, None) for _ in range(2))
     threading.Timer(0.2, transport.abort_transport, ("id", aborted)).start()
     with pytest.raises(RayError, match="called the transfer off"):
         transport.recv_multiple_tensors("id", result, aborted)[0]
-    session.write_counter(counter, 1, 1)
+    write_counter(session, counter, 1, 1)
     assert ipcmem.buffer_of(transport.recv_multiple_tensors("id", result, other)[0]).ptr == buffer.ptr
     transport.garbage_collect("id", result, [tensor])

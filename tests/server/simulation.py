@@ -5,9 +5,11 @@ import itertools
 import os
 import random
 import weakref
+from types import SimpleNamespace
 
 from ipcmem.backing import memfd
-from ipcmem.client import native
+from ipcmem.client.memory.base_pool import BasePool, take_from
+from ipcmem.client.references.base_session import BaseSession
 from ipcmem.server.allocator.arena import IDLE_SECONDS, Arena
 from ipcmem.server.allocator.space import Numbers
 from ipcmem.server.ledger import LEDGER_BYTES, MAX_GROUPS, Ledger
@@ -23,12 +25,12 @@ class Simulation:
     def __init__(self, capacity=64 * GiB, holes=False, keep=0, reserve=False):
         self._fd = fd = linux.sealed_memfd("ledger", memfd.whole_pages(LEDGER_BYTES))
         weakref.finalize(self, os.close, fd)
-        ledger, session = Ledger(fd), native.Session(fd, bytes(16), b"nowhere")
+        ledger, session = Ledger(fd), BaseSession(fd, bytes(16), b"nowhere")
         session.add_pages(range(64))
         self.groups, self._numbers = Numbers(MAX_GROUPS, "groups"), itertools.count(1)
         self.arena, self.pool = (
             Arena(ledger, self.groups, POOL, capacity, keep),
-            native.Pool(session, POOL, capacity, "host"),
+            BasePool(session, SimpleNamespace(id=POOL, largest_buffer=capacity, kind="host")),
         )
         self.holes, self.now = holes, 1.0
         self.requests = self.growths = self.most_reserved = 0
@@ -66,7 +68,7 @@ class Simulation:
 
     def allocate(self, size):
         """A reference, or None if the pool is full."""
-        return self.pool._try_allocate(size) or (self.pool._try_allocate(size) if self.make_room(size) else None)
+        return take_from(self.pool, size) or (take_from(self.pool, size) if self.make_room(size) else None)
 
     def fill(self, size):
         return list(iter(lambda: self.allocate(size), None))

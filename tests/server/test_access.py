@@ -15,7 +15,7 @@ import zmq
 
 import ipcmem
 from ipcmem import protocol
-from ipcmem.client.link import Link
+from ipcmem.client.transport.link import Link
 from ipcmem.settings.address import Address
 from tests.support import (
     OWN_FOLDER,

@@ -6,6 +6,7 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
+from ipcmem.client.memory.base_pool import take_from
 from ipcmem.server.ledger import MAX_GROUPS
 from tests.server.simulation import Simulation
 from tests.support import KiB, MiB
@@ -68,7 +69,7 @@ class Carving(RuleBasedStateMachine):
         if self.simulation.make_room(size):
             self.note_segments()
             self.arena.give_way(self.simulation.now)
-            assert self.arena.has_promised(self.simulation.now) and self.simulation.pool._try_allocate(size)
+            assert self.arena.has_promised(self.simulation.now) and take_from(self.simulation.pool, size)
 
     @rule(seconds=st.sampled_from([2, 32]))
     def wait(self, seconds):

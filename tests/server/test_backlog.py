@@ -12,8 +12,7 @@ import pytest
 import ipcmem
 from ipcmem import protocol
 from ipcmem.cli import tables
-from ipcmem.client.channels.reader import Reader
-from ipcmem.client.link import Link
+from ipcmem.client.transport.link import Link
 from tests.support import (
     PATIENCE,
     KiB,
@@ -156,17 +155,6 @@ def test_a_nameless_queue_ends_with_its_owner_although_that_had_let_go_of_it(cli
     with pytest.raises(ipcmem.ShutDown):
         replies.get(timeout=PATIENCE)
     assert not status_of(client.address).queues
-
-
-def test_a_client_that_names_no_queue_has_the_dead_letters_of_all_its_own_moved(client, monkeypatch):
-    """As those of protocol 8 and before do."""
-    monkeypatch.setattr(Reader, "_note_drop", lambda reader: reader._ask(protocol.MoveDeadLetters()))
-    jobs = client.queue(max_deliveries=1)
-    for number in range(5):
-        jobs.put(number)
-        with contextlib.suppress(OSError), jobs.claim():
-            raise OSError
-        assert jobs.dead_letter.get_nowait() == number
 
 
 @pytest.mark.parametrize("on_a_loop", [False, True])

@@ -18,7 +18,7 @@ import zmq
 
 import ipcmem
 from ipcmem import protocol as p
-from ipcmem.client import native
+from ipcmem.client.memory.tickets import reduce_buffer
 from ipcmem.server import ledger
 from ipcmem.system import linux
 from tests.support import PATIENCE, KiB, MiB, descriptors, finish, holds, pattern, suspend, wait_until
@@ -320,7 +320,7 @@ def load_mangled_tickets(address):
     rng, outcomes = random.Random(6), set()
     buffer = ipcmem.connect(address).pool("host").copy_from(pattern(3))
     for number in range(5000):
-        load, (ticket, *view) = native.reduce_buffer(buffer)
+        load, (ticket, *view) = reduce_buffer(buffer)
         # An unknown identity sends the loader to the ticket's path, so that must stay our own daemon's.
         if number % 100 == 0:
             mangled = rng.randbytes(16) + ticket[16:]
@@ -340,7 +340,7 @@ def load_mangled_tickets(address):
         with pytest.raises(TypeError):
             loaded.numpy()
     for shape, offset, strides in ((8 * KiB,), 0, None), ((1,), -1, None), ((2,), 0, (1 << 62,)), ((2,), 0, (-1,)):
-        loaded = ipcmem._load(native.reduce_buffer(buffer)[1][0], shape, "uint8", offset, strides)
+        loaded = ipcmem._load(reduce_buffer(buffer)[1][0], shape, "uint8", offset, strides)
         with pytest.raises(ValueError, match="outside its buffer"):
             loaded.numpy()
     assert holds(buffer, 3)

@@ -15,7 +15,7 @@ import pytest
 import ipcmem
 from ipcmem import protocol
 from ipcmem.backing.memfd import Memfd
-from ipcmem.client.objects.store import Store
+from ipcmem.client.store import Store
 from ipcmem.settings.sizes import parse_size
 from tests.gpu import kernels
 from tests.support import (

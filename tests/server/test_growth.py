@@ -4,6 +4,7 @@ import random
 
 import pytest
 
+from ipcmem.client.memory.base_pool import take_from
 from tests.server.simulation import Simulation, traces
 from tests.support import GiB, KiB, MiB
 
@@ -104,7 +105,7 @@ def test_a_few_distinct_sizes_ask_once_each(holes):
 def test_a_pipeline_that_drains_while_its_producer_asks_still_gets_its_blocks(holes):
     simulation, in_flight = Simulation(holes=holes), []
     while len(in_flight) < 16 and simulation.requests < 100:
-        if reference := simulation.pool._try_allocate(64 * MiB):
+        if reference := take_from(simulation.pool, 64 * MiB):
             in_flight.append(reference)
         else:
             in_flight.clear()

@@ -20,7 +20,7 @@ import numpy as np
 
 import ipcmem
 from ipcmem import DaemonUnavailable, PoolExhausted
-from ipcmem.protocol import MESSAGE_POOL, GetAudit, GetStatus, Hello
+from ipcmem.protocol import COUNTER_BYTES, MESSAGE_POOL, GetAudit, GetStatus, Hello
 from ipcmem.settings.address import Address
 from ipcmem.settings.checks import is_built_in
 from ipcmem.settings.sizes import GiB, KiB, MiB
@@ -78,7 +78,9 @@ def start_lending(pool, size):
         pool.empty(size * sixteenths // 16)
     pair = [pool.empty(size), pool.empty(size)]
     del pair
-    assert pool._try_allocate(size // 4), "a size that has no block of its own found none to borrow"
+    from ipcmem.client.memory.base_pool import take_from
+
+    assert take_from(pool, size // 4), "a size that has no block of its own found none to borrow"
 
 
 def receive(connection):
@@ -165,9 +167,16 @@ def failing(client, *items, **settings):
     return jobs
 
 
+def write_counter(session, index, promised, reached):
+    """Plays the GPU's part. Returns the fence for `promised`."""
+    for word, value in ((1, promised), (0, reached)):
+        os.pwrite(session.link.ledger_fd, value.to_bytes(8, sys.byteorder), index * COUNTER_BYTES + 8 * word)
+    return index << 46 | promised
+
+
 def settled_stats(reader):
     """Once a process has used the GPU, its claims end only with a fence."""
-    wait_until(lambda: not reader._reference.session.collect() and not reader._reference.session.draining)
+    wait_until(lambda: not reader._channel.session.collect() and not reader._channel.session.draining)
     return reader.stats()
 
 
@@ -196,7 +205,7 @@ def cli(*arguments, check=True, **options):
 
 def ask(address, request):
     """Without becoming a client, and in much less time than a command takes to start."""
-    from ipcmem.client.link import Link
+    from ipcmem.client.transport.link import Link
 
     with contextlib.closing(Link(Address.parse(address), time.monotonic() + PATIENCE, Hello())) as link:
         return link.call(request)
@@ -220,7 +229,7 @@ def stop_all_under(directory):
 
 
 def restart(daemon):
-    from ipcmem.client.dialing import ask_for_restart
+    from ipcmem.client.transport.dialing import ask_for_restart
 
     assert not ask_for_restart(Address.parse(daemon.address), False, time.monotonic() + PATIENCE).trouble
 

@@ -1,6 +1,9 @@
 """A build of the native core with crash points, and with bugs that a test can switch on."""
 
+import contextlib
+import ctypes
 import fcntl
+import importlib
 import shutil
 import sys
 
@@ -62,3 +65,19 @@ def make(directory):
         env = {"CFLAGS": "-O0 -g0 -DIPCMEM_CRASH_POINTS"}
         run(sys.executable, "setup.py", "build_ext", "--inplace", cwd=directory, env=env, timeout=300)
         (directory / "done").touch()
+
+
+def crash_pointers(package):
+    """Of those native modules that have one."""
+    for source in (ROOT / "ipcmem").rglob("*.pyx"):
+        if (name := ".".join(source.relative_to(ROOT).with_suffix("").parts)).startswith(package):
+            with contextlib.suppress(ValueError):
+                yield ctypes.c_void_p.in_dll(ctypes.CDLL(importlib.import_module(name).__file__), "ipcmem_crash")
+
+
+def countdown_for(package):
+    """A pid, a signal and a number of steps, which all its modules count down together."""
+    crash = (ctypes.c_int * 3)()
+    for pointer in crash_pointers(package):
+        pointer.value = ctypes.addressof(crash)
+    return crash

@@ -17,7 +17,8 @@ import numpy as np
 import pytest
 
 import ipcmem
-from ipcmem.client import native
+from ipcmem.client.objects.parts import may_hold_tensors
+from ipcmem.client.references.reference import locate
 from tests.gpu import kernels
 from tests.support import PATIENCE, churn, descriptors, finish, is_running, kill, linger, receive, wait_until
 
@@ -108,7 +109,7 @@ def test_other_objects_go_by_value_and_connections_travel(either, host):
     copy[:] = 1
     connection.send(tensor := torch.zeros(2))
     ours.recv().fill_(1)
-    assert not array.any() and not native.locate(copy.ctypes.data) and tensor.sum() == 2
+    assert not array.any() and not locate(copy.ctypes.data) and tensor.sum() == 2
 
 
 def test_a_tensor_that_torch_shares_already_stays_shared_with_whoever_has_it(either, run):
@@ -237,7 +238,7 @@ def test_plain_containers_hide_no_tensor_however_they_are_linked():
         lambda x: [*range(99), x],
     ):
         item = around(x := torch.zeros(3))
-        assert native.may_hold_tensors(item) and not native.may_hold_tensors(around(1))
+        assert may_hold_tensors(item) and not may_hold_tensors(around(1))
         q.put(around(1))
         q.put(item)
         assert len(q.get()) == len(q.get()) == len(item) and ipcmem.buffer_of(x).nbytes == 12

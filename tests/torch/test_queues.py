@@ -2,6 +2,7 @@
 
 import array
 import fcntl
+import math
 import multiprocessing
 import os
 import queue
@@ -13,8 +14,6 @@ from collections import deque
 
 import pytest
 
-import ipcmem
-from ipcmem.client import native
 from tests.support import PATIENCE, Loads, finish, kill, linger, receive, wait_until
 
 torch = pytest.importorskip("torch")
@@ -205,13 +204,12 @@ def test_every_process_counts_a_long_queue_right(children):
     assert q.empty() and not q.qsize()
 
 
-def test_readers_need_no_memory_to_drain_a_queue_that_could_not_grow(monkeypatch):
-    def refuse(*_):
-        raise ipcmem.PoolExhausted("the pool of messages is full")
-
+def test_readers_need_no_memory_to_drain_a_queue_that_could_not_grow(client, monkeypatch):
+    full = client.register_pool("full", kind="host", capacity="1MiB")
+    held = full.empty(full.capacity)
     q = fork.Queue()
     count_up(q, 100)
-    monkeypatch.setattr(native, "format_channel", refuse)
+    monkeypatch.setattr("ipcmem.client.channels.channel.message_pool", lambda session: held.pool)  # for new links
     with pytest.raises(queue.Full):
         count_up(q, 10_000)
     count = q.qsize()
@@ -222,8 +220,8 @@ def test_a_wait_on_the_descriptor_sleeps_after_another_process_has_drained_the_q
     count_up(q := fork.Queue(), 100)
     finish(children.start(lambda: [q.get() for _ in range(100)], method="fork"))
     started = time.monotonic()
-    q._channel._await_item()
-    q._channel._await_item()
+    q._channel.await_item(math.inf)
+    q._channel.await_item(math.inf)
     assert time.monotonic() - started > 0.1  # each is a nap, where a spin returns at once
 
 

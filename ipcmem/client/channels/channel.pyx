@@ -30,7 +30,7 @@ cpdef Reference new_channel(
     """This process's death deletes one that is `owned`. With a `source`, it is for that queue's own dead letters."""
     # Items that are being read keep their cells, a whole batch too, and must not cost the newest its place.
     cdef uint64_t cells = 2 * size + SPARE_CELLS if drop_oldest else size
-    cdef Reference reference = (<BasePool>message_pool(session)).allocate(sizeof(QueueHeader) + CELL_BYTES * cells, 0)
+    cdef Reference reference = (<BasePool?>message_pool(session)).allocate(sizeof(QueueHeader) + CELL_BYTES * cells, 0)
     format_queue(
         session.t, reference.ref.block, reference.ref.generation, TOPIC if is_topic else QUEUE,
         <QueueHeader*>reference.host_bytes(), cells, max_deliveries, session.taker * owned, size * drop_oldest,

@@ -41,7 +41,9 @@ cdef class Delivery:
 
     cpdef give_back(self):
         cdef Channel channel = self.settle()
-        if channel is not None and not give_back(channel.session.t, channel.queue, self.index, self.cell, self.has_failed):
+        if channel is None:
+            return
+        if not give_back(channel.session.t, channel.queue, self.index, self.cell, self.has_failed):
             count_discarded(channel.queue, not self.claimed)  # a deletion has counted the claims itself
 
     @property

@@ -41,9 +41,7 @@ class Topic(Named[Fanout]):
     ) -> "Subscription":
         """With `maxsize` items waiting, "block" holds the publisher back and "drop_oldest" counts a drop."""
         size = check_count(maxsize, "maxsize", MAX_SIZE)
-        return Subscription(
-            self._channel, size, check_overflow(overflow), writable
-        )
+        return Subscription(self._channel, size, check_overflow(overflow), writable)
 
     def wait_for_subscribers(self, n: int = 1, timeout: float | None = None) -> None:
         """Returns once there are at least `n`. Raises TimeoutError."""

@@ -201,7 +201,9 @@ cdef BaseBuffer new_buffer(shape, dtype):
     return buffer
 
 
-cpdef BaseBuffer make_buffer(Reference reference, shape, dtype, int64_t offset=0, tuple strides=None, bint readonly=False):
+cpdef BaseBuffer make_buffer(
+    Reference reference, shape, dtype, int64_t offset=0, tuple strides=None, bint readonly=False
+):
     """A buffer over part of a block. Raises ValueError if any element would lie outside it."""
     cdef BaseBuffer buffer = new_buffer(shape, dtype)
     buffer.reference, buffer.offset, buffer.readonly = reference, offset if buffer.nbytes else 0, readonly

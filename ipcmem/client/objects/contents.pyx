@@ -184,7 +184,8 @@ cdef class Contents:
         viewed.message = block.message
         cdef int64_t offset = start - block.host_bytes() + <int64_t>row[4]
         array = make_buffer(viewed, row[2], row[3], offset, row[5]).as_numpy()
-        array.flags.writeable = not readonly
+        if readonly:
+            array.setflags(write=False)
         return array
 
     def detach(self):

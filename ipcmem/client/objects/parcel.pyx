@@ -100,7 +100,9 @@ cdef class Parcel:
     of values that nobody else has, so they need no copy.
     """
 
-    def __cinit__(self, BaseSession session, obj, stream=None, bint snapshot=False, mover=None, writable=None, given=()):
+    def __cinit__(
+        self, BaseSession session, obj, stream=None, bint snapshot=False, mover=None, writable=None, given=()
+    ):
         cdef int kind = kind_of_type(type(obj))
         self.session, self.mover, self.references, self.parts = session, mover, [], []
         self.sizes.spilled, self.snapshot, self.writable, self.given = -1, snapshot, writable, given

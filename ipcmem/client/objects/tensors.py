@@ -9,14 +9,15 @@ import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, TypeAlias
 
-from ipcmem.client.memory.base_buffer import BaseBuffer, make_buffer, reference_of, tensor_of
+from ipcmem.client.memory.base_buffer import make_buffer, reference_of, tensor_of
+from ipcmem.client.memory.buffer import Buffer
 from ipcmem.client.references.reference import locate, share_at
 from ipcmem.interop import libraries
 from ipcmem.interop.importing import after_import
 from ipcmem.interop.torch import is_strided, require_elements
 
 # Given a tensor or a bare storage, it returns the buffer that has, or will have, the storage's bytes; or None.
-Finder: TypeAlias = Callable[[Any], BaseBuffer | None]
+Finder: TypeAlias = Callable[[Any], Buffer | None]
 
 _sending = threading.local()
 
@@ -28,7 +29,7 @@ def storage_of(obj: Any) -> Any:
     return obj.untyped_storage() if hasattr(obj, "untyped_storage") else obj
 
 
-def find_in_pool(obj: Any) -> BaseBuffer | None:
+def find_in_pool(obj: Any) -> Buffer | None:
     storage = storage_of(obj)
     size = storage.nbytes()
     found = locate(storage.data_ptr()) if size else None
@@ -95,7 +96,7 @@ def tensor_over(storage: Any, layout: tuple[Any, ...]) -> Any:
     return tensor
 
 
-def _load_storage(buffer: BaseBuffer, is_value: bool = False) -> Any:
+def _load_storage(buffer: Buffer, is_value: bool = False) -> Any:
     reference_of(buffer).is_value = is_value
     return with_shared_storage(tensor_of(buffer), is_value).untyped_storage()
 

@@ -6,7 +6,7 @@ import pytest
 
 import ipcmem
 from ipcmem import protocol
-from tests.support import MiB, pattern
+from tests.support import MiB, pattern, write_counter
 
 
 def test_producers_and_consumers_share_one_loop(client):
@@ -70,14 +70,14 @@ def test_a_pending_fence_blocks_neither_the_loop_nor_a_cancellation(own_daemon):
     client = ipcmem.connect(own_daemon.address)
     q, session, buffer = client.queue(), client._session, client.pool("host").copy_from(pattern(1))
     counter = session.link.call(protocol.GrantCounter())
-    buffer._reference.add_fences((session.write_counter(counter, 1, 0),))
+    buffer._reference.add_fences((write_counter(session, counter, 1, 0),))
     q.put(buffer)
 
     async def main():
         with pytest.raises(TimeoutError):
             await asyncio.wait_for(q.aget(), 0.05)
         assert q.qsize() == 1
-        asyncio.get_running_loop().call_later(0.05, session.write_counter, counter, 1, 1)
+        asyncio.get_running_loop().call_later(0.05, write_counter, session, counter, 1, 1)
         return await q.aget()
 
     assert asyncio.run(main()).ready

@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 import ipcmem
-from ipcmem.client import native
+from ipcmem.client.memory.base_buffer import make_buffer
 from tests.support import (
     PATIENCE,
     TAKERS,
@@ -115,7 +115,7 @@ def test_dead_letters_end_with_their_queue_or_when_they_are_discarded(client, ho
 
 def test_an_unused_queue_is_freed_with_its_dead_letters_by_its_last_holder(client):
     client.queue()
-    names = [(jobs := client.queue())._reference.name, jobs.dead_letter._reference.name]
+    names = [(jobs := client.queue())._channel.reference.name, jobs.dead_letter._channel.reference.name]
     del jobs
     assert not any(client._session.is_live(*name) for name in names)
 
@@ -213,7 +213,7 @@ def test_an_item_does_not_inherit_the_failures_of_one_whose_number_it_has(client
     jobs.put("old")
     fail(jobs)
     assert jobs.get_nowait() == "old"
-    sequence = native.make_buffer(jobs._reference, (), "uint64", 64).numpy()
+    sequence = make_buffer(jobs._channel.reference, (), "uint64", 64).numpy()
     assert sequence == 1
     sequence[...] = 1 << 28  # as after so many puts
     jobs.put("new")

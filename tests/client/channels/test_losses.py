@@ -28,6 +28,7 @@ from tests.support import (
     linger,
     pattern,
     receive,
+    status_of,
     wait_until,
 )
 
@@ -86,7 +87,7 @@ def test_a_loop_ends_quietly_only_if_nothing_was_discarded(client, children, rea
     orphaned = receive(pipe)
     pipe.send("leave")
     finish(owner)
-    wait_until(lambda: not orphaned._is_open)
+    wait_until(lambda: status_of(client.address).clients == 1)  # its burial is over
     for jobs in (deleted, orphaned):
         with pytest.raises(ipcmem.ShutDown, match=r"3 item\(s\) were discarded") if count else contextlib.nullcontext():
             assert not read(jobs)

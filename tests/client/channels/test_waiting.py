@@ -12,8 +12,8 @@ import numpy as np
 import pytest
 
 import ipcmem
-from ipcmem.client import native
 from ipcmem.client.channels import hub
+from ipcmem.client.channels.inbox import Inbox
 from tests.support import PATIENCE, MiB, descriptors, finish, gap, pattern, wait_until
 
 
@@ -138,9 +138,15 @@ def test_waits_take_no_thread_each_and_leave_nothing_behind(client, no_ticks):
 
 
 @pytest.mark.parametrize("item", [None, pattern(1, 8192)], ids=["small", "copied"])
-def test_a_backlog_of_puts_keeps_its_order_and_each_tries_only_a_few_times(client, monkeypatch, no_ticks, item):
+def test_a_backlog_of_puts_keeps_its_order_and_each_tries_only_a_few_times(client, no_ticks, item):
     q, count, tries = client.queue(maxsize=2), 500, itertools.count()
-    monkeypatch.setattr(q, "_offer", lambda message: next(tries) * 0 or native.Queue._offer(q, message))
+
+    class Counting(Inbox):
+        def offer(self, message):
+            next(tries)
+            return super().offer(message)
+
+    q._channel = Counting(q._channel.reference)
 
     async def main():
         puts = asyncio.gather(*(q.aput((number, item)) for number in range(count)))

@@ -10,9 +10,10 @@ import pytest
 
 import ipcmem
 from ipcmem import protocol
-from ipcmem.client import native
 from ipcmem.client.memory.pool import message_pool
-from tests.support import MiB, dumps, holds, is_stopped, kill, pattern, python, receive, wait_until
+from ipcmem.client.objects.message import fences_in, write_message
+from ipcmem.client.objects.parcel import Parcel
+from tests.support import MiB, dumps, holds, is_stopped, kill, pattern, python, receive, wait_until, write_counter
 
 
 def send_fenced(pipe, pool):
@@ -21,7 +22,7 @@ def send_fenced(pipe, pool):
     while True:
         promised, reached = pipe.recv()
         buffer = pool.copy_from(pattern(promised))
-        buffer._reference.add_fences((session.write_counter(counter, promised, reached),))
+        buffer._reference.add_fences((write_counter(session, counter, promised, reached),))
         pipe.send(buffer)
 
 
@@ -118,8 +119,8 @@ def bind_fenced(buffer, fence):
     """Stores it as `store.put` does after a copy on the GPU."""
     session = buffer._reference.session
     buffer._reference.add_fences((fence,))
-    message = native.write_message(message_pool(session), native.Parcel(session, buffer), 0)
-    session.link.call(protocol.Bind("store", "v", *message.name, fences=native.fences_in(message)))
+    message = write_message(message_pool(session), Parcel(session, buffer), 0)
+    session.link.call(protocol.Bind("store", "v", *message.name, fences=fences_in(message)))
 
 
 def store_fenced(pipe, pool):
@@ -127,7 +128,7 @@ def store_fenced(pipe, pool):
     counter = session.link.call(protocol.GrantCounter())
     while True:
         promised, reached = pipe.recv()
-        bind_fenced(pool.copy_from(pattern(promised)), session.write_counter(counter, promised, reached))
+        bind_fenced(pool.copy_from(pattern(promised)), write_counter(session, counter, promised, reached))
         pipe.send("bound")
 
 
@@ -178,13 +179,13 @@ def test_a_fence_that_passes_while_the_daemon_looks_for_room_causes_no_refusal(s
     session, server = pool._session, target.pid
     counter = session.link.call(protocol.GrantCounter())
     target.client.store["v"] = pool.empty(4 * MiB)
-    bind_fenced(pool.empty(4 * MiB), session.write_counter(counter, 1, 0))
+    bind_fenced(pool.empty(4 * MiB), write_counter(session, counter, 1, 0))
     with ThreadPoolExecutor() as threads:
         allocated = threads.submit(pool.empty, 3 * MiB)
         try:
             wait_until(lambda: is_stopped(server))
         finally:
-            session.write_counter(counter, 1, 1)
+            write_counter(session, counter, 1, 1)
             os.kill(server, signal.SIGCONT)
         assert allocated.result().nbytes == 3 * MiB
 
@@ -194,9 +195,9 @@ def test_a_value_whose_fence_has_failed_is_refused(own_daemon, pool, children):
     client.store["v"], cut_short = "old", sender.send(1, 0)
     kill(sender.process)
     wait_until(lambda: cut_short.ready)
-    message = native.write_message(message_pool(client._session), native.Parcel(client._session, cut_short), 0)
+    message = write_message(message_pool(client._session), Parcel(client._session, cut_short), 0)
     with pytest.raises(ipcmem.IncompleteBuffer):
-        client._session.link.call(protocol.Bind("store", "v", *message.name, fences=native.fences_in(message)))
+        client._session.link.call(protocol.Bind("store", "v", *message.name, fences=fences_in(message)))
     with pytest.raises(ipcmem.IncompleteBuffer):
         client.store["v"] = cut_short
     assert client.store["v"] == "old"

@@ -10,8 +10,10 @@ from hypothesis import strategies as st
 
 import ipcmem
 from ipcmem import protocol
-from ipcmem.client import native
 from ipcmem.client.objects import crossing
+from ipcmem.client.objects.contents import Access
+from ipcmem.client.objects.message import write_message
+from ipcmem.client.objects.parcel import Parcel
 from ipcmem.protocol import MESSAGE_POOL
 from tests.support import KiB, MiB, assert_nothing_leaked, churn, holds, pattern, restart
 
@@ -24,9 +26,9 @@ def far(own_daemon):
 
 
 def manifest_of(client, obj):
-    (parcel := native.Parcel(client._session, obj)).plan(None)
+    (parcel := Parcel(client._session, obj)).plan(None)
     parcel.place(0)
-    message = native.write_message(client.pool(MESSAGE_POOL), parcel, 0)
+    message = write_message(client.pool(MESSAGE_POOL), parcel, 0)
     contents = crossing.open_message(client._session, message.name)
     return contents, crossing.describe(contents)
 
@@ -40,7 +42,7 @@ def cross(client, far, obj, piece_bytes=100_000, pool="host"):
     assert set(sizes[:-1]) <= {piece_bytes}
     for piece in reversed(pieces):
         arrival.write(piece, crossing.read(client._session, piece))
-    return arrival.finish().load(native.Access.LAST), sum(sizes)
+    return arrival.finish().load(Access.LAST), sum(sizes)
 
 
 def test_a_buffer_of_any_backing_crosses_to_the_host_and_back(client, far, pool):

@@ -11,9 +11,11 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from ipcmem.client.objects.owning import MAPPED_BYTES
 
 import ipcmem
-from ipcmem.client import native
+from ipcmem.client.objects.parcel import INLINE_BYTES
+from ipcmem.client.references.reference import locate
 from tests.client.objects.value_programs import Program
 from tests.gpu import kernels
 from tests.support import (
@@ -31,8 +33,8 @@ from tests.support import (
 )
 
 gpu = pytest.mark.gpu
-LARGE = native.MAPPED_BYTES
-SIZES = [8, native.INLINE_BYTES, native.INLINE_BYTES + 8, LARGE]
+LARGE = MAPPED_BYTES
+SIZES = [8, INLINE_BYTES, INLINE_BYTES + 8, LARGE]
 
 
 def through(client, item):
@@ -48,7 +50,7 @@ def is_sent_as_a_value(client, array):
 
 
 def is_in_a_pool(array):
-    return native.locate(array.ctypes.data if isinstance(array, np.ndarray) else array.data_ptr()) is not None
+    return locate(array.ctypes.data if isinstance(array, np.ndarray) else array.data_ptr()) is not None
 
 
 def private_bytes():
@@ -204,7 +206,7 @@ def test_batches_and_asyncio_retry_with_the_items_as_they_were_put(client, size)
 def test_writable_false_is_read_only_and_leaves_a_buffer_as_it_is(client, host, size):
     got = client.share([np.ones(size // 8), host.zeros(1)], writable=False).load()
     assert not got[0].flags.writeable and not got[1].readonly
-    assert is_in_a_pool(got[0]) or size <= native.INLINE_BYTES
+    assert is_in_a_pool(got[0]) or size <= INLINE_BYTES
 
 
 @pytest.mark.parametrize("wrong", ["no", 0, 1])

@@ -11,13 +11,14 @@ import random
 from dataclasses import dataclass, field
 
 import numpy as np
+from ipcmem.client.objects.owning import MAPPED_BYTES
 
 import ipcmem
-from ipcmem.client import native
+from ipcmem.client.objects.parcel import INLINE_BYTES
 from tests.support import KiB, MiB, kill, receive, wait_until
 
-THRESHOLDS = native.INLINE_BYTES, 64 * KiB, native.MAPPED_BYTES
-SIZES = [24, MiB, *(size + more for size in THRESHOLDS for more in (-8, 0, 8)), native.MAPPED_BYTES * 7 // 8]
+THRESHOLDS = INLINE_BYTES, 64 * KiB, MAPPED_BYTES
+SIZES = [24, MiB, *(size + more for size in THRESHOLDS for more in (-8, 0, 8)), MAPPED_BYTES * 7 // 8]
 SIZES = [*SIZES, *SIZES, 16 * MiB - 8, 16 * MiB]  # from there on, a copy takes threads
 PARTS = slice(0, 1), slice(1, -1), slice(-1, None)
 DELIVERIES = 2

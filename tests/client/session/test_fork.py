@@ -9,7 +9,7 @@ import time
 import pytest
 
 import ipcmem
-from ipcmem.client import native
+from ipcmem.client.references.base_session import sessions
 from tests.support import KiB, MiB, churn, finish, holds, is_running, kill, linger, pattern, receive, wait_until
 
 
@@ -164,7 +164,7 @@ def test_what_the_child_destroys_before_any_hook_runs_is_not_the_parents_loss(cl
 
 
 def close_sockets_and_dawdle():
-    for session in native.sessions.values():
+    for session in sessions.values():
         session.link.connection.shutdown(socket.SHUT_WR)
     time.sleep(0.3)
 

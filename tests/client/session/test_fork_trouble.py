@@ -9,8 +9,8 @@ import threading
 import pytest
 
 import ipcmem
-from ipcmem.client.link import Link
 from ipcmem.client.session import fork, session
+from ipcmem.client.transport.link import Link
 from ipcmem.system import forking
 from tests.support import churn, finish, pattern, receive, suspend, use_up_descriptors, wait_until
 
@@ -158,7 +158,7 @@ def fork_with_a_gpu_open(pipe, device):
     opened = [os.open(device, os.O_RDONLY) for _ in range(2)]
     use_up_descriptors()
     if not os.fork():
-        pipe.send((forking.cuda_lost, [os.readlink(f"/proc/self/fd/{fd}") for fd in opened]))
+        pipe.send((forking.is_cuda_lost(), [os.readlink(f"/proc/self/fd/{fd}") for fd in opened]))
         os._exit(0)
     os.wait()
 

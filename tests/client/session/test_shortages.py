@@ -80,7 +80,7 @@ def use_up_memory():
 
 def take_in_a_shortage(pipe, q, how, use_up):
     q.get()
-    message = q._take(0)
+    message = q._channel.take(0)
     message.open()  # maps the message, but not yet an array
     message.give_back()
     mend, errors = use_up(), []
