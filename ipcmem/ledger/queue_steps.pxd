@@ -3,12 +3,16 @@
 # The cells are unordered, so that one CAS both claims a place and fills it, and nobody can be left waiting for
 # a half-written slot. `size` comes from the caller, who has checked it against the block.
 
+from libc.stdint cimport int64_t, uint32_t, uint64_t
 from libc.stdlib cimport free, malloc
 from libc.string cimport memcpy, memset
-
-from ipcmem.ledger.atomics cimport *
-from ipcmem.ledger.layout cimport *
-from ipcmem.ledger.steps cimport *
+from ipcmem.ledger.atomics cimport cas, fetch_add, fetch_or, publish, store
+from ipcmem.ledger.layout cimport BLOCK_MASK, CELL_BYTES, CLAIMED_SHIFT, CLOSED, COUNTED_SHIFT, DELETED, DOOMED, EMPTY
+from ipcmem.ledger.layout cimport FILLED, FLAG_SHIFT, HELD, KIND_SHIFT, MESSAGE, MESSAGE_SHIFT, OPEN, SEALED
+from ipcmem.ledger.layout cimport SEQUENCE_SHIFT, TAKER_MASK, Entry, Message, QueueHeader, Tables, bit, cells_of
+from ipcmem.ledger.layout cimport coarse_milliseconds, count_of, entries_of, extent_of, generation_of, is_flagged
+from ipcmem.ledger.layout cimport is_waiting, keeps_failures, limit_of, load, load32, message_of, name_of, with_sequence
+from ipcmem.ledger.steps cimport acquire, add_one, rouse, set_tag, subtract_one
 
 
 # The header, then the tag. The list starts empty, so a death leaves nothing to release.

@@ -1,11 +1,9 @@
 # The steps that only the server takes. It too may die between any two writes, and its successor goes on from there.
 
 from libc.stdint cimport uint32_t, uint64_t
-
-from ipcmem.ledger.layout cimport (
-    ABSENT, COUNTER_SHIFT, COUNT_MASK, CUT, EMPTY, GENERATION_SHIFT, MARK, SEALED, Counter, QueueHeader, Tables, bit,
-    cas, cells_of, fetch_or, generation_of, load, load32, store, store32,
-)
+from ipcmem.ledger.atomics cimport cas, fetch_or, store, store32
+from ipcmem.ledger.layout cimport ABSENT, COUNTER_SHIFT, COUNT_MASK, CUT, EMPTY, GENERATION_SHIFT, MARK, SEALED, Counter
+from ipcmem.ledger.layout cimport QueueHeader, Tables, bit, cells_of, generation_of, load, load32
 from ipcmem.ledger.steps cimport announce_free, erased, rouse
 
 

@@ -3,8 +3,13 @@
 # Records are the truth. A count is a shortcut that a death can leave too high, never too low: a record is
 # written before its count goes up and erased after it goes down. The daemon's sweep repairs the rest.
 
-from ipcmem.ledger.atomics cimport *
-from ipcmem.ledger.layout cimport *
+from libc.stdint cimport int64_t, uint32_t, uint64_t
+from ipcmem.ledger.atomics cimport cas, cas32, fetch_add, fetch_and, fetch_or, fetch_or32, futex_wake, publish, store
+from ipcmem.ledger.layout cimport ABSENT, BLOCK_MASK, CLIENT_WORDS, COUNTER_SHIFT, GENERATION_SHIFT, HELD, KIND_SHIFT
+from ipcmem.ledger.layout cimport LARGEST_CLASS, LENDING_SHIFT, LOOSE_MASK, LOOSE_SHIFT, MARK, MESSAGE, QUEUE
+from ipcmem.ledger.layout cimport SERIAL_SHIFT, TICKET, Block, Counter, End, Hints, Signal, Tables, bit
+from ipcmem.ledger.layout cimport can_be_allocated, coarse_milliseconds, count_of, generation_of, is_live, is_loose
+from ipcmem.ledger.layout cimport kind_of, load, load32, loose_loans, lowest_bit
 
 
 # Arm, check the condition again, and only then sleep on the value that this returns.

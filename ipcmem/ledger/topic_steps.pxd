@@ -1,7 +1,8 @@
 # Every step that changes a topic. Its cells name its subscribers' queues without keeping them alive.
 
+from libc.stdint cimport int64_t, uint32_t, uint64_t
 from ipcmem.ledger.atomics cimport cas
-from ipcmem.ledger.layout cimport *
+from ipcmem.ledger.layout cimport EMPTY, OPEN, QueueHeader, Tables, cells_of, load, name_of
 from ipcmem.ledger.queue_steps cimport cancel_reservation, fill_cell, reserve
 from ipcmem.ledger.steps cimport wake
 

@@ -61,7 +61,8 @@ def make(directory):
         for right, wrong in BUGS.values():
             (steps,) = (file for file in files if right in file.read_text())
             steps.write_text(steps.read_text().replace(right, wrong))
-        files[0].write_text(SWITCH + files[0].read_text())
+        for file in files:
+            file.write_text(SWITCH + file.read_text())
         env = {"CFLAGS": "-O0 -g0 -DIPCMEM_CRASH_POINTS"}
         run(sys.executable, "setup.py", "build_ext", "--inplace", cwd=directory, env=env, timeout=300)
         (directory / "done").touch()
