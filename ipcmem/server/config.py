@@ -1,56 +1,69 @@
 """The daemon's settings, from a TOML file and from flags."""
 
-import codecs
-import difflib
+import contextlib
+import io
 import ipaddress
+import json
 import os
-import re
-import tomllib
-from collections.abc import Collection
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from msgspec.structs import replace
+import msgspec
+from msgspec.structs import asdict, replace
 
 from ipcmem.server.options import Guests, Options, PoolOptions
 from ipcmem.settings.address import Address
 from ipcmem.settings.checks import check_count, pool_settings
 from ipcmem.system import driver
 
-_KEYS = ("address", "allow_uid", "allow_gid", "metrics", "pool")
-_POOL_KEYS = ("name", "kind", "capacity", "device", "uuid", "backing", "ticket_ttl", "keep", "reserve")
+
+class _File(msgspec.Struct, forbid_unknown_fields=True):
+    address: str | None = None
+    allow_uid: Any = []
+    allow_gid: Any = []
+    metrics: str | None = None
+    pool: list[dict[str, Any]] | dict[str, Any] = []  # [[pool]], or [pool] for just one
 
 
-def _check_keys(table: Collection[str], known: Collection[str]) -> None:
-    for key in table:
-        if key not in known:
-            close = difflib.get_close_matches(key.lower(), known, 1)
-            advice = f"did you mean {close[0]}?" if close else f"the keys are {', '.join(known)}"
-            raise ValueError(f"unknown key {key!r}: {advice}")
+class _Pool(msgspec.Struct, forbid_unknown_fields=True):
+    """`pool_settings` checks the values, as it does for `register_pool`."""
+
+    name: Any
+    kind: Any = None
+    capacity: Any = None
+    device: Any = None
+    uuid: Any = None
+    backing: Any = None
+    ticket_ttl: Any = None
+    keep: Any = None
+    reserve: bool = False
 
 
-def _read(path: Path) -> dict[str, Any]:
+_KEYS = (
+    f"The daemon's keys, which go above the first [[pool]], are {', '.join(_File.__struct_fields__)}. "
+    f"A pool's are {', '.join(_Pool.__struct_fields__)}"
+)
+
+
+@contextlib.contextmanager
+def _mistakes_in(source: object) -> Iterator[None]:
     try:
-        data = path.read_bytes()
-        text = data.decode("utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
-    except OSError as error:
-        raise ValueError(error.strerror) from None
+        yield
+    except msgspec.ValidationError as error:
+        raise ValueError(f"{source}: {error}. {_KEYS}") from None
+    except msgspec.DecodeError as error:
+        raise ValueError(f'{source}: {error}. Text, and a size with a unit, go in straight quotes: "8GiB"') from None
     except UnicodeError:
-        raise ValueError("it is not UTF-8 text: save it as that") from None
-    lines = re.split(r"\r\n|\r|\n", text)
-    try:
-        table = tomllib.loads("\n".join(lines))
-    except tomllib.TOMLDecodeError as error:
-        place = re.search(r"line (\d+)", str(error))
-        line = lines[int(place[1]) - 1] if place else lines[-1]
-        advice = ' Text, and a size with a unit, go in straight quotes: "8GiB".' * ("=" in line and '"' not in line)
-        raise ValueError(f"{error}: {line.strip()!r}.{advice}") from None
-    _check_keys(table, _KEYS)
-    pools = table.get("pool", [])
-    table["pool"] = pools = [pools] if isinstance(pools, dict) else pools  # [pool] for [[pool]]
-    if not isinstance(pools, list) or not all(isinstance(pool, dict) for pool in pools):
-        raise ValueError("pool must be a table for each pool, each headed [[pool]]")
-    return table
+        raise ValueError(f"{source}: it is not UTF-8 text: save it as that") from None
+    except (OSError, ValueError, TypeError) as error:
+        raise ValueError(f"{source}: {getattr(error, 'strerror', error)}") from None
+
+
+def _read(path: Path) -> _File:
+    """In UTF-8 or UTF-16, with any line endings."""
+    data = path.read_bytes()
+    return msgspec.toml.decode(io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data)).read(), type=_File)
 
 
 def can_be_read_again(path: Path) -> bool:
@@ -70,30 +83,19 @@ def _pool_flag(text: str) -> dict[str, Any]:
     return values
 
 
-def _pool(values: dict[str, Any]) -> PoolOptions:
-    if misplaced := sorted(values.keys() & {*_KEYS}):
-        raise ValueError(
-            f"{misplaced[0]} is the daemon's and not a pool's: in a file, it goes above the first [[pool]]"
-        )
-    _check_keys(values, _POOL_KEYS)
-    if "name" not in values:
-        raise ValueError("name is missing")
-    values = dict(values)
-    reserve = str(values.pop("reserve", False)).lower()
-    if reserve not in ("true", "false"):
-        raise ValueError(f"reserve must be true or false, not {reserve!r}")
-    if "device" in values:
+def _pool(table: dict[str, Any]) -> PoolOptions:
+    values = asdict(msgspec.convert(table, _Pool, strict=False))
+    if (reserve := values.pop("reserve")) and values["capacity"] is None:
+        raise ValueError("reserve needs a capacity")
+    if reserve and values["keep"] is None:
+        values["keep"] = values["capacity"]
+    if values["device"] is not None:
         values["device"] = str(driver.parse_device(values["device"]))
     settings = pool_settings(**values)
-    if reserve == "true" and settings.capacity is None:
-        raise ValueError("reserve needs a capacity")
-    if reserve == "true" and settings.keep is None:
-        settings = replace(settings, keep=settings.capacity)
-    device = settings.device and driver.uuid_of(settings.device)
-    return PoolOptions(replace(settings, device=device), reserve == "true")
+    return PoolOptions(replace(settings, device=settings.device and driver.uuid_of(settings.device)), reserve)
 
 
-def _pools(in_file: list[dict[str, Any]], flags: list[str], file: Path | None) -> list[PoolOptions]:
+def _pools(in_file: list[dict[str, Any]], flags: list[str], file: Path | None) -> Iterator[PoolOptions]:
     """A flag that names a pool of the file overrides only the keys that it gives."""
     sources = [(f"{file}: pool {values.get('name', n)!r}", values) for n, values in enumerate(in_file, 1)]
     for text in flags:
@@ -104,17 +106,13 @@ def _pools(in_file: list[dict[str, Any]], flags: list[str], file: Path | None) -
                 break
         else:
             sources.append((f"--pool {text}", values))
-    pools = []
     for source, values in sources:
-        try:
-            pools.append(_pool(values))
-        except (ValueError, TypeError) as error:
-            raise ValueError(f"{source}: {error}") from None
-    return pools
+        with _mistakes_in(source):
+            yield _pool(values)
 
 
-def _address(text: Any) -> Address:
-    if isinstance(text, str) and "$" in (text := os.path.expandvars(text)):
+def _address(text: str) -> Address:
+    if "$" in (text := os.path.expandvars(text)):
         raise ValueError(f"address {text!r} names an environment variable that is not set")
     return Address.parse(text)
 
@@ -123,16 +121,14 @@ def _ids(ids: object, key: str) -> frozenset[int]:
     return frozenset(check_count(n, key, 2**32 - 2, least=0) for n in (ids if isinstance(ids, list) else [ids]))
 
 
-def _endpoint(text: object) -> tuple[str, int]:
-    match = re.fullmatch(r"\[?(.*?)\]?:(\d{1,5})", text.strip(), re.ASCII) if isinstance(text, str) else None
-    if match is None or not 0 < int(match[2]) < 65536:
+def _endpoint(text: str) -> tuple[str, int]:
+    host, colon, port = text.strip().rpartition(":")
+    if not (colon and port.isdecimal() and 0 < int(port) < 65536):
         raise ValueError(f'metrics {text!r} is not HOST:PORT, like "127.0.0.1:9464"')
-    host = "127.0.0.1" if match[1] in ("", "localhost") else match[1]
-    try:
+    host = "127.0.0.1" if host.strip("[]") in ("", "localhost") else host.strip("[]")
+    with contextlib.suppress(ValueError):
         if ipaddress.ip_address(host).is_loopback:
-            return host, int(match[2])
-    except ValueError:
-        pass
+            return host, int(port)
     raise ValueError(f"metrics {text!r} is not a loopback address: it has no access control, so put a proxy before it")
 
 
@@ -146,19 +142,17 @@ def options(
     listening_at: Address | None = None,
 ) -> Options:
     """A daemon that is `listening_at` an address stays there. Its flags cannot have changed, but its file may."""
-    try:
-        table = _read(file) if file else {}
-        filed_address = _address(table["address"]) if "address" in table else None
-        filed_uids, filed_gids = (_ids(table.get(key, []), key) for key in ("allow_uid", "allow_gid"))
-        filed_metrics = _endpoint(table["metrics"]) if "metrics" in table else None
-    except (ValueError, TypeError) as error:
-        raise ValueError(f"{file}: {error}") from None
+    with _mistakes_in(file):
+        filed = _read(file) if file else _File()
+        filed_address = None if filed.address is None else _address(filed.address)
+        filed_uids, filed_gids = _ids(filed.allow_uid, "allow_uid"), _ids(filed.allow_gid, "allow_gid")
+        filed_metrics = None if filed.metrics is None else _endpoint(filed.metrics)
     place = filed_address if address is None else None
     if place and listening_at not in (None, place):
         raise ValueError(f"the address cannot change from {listening_at} to {place} without a stop")
     return Options(
         address=listening_at or place or Address.given(address) or Address.per_user(),
-        pools=_pools(table.get("pool", []), pools, file),
+        pools=list(_pools(filed.pool if isinstance(filed.pool, list) else [filed.pool], pools, file)),
         guests=Guests(_ids(uids, "--allow-uid") or filed_uids, _ids(gids, "--allow-gid") or filed_gids),
         metrics=filed_metrics if metrics is None else _endpoint(metrics),
     )

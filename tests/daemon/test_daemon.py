@@ -213,8 +213,8 @@ def test_the_control_socket_is_zeromq_and_serves_only_admitted_clients(daemon):
 @pytest.mark.parametrize(
     ("arguments", "code", "said"),
     [
-        (["serve", "--pool", "kind=host"], 2, "name is missing"),
-        (["serve", "--pool", "name=a,size=1GiB"], 2, "unknown key 'size'"),
+        (["serve", "--pool", "kind=host"], 2, "missing required field `name`"),
+        (["serve", "--pool", "name=a,size=1GiB"], 2, "unknown field `size`"),
         (["serve", "--pool", "name=a,kind=host,capacity=big"], 2, "capacity 'big'"),
         (["serve", "--pool", "name=a,kind=host,ticket_ttl=soon"], 2, "ticket_ttl 'soon'"),
         (

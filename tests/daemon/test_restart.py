@@ -115,7 +115,7 @@ def test_a_release_or_a_configuration_that_cannot_take_over_is_refused_with_the_
         refusals = [
             ("ipcmem/protocol.py", f"FORMAT = {form}", "FORMAT = 99", f"ledger has format {form}, and this release"),
             ("ipcmem/server/memory/pools.py", "import copy", "import nothing", "No module named 'nothing'"),
-            ("c.toml", "capacity", "capacty", "c.toml: pool 'frames': unknown key 'capacty'"),
+            ("c.toml", "capacity", "capacty", "c.toml: pool 'frames': .* unknown field `capacty`"),
             ("c.toml", "8MiB", "9MiB", "exists with capacity 8 MiB.* a restart can change only"),
             ("c.toml", "[[pool]]", '[[pool]]\nname = "gpu"\n[[pool]]', "CUDA is unavailable"),
             ("c.toml", '"frames"\nkind = "host"\ncapacity = "8MiB"', HUGE, 'cannot reserve 4 TiB for "huge"'),

@@ -103,9 +103,8 @@ def test_every_mangled_request_gets_an_answer(target):
 
 
 def test_every_request_with_wild_values_gets_an_answer(start):
-    target = start(
-        "from ipcmem.server.memory import shrinking; shrinking._UNMAP_SECONDS = 0"
-    )  # a raw client unmaps nothing
+    impatient = "from ipcmem.server.memory import shrinking; shrinking._UNMAP_SECONDS = 0"
+    target = start(impatient)  # a raw client unmaps nothing
     kept, queue = target.client.pool("host").copy_from(pattern(2)), target.client.queue()
     queue.put(kept)
     raw, answers, too_large = Raw(target), set(), p.MakeRoom(kept.pool._info.id, 1 << 62, True)
