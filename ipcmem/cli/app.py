@@ -1,4 +1,4 @@
-"""The commands and their options. Each imports only its own side, so the daemon never loads the client."""
+"""The program, and the commands that need no running daemon. The client is slow to load, so only its users do."""
 
 import sys
 from pathlib import Path
@@ -7,6 +7,8 @@ from typing import Annotated
 import typer
 
 from ipcmem import __version__
+from ipcmem.cli.operate import AddressOption, commands
+from ipcmem.daemon import launch
 from ipcmem.errors import IpcMemError
 
 app = typer.Typer(
@@ -16,16 +18,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-
-AddressOption = Annotated[
-    str | None,
-    typer.Option(
-        "--address",
-        metavar="ipc://PATH",
-        help="The daemon's address. Default: $IPCMEM_ADDRESS, else that of your own daemon.",
-    ),
-]
-JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON instead of tables.")]
+app.add_typer(commands)
 
 
 def _print_version(asked: bool) -> None:
@@ -77,42 +70,9 @@ def serve(
     """Run the daemon.
 
     It stays in the foreground until SIGTERM, SIGHUP, Ctrl-C or `ipcmem stop`."""
-    from ipcmem.daemon import launch
-
     flags = [("config", config), ("address", address), ("metrics", metrics), *(("pool", each) for each in pool or ())]
     flags += [("allow-uid", str(n)) for n in allow_uid or ()] + [("allow-gid", str(n)) for n in allow_gid or ()]
     launch.become_daemon([f"--{name}={value}" for name, value in flags if value is not None])
-
-
-@app.command()
-def status(address: AddressOption = None, json: JsonOption = False) -> None:
-    """Show the daemon, its pools and its queues."""
-    from ipcmem.cli import operate
-
-    operate.show(address, json, with_holders=False)
-
-
-@app.command()
-def ls(address: AddressOption = None, json: JsonOption = False) -> None:
-    """Show who waits for what, and who holds the memory.
-
-    Adds to what status shows: who waits at each queue or has claimed its items, who holds buffers and unloaded pickles,
-    and the stored values.
-    """
-    from ipcmem.cli import operate
-
-    operate.show(address, json, with_holders=True)
-
-
-@app.command()
-def top(
-    address: AddressOption = None,
-    interval: Annotated[str, typer.Option(metavar="TIME", help="Between updates, like 500ms or 2s.")] = "1s",
-) -> None:
-    """Show the same as ls, live."""
-    from ipcmem.cli import operate
-
-    operate.top(address, interval)
 
 
 @app.command()
@@ -121,63 +81,6 @@ def doctor(address: AddressOption = None) -> None:
     from ipcmem.cli import doctor
 
     raise typer.Exit(doctor.run(address))
-
-
-@app.command()
-def gc(
-    older_than: Annotated[
-        str,
-        typer.Option(metavar="AGE", help="Like 90s, 10min or 1.5h. Loading a collected pickle gives StaleBuffer."),
-    ] = "10m",
-    address: AddressOption = None,
-) -> None:
-    """Free the buffers that only old, unloaded pickles keep alive."""
-    from ipcmem.cli import operate
-
-    operate.gc(address, older_than)
-
-
-@app.command()
-def rm(
-    name: str,
-    kind: Annotated[
-        str | None, typer.Option("--type", metavar="TYPE", help="queue, topic or value, if several have that name.")
-    ] = None,
-    dead_letters: Annotated[
-        bool, typer.Option("--dead-letters", help="Keep the queue, and discard only its own dead letters.")
-    ] = False,
-    address: AddressOption = None,
-) -> None:
-    """Delete a queue with its items, a topic, or a stored value."""
-    from ipcmem.cli import operate
-
-    if dead_letters:
-        operate.discard_letters(address, name)
-    else:
-        operate.remove(address, name, kind)
-
-
-@app.command()
-def restart(
-    force: Annotated[bool, typer.Option("--force", help='Even if that costs the buffers of "mempool" pools.')] = False,
-    address: AddressOption = None,
-) -> None:
-    """Replace the daemon's server, and lose nothing.
-
-    The new one is the release now installed, and reads the configuration file again. If it cannot take over, the old
-    one goes on.
-    """
-    from ipcmem.cli import operate
-
-    operate.restart(address, force)
-
-
-@app.command()
-def stop(address: AddressOption = None) -> None:
-    """Stop the daemon. Buffers that workers have mapped stay valid."""
-    from ipcmem.cli import operate
-
-    operate.stop(address)
 
 
 def main() -> None:

@@ -2,3 +2,7 @@
 
 Each folder imports only those before it: allocator, state, names, clients, sweep, memory, status, transport.
 """
+
+import logging
+
+log = logging.getLogger("ipcmem")

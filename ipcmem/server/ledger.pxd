@@ -18,6 +18,7 @@ cdef struct Notes:
     uint32_t keys[SHELVES]
     uint64_t carved[SHELVES]  # the blocks that exist
     uint64_t met[SHELVES]  # those that the sweep's present look has met
+    uint32_t unread[BLOCKS]  # the messages and queues that the look for circles has met and not yet read
     uint64_t held[2][SHELVES]  # those that the server holds, for each reason
     uint32_t holds[2][BLOCKS]  # how often
     uint32_t visits[BLOCKS]  # the last count of bytes that met it

@@ -110,33 +110,27 @@ cdef class Ledger:
                     found.setdefault(segment, set()).add((load(&self.t.blocks[block].offset), self.extent_at(block)))
         return found
 
-    def void_tickets(self, uint32_t page, pools, double older_than):
-        """Voids the page's tickets of at least that age in those pools. Returns how many."""
-        cdef uint32_t record, block
-        cdef uint64_t word, tickets = 0
-        for record in range(page * PAGE_RECORDS, (page + 1) * PAGE_RECORDS):
-            word = load(&self.t.records[record])
-            if kind_of(word) != TICKET:
-                continue
-            block = word & BLOCK_MASK
-            if not self.exists(block):
-                erase_ticket(self.t, record, word)
-            elif self.key_at(block) >> 8 in pools and ticket_age(self.t, record) >= older_than:
-                tickets += erase_ticket(self.t, record, word)
-        self.surplus -= tickets
-        return tickets
+    def void_tickets(self, list pages, pools, double older_than):
+        """Voids the pages' tickets of at least that age that keep memory of those pools. Returns how many.
 
-    def void_queue_tickets(self, list pages, pools):
-        """Voids the pages' tickets of queues that nothing else refers to, and that hold memory of those pools."""
+        One of a queue does if the queue holds such memory, and nothing but these tickets refers to it.
+        """
         cdef uint32_t page, record, block
         cdef uint64_t word, voided = 0
-        cdef dict tickets = {}
+        cdef dict of_queues = {}
         for page in pages:
             for record in range(page * PAGE_RECORDS, (page + 1) * PAGE_RECORDS):
                 word = load(&self.t.records[record])
-                if kind_of(word) == TICKET and self.is_queue(word & BLOCK_MASK):
-                    tickets.setdefault(word & BLOCK_MASK, []).append((record, word))
-        for block, found in tickets.items():
+                block = word & BLOCK_MASK
+                if kind_of(word) != TICKET or ticket_age(self.t, record) < older_than:
+                    continue
+                if not self.exists(block):
+                    erase_ticket(self.t, record, word)
+                elif self.key_at(block) >> 8 in pools:
+                    voided += erase_ticket(self.t, record, word)
+                elif self.is_queue(block):
+                    of_queues.setdefault(block, []).append((record, word))
+        for block, found in of_queues.items():
             if count_of(load(&self.t.blocks[block].word)) <= len(found) and reaches(self, block, pools):
                 for record, word in found:
                     voided += erase_ticket(self.t, record, word)

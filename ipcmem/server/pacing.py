@@ -4,14 +4,22 @@ import asyncio
 import functools
 import time
 from collections import deque
-from collections.abc import AsyncIterator, Callable, Iterable, Iterator
-from typing import TypeVar
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterable, Iterator
+from typing import Any, TypeVar
 
 T = TypeVar("T")
 
 IDLE_SHARE = 0.004  # of one CPU, for each kind of work that nobody asked for
 _STRETCH_SECONDS = 0.001
 _TURNS = 6  # of the loop, that a request takes from its arrival to its reply
+
+_tasks: set[asyncio.Task[None]] = set()  # the loop keeps only weak references
+
+
+def in_background(work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+    _tasks.add(task := asyncio.create_task(work))
+    task.add_done_callback(_tasks.discard)
+    return task
 
 
 def after_requests(work: Callable[[], object], turns: int = _TURNS) -> None:

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import logging
 import os
 import socket
 import subprocess
@@ -14,6 +13,7 @@ from ipcmem import __version__, protocol
 from ipcmem.backing import BACKINGS
 from ipcmem.daemon import holder
 from ipcmem.errors import IpcMemError, PoolExhausted, PoolInUse
+from ipcmem.server import log
 from ipcmem.server.ledger import LEDGER_BYTES
 from ipcmem.server.memory import registration
 from ipcmem.server.memory.registry import Registry
@@ -25,8 +25,6 @@ from ipcmem.server.status import metrics
 from ipcmem.settings.checks import as_printable
 from ipcmem.settings.sizes import format_size
 from ipcmem.system import descriptors
-
-log = logging.getLogger("ipcmem")
 
 ReadOptions: TypeAlias = Callable[[Options | None], Options]  # from those in force, if any
 

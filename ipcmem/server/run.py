@@ -2,7 +2,6 @@
 
 import asyncio
 import gc
-import logging
 import os
 import signal
 import socket
@@ -14,9 +13,10 @@ from typing import Any
 from ipcmem.backing import memfd
 from ipcmem.daemon import holder
 from ipcmem.errors import IpcMemError
-from ipcmem.server import restart
+from ipcmem.server import log, restart
 from ipcmem.server.ledger import LEDGER_BYTES
 from ipcmem.server.options import Options
+from ipcmem.server.pacing import in_background
 from ipcmem.server.service import Service
 from ipcmem.server.state.descriptor_store import DescriptorStore
 from ipcmem.server.state.saved import Daemon, Saved
@@ -25,8 +25,6 @@ from ipcmem.server.transport.admission import Admission
 from ipcmem.server.transport.control import Control
 from ipcmem.server.transport.listeners import Listeners
 from ipcmem.system import linux
-
-log = logging.getLogger("ipcmem")
 
 _THREADS = 256  # at most; with few, large segments in the making would hold up a small one
 _LOOK_SECONDS = 0.5
@@ -38,26 +36,23 @@ class Server:
     def __init__(self, store: DescriptorStore, read_options: restart.ReadOptions, idle_seconds: float | None) -> None:
         self._store, self._read_options, self._idle_seconds = store, read_options, idle_seconds
         self._listeners = Listeners(store)
-        self._tasks: set[asyncio.Task[None]] = set()
+        self._failure: BaseException | None = None
 
     def run(self, ready: Callable[[], None]) -> None:
         """Calls `ready` once clients can connect and the pools exist. The process must end when it returns."""
         loop = asyncio.new_event_loop()
         loop.set_default_executor(ThreadPoolExecutor(_THREADS))
-        self._failure: asyncio.Future[None] = loop.create_future()
         loop.run_until_complete(self._serve(ready))
 
     def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
         """The server ends if it fails."""
 
         def note_end(task: "asyncio.Task[None]") -> None:
-            self._tasks.discard(task)
-            if (error := task.exception()) and not self._failure.done():
-                self._failure.set_exception(error)
+            if error := task.exception():
+                self._failure = self._failure or error
                 self._service.stopping.set()
 
-        self._tasks.add(task := asyncio.create_task(work))
-        task.add_done_callback(note_end)
+        in_background(work).add_done_callback(note_end)
 
     async def _serve(self, ready: Callable[[], None]) -> None:
         is_first = not all(name in self._store.left for name in _JOURNALS)
@@ -77,8 +72,8 @@ class Server:
             self._spawn(self._finish_taking_over(ready))
         await service.stopping.wait()
         self._control.close()
-        if self._failure.done():
-            self._failure.result()
+        if self._failure:
+            raise self._failure
 
     def _report_ready(self, ready: Callable[[], None]) -> None:
         self._store.report_ready()

@@ -2,7 +2,6 @@
 
 import asyncio
 import functools
-import logging
 import os
 import time
 from collections.abc import Coroutine, Iterator
@@ -12,6 +11,7 @@ from msgspec.structs import astuple
 
 from ipcmem import protocol as p
 from ipcmem.errors import StaleBuffer
+from ipcmem.server import log
 from ipcmem.server.clients.deaths import Deaths
 from ipcmem.server.clients.members import Members
 from ipcmem.server.clients.replies import Replies
@@ -30,8 +30,6 @@ from ipcmem.server.state.saved import Member, Saved
 from ipcmem.server.status.report import Report
 from ipcmem.server.sweep.sweeper import Sweeper
 from ipcmem.settings.checks import pool_settings
-
-log = logging.getLogger("ipcmem")
 
 _ONCE = p.Bind, p.Unbind, p.GrantPages, p.GrantCounter, p.RemovePool
 
@@ -72,7 +70,7 @@ class Service:
         for space in ("queue", "topic"):
             for name, named in list(self.names[space].items()):
                 if self._queues.is_deleted(named.block, space == "topic"):
-                    self._delete_channel(p.DeleteChannel(space, name, named.block, named.generation))
+                    self.deaths.delete((named.block, named.generation), space, name)
         self._settle()
         self._sweeper.if_short()
         for name in self.pools.renew_lost():
@@ -148,8 +146,9 @@ class Service:
             case p.ListNames(space):
                 self.names.settle()
                 return list(self.names[space])
-            case p.DeleteChannel():
-                return self._delete_channel(request)
+            case p.DeleteChannel(space, name, block, generation):
+                self.deaths.delete((block, generation), space, name)
+                self._sweeper.soon()
             case p.MoveDeadLetters(queue):
                 async for each in paced([queue] if queue else self._queues.held_in(member.pages)):
                     self._dead_letters.tend(each)
@@ -179,24 +178,16 @@ class Service:
         await self._sweeper.sweep()
         return await self._report.status(self._pid, encode)
 
-    def _delete_channel(self, request: p.DeleteChannel) -> None:
-        channel = request.block, request.generation
-        self._queues.delete(*channel, topic=request.space == "topic")
-        self.names.unbind(request.space, request.name or "", channel)  # not its successor
-        self._dead_letters.tend(channel)
-        self._sweeper.soon()
-
     async def _collect(self, older_than: float) -> p.Collected:
         await self._sweeper.sweep()
         pools = {pool.id for pool in self.pools.registry}
-        pickles = sum(self.ledger.void_tickets(page, pools, older_than) for page in self.members.pages())
+        pickles = self.ledger.void_tickets(self.members.pages(), pools, older_than)
         return p.Collected(pickles, await self._sweeper.sweep())
 
     def bury(self, member: Member) -> Iterator[None]:
         if member.kernels_may_outlive:
             self.provisioner.withhold(member)
-        yield from self.deaths.reap_queues(member)
-        has_left_some = self.deaths.bury(member)
+        has_left_some = yield from self.deaths.bury(member)
         if member.has_process:
             self._last_used = time.monotonic()
         self.provisioner.destroy_unmapped()

@@ -80,7 +80,7 @@ def is_built_in(name: str) -> bool:
 def check_backing(kind: str | None, backing: str | None) -> None:
     if kind is not None and kind not in tuple(BACKINGS):
         raise ValueError(f'kind must be "device", "pinned" or "host", not {kind!r}')
-    allowed = BACKINGS[kind] if kind else ("virtual", "memfd", "mempool")
+    allowed = BACKINGS[kind] if kind else tuple(dict.fromkeys(name for names in BACKINGS.values() for name in names))
     if backing is not None and backing not in allowed:
         choices = " or ".join(f'"{name}"' for name in allowed)
         raise ValueError(f"backing must be {choices}{f' for a {kind} pool' if kind else ''}, not {backing!r}")

@@ -2,8 +2,10 @@
 
 import logging
 import time
-from collections.abc import Iterator
+from collections.abc import Generator
 
+from ipcmem.protocol import Space
+from ipcmem.server import log
 from ipcmem.server.clients.members import Members
 from ipcmem.server.clients.replies import Replies
 from ipcmem.server.ledger import Ledger
@@ -13,8 +15,6 @@ from ipcmem.server.names.queues import Queues
 from ipcmem.server.pacing import Chores
 from ipcmem.server.state.saved import Member, Saved
 from ipcmem.settings.sizes import format_size
-
-log = logging.getLogger("ipcmem")
 
 
 class Deaths:
@@ -37,8 +37,8 @@ class Deaths:
     def unswept(self) -> int:
         return len(self._unswept)
 
-    def reap_queues(self, dead: Member) -> Iterator[None]:
-        """Yields between them."""
+    def bury(self, dead: Member) -> Generator[None, None, bool]:
+        """Yields between its queues. Returns whether it has left anything to sweep."""
         for queue in dict.fromkeys([*self._queues.held_in(dead.pages), *self._names.owned_by(dead.number)]):
             dropped, are_letters, has_doomed = self._queues.reap_taker(*queue, dead.number)
             if dropped:
@@ -49,9 +49,6 @@ class Deaths:
             elif dropped or has_doomed:
                 self._dead_letters.tend(queue)
             yield
-
-    def bury(self, dead: Member) -> bool:
-        """After `reap_queues`. Returns whether it has left anything to sweep."""
         had_records = bool(dead.pages)
         with self._saved.journal:
             self._replies.forget(dead)
@@ -69,12 +66,12 @@ class Deaths:
         owner = self._queues.owner(queue[0])
         return owner is not None and owner not in self._members.by_number and self.delete(queue)
 
-    def delete(self, queue: tuple[int, int]) -> bool:
-        """Returns False if it was deleted already."""
-        is_new = not self._queues.is_deleted(queue[0], False)
-        self._queues.delete(*queue, topic=False)
-        self._names.unbind("queue", self._names.of_queues.get(queue[0], ""), queue)
-        self._dead_letters.tend(queue)
+    def delete(self, channel: tuple[int, int], space: Space = "queue", name: str | None = None) -> bool:
+        """Only a topic's name must be given. Returns False if it was deleted already."""
+        is_new = not self._queues.is_deleted(channel[0], space == "topic")
+        self._queues.delete(*channel, topic=space == "topic")
+        self._names.unbind(space, name or self._names.of_queues.get(channel[0], ""), channel)  # not its successor
+        self._dead_letters.tend(channel)
         return is_new
 
     def note_swept(self, count: int) -> None:

@@ -2,17 +2,15 @@
 
 import asyncio
 import contextlib
-import logging
 import os
 from collections.abc import Callable, Iterator
 
 from ipcmem.errors import ProtocolError
+from ipcmem.server import log
 from ipcmem.server.clients.members import Members
 from ipcmem.server.pacing import Chores
 from ipcmem.server.state.descriptor_store import DescriptorStore
 from ipcmem.server.state.saved import Member
-
-log = logging.getLogger("ipcmem")
 
 _FIRST_PAUSE_SECONDS = 0.05  # after a death, the pidfd has mostly fired by then
 _LONGEST_PAUSE_SECONDS = 5.0

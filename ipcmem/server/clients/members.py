@@ -128,10 +128,8 @@ class Members:
         ttls = {pool.id: pool.ticket_ttl for pool in pools}
         voided = 0
         for dead in self._senders:
-            due = {pool for pool, ttl in ttls.items() if now - (dead.died or now) >= ttl}
-            if due:
-                voided += self._ledger.void_queue_tickets(dead.pages, due)
-                voided += sum(self._ledger.void_tickets(page, due, 0) for page in dead.pages)
+            if due := {pool for pool, ttl in ttls.items() if now - (dead.died or now) >= ttl}:
+                voided += self._ledger.void_tickets(dead.pages, due, 0)
             if self._release_pages(dead):
                 self._save_dead(dead)
         self._senders = [dead for dead in self._senders if dead.pages]

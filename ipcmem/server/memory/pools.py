@@ -2,7 +2,6 @@
 
 import asyncio
 import copy
-import logging
 import time
 from collections.abc import Iterator, Sequence
 
@@ -10,6 +9,7 @@ from ipcmem.backing import BACKINGS
 from ipcmem.backing.base import Backing
 from ipcmem.errors import PoolExhausted
 from ipcmem.protocol import MESSAGE_POOL, PoolInfo, PoolSettings
+from ipcmem.server import log
 from ipcmem.server.allocator.arena import Arena, Growth
 from ipcmem.server.allocator.space import Numbers
 from ipcmem.server.ledger import MAX_GROUPS, Ledger
@@ -23,8 +23,6 @@ from ipcmem.server.sweep.sweeper import Sweeper
 from ipcmem.settings.checks import is_built_in
 from ipcmem.settings.sizes import format_size
 from ipcmem.system import driver
-
-log = logging.getLogger("ipcmem")
 
 
 class Pools:

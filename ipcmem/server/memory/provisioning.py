@@ -4,9 +4,8 @@ import asyncio
 import contextlib
 import time
 from collections import defaultdict
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
 
 from ipcmem.backing import memfd
 from ipcmem.backing.base import Memory, Region
@@ -16,6 +15,7 @@ from ipcmem.server.allocator.arena import Growth, Need
 from ipcmem.server.clients.members import Members
 from ipcmem.server.ledger import Ledger
 from ipcmem.server.memory.pool import Pool
+from ipcmem.server.pacing import in_background
 from ipcmem.server.state.descriptor_store import DescriptorStore
 from ipcmem.server.state.saved import Member, Saved, SavedSegment
 
@@ -52,7 +52,6 @@ class Provisioner:
         self._active: dict[int, _Backed] = {}
         self._unmapping: dict[_Backed, float] = {}  # retired and still mapped, each with when it is overdue
         self._held_up: set[_Backed] = set()  # those of them that wait for a client's GPU work
-        self._tasks: set[asyncio.Task[None]] = set()
         self.returns = 0  # how often memory has gone back
 
     def adopt(self, pools: dict[int, Pool]) -> list[int]:
@@ -73,13 +72,8 @@ class Provisioner:
                 pool.is_lost = True
                 segment.condemn()
             if saved.holes:  # the last may have been saved and not made
-                self.start(self._give_back(pool, 0, memory.punch, tuple(saved.holes)))
+                in_background(self._give_back(pool, 0, memory.punch, tuple(saved.holes)))
         return indices
-
-    def start(self, work: Coroutine[Any, Any, None]) -> None:
-        task = asyncio.create_task(work)
-        self._tasks.add(task)  # the loop keeps only a weak reference
-        task.add_done_callback(self._tasks.discard)
 
     # Growing
 
@@ -215,7 +209,7 @@ class Provisioner:
                 made = self._active[number]
                 made.saved.holes += holes
                 self._saved.segments[number] = made.saved
-                self.start(self._give_back(pool, size, made.memory.punch, holes))
+                in_background(self._give_back(pool, size, made.memory.punch, holes))
             else:
                 self._retire(number, size)
         if releases:
@@ -227,13 +221,13 @@ class Provisioner:
         self._store.drop(_stored_name(number))
         if made.region is not None:
             self._ledger.remove_message_segment(number)
-            self.start(self._give_back(made.pool, 0, made.region.unmap))
+            in_background(self._give_back(made.pool, 0, made.region.unmap))
             made.region = None
         for member in self._members.living.values():
             if number in member.mapped:
                 member.tell_to_unmap(number)
         if made.can_have_holes:  # its pages go back whoever has them mapped
-            self.start(self._give_back(made.pool, size, self._destroy, made))
+            in_background(self._give_back(made.pool, size, self._destroy, made))
         else:
             self._unmapping[made] = time.monotonic() + _OVERDUE_SECONDS
 
@@ -256,7 +250,7 @@ class Provisioner:
         for made in list(self._unmapping):
             if all(made.numbers.isdisjoint(member.mapped) for member in self._members.living.values()):
                 self._end_unmapping(made)
-                self.start(self._give_back(made.pool, made.size, self._destroy, made))
+                in_background(self._give_back(made.pool, made.size, self._destroy, made))
 
     def _destroy(self, made: _Backed) -> None:
         if made.pool.info.kind == "device":  # its memory goes back with the last copy of its descriptor

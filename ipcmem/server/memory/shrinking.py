@@ -1,24 +1,22 @@
 """Giving memory back: when a client asks, when it has long been idle, and when its pool is removed."""
 
 import asyncio
-import logging
 import math
 import time
 from collections.abc import Callable
 
 from ipcmem.errors import PoolInUse
+from ipcmem.server import log
 from ipcmem.server.allocator.arena import IDLE_SECONDS
 from ipcmem.server.ledger import Ledger
 from ipcmem.server.memory.pool import Pool
 from ipcmem.server.memory.pools import Pools
 from ipcmem.server.memory.provisioning import Provisioner
 from ipcmem.server.memory.usage import Usage
-from ipcmem.server.pacing import IDLE_SHARE, paced
+from ipcmem.server.pacing import IDLE_SHARE, in_background, paced
 from ipcmem.server.state.journal import Journal
 from ipcmem.server.sweep.sweeper import Sweeper
 from ipcmem.settings.checks import is_built_in
-
-log = logging.getLogger("ipcmem")
 
 # How long to wait for clients. A stopped one, or an endless kernel, must not hold a request up for good.
 _FENCE_SECONDS = 2.0
@@ -85,7 +83,7 @@ class Shrinker:
             note_done()
         self._ledger.wake_waiters(pool_id)
         log.info("removed pool %r", pool.info.name)
-        self._provisioner.start(self._close(pool))
+        in_background(self._close(pool))
         await self._await_unmapping(pool)
 
     async def _close(self, pool: Pool) -> None:

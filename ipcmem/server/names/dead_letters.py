@@ -6,17 +6,15 @@ it only after that, so a server that takes over can tell how far the last one ca
 
 import asyncio
 import itertools
-import logging
 import time
 from collections import defaultdict, deque
 from typing import TypeAlias
 
+from ipcmem.server import log
 from ipcmem.server.ledger import AS_DEAD_LETTER, Ledger
 from ipcmem.server.names.queues import DeadLetterSteps
 from ipcmem.server.pacing import paced
 from ipcmem.server.state.saved import DeadLetter, Saved
-
-log = logging.getLogger("ipcmem")
 
 Queue: TypeAlias = tuple[int, int]  # its block and generation
 

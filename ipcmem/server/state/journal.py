@@ -6,7 +6,6 @@ a part with each change, then the changes made meanwhile, and last it gets the h
 short does not count, and nor does a file without a turn.
 """
 
-import logging
 import os
 import struct
 from collections import defaultdict
@@ -16,9 +15,8 @@ from typing import Any, TypeVar
 import msgspec
 
 from ipcmem import protocol
+from ipcmem.server import log
 from ipcmem.server.state.descriptor_store import CannotTakeOver
-
-log = logging.getLogger("ipcmem")
 
 K = TypeVar("K")
 V = TypeVar("V")

@@ -8,14 +8,12 @@ client, so it also holds whatever the server does between two steps. But only on
 cimport cython
 from libc.stdint cimport uint32_t, uint64_t
 from libc.string cimport memset
-from posix.mman cimport munmap
 
 from ipcmem.ledger.layout cimport (
-    BLOCKS, BLOCK_MASK, DOOMED, ERASED, FILLED, MARK, MESSAGE, PAGE_RECORDS, POOL_SLOTS, QUEUE, TAKER_MASK, Entry,
-    Message, QueueHeader, Tables, bit, cells_of, checked_list, checked_size, count_of, entries_of, generation_of,
-    is_live, kind_of, load, lowest_bit, message_of,
+    BLOCK_MASK, DOOMED, ERASED, FILLED, MARK, MESSAGE, PAGE_RECORDS, POOL_SLOTS, QUEUE, TAKER_MASK, Entry, Message,
+    QueueHeader, Tables, bit, cells_of, checked_list, checked_size, count_of, entries_of, generation_of, is_live,
+    kind_of, load, lowest_bit, message_of,
 )
-from ipcmem.ledger.mapping cimport map_sparse
 from ipcmem.ledger.queue_steps cimport subtract_listed
 from ipcmem.ledger.server_steps cimport free_marked, mark_block
 from ipcmem.ledger.steps cimport set_hint
@@ -200,25 +198,17 @@ cdef class Circles(Walk):
     """
 
     cdef object parked_for
-    cdef uint32_t* unread  # containers that have been met
-    cdef size_t count
+    cdef size_t count  # of `Notes.unread`
     cdef readonly list found  # the block and the generation of each queue that nobody can reach
-
-    def __cinit__(self):
-        self.unread = <uint32_t*>map_sparse(-1, BLOCKS * sizeof(uint32_t))
 
     def __init__(self, Ledger ledger, pages, parked_for):
         Walk.__init__(self, ledger, pages)
         self.parked_for, self.found = parked_for, []
 
-    def __dealloc__(self):
-        if self.unread:
-            munmap(self.unread, BLOCKS * sizeof(uint32_t))
-
     cdef int meet(self, uint32_t block) except -1:
         if self.ledger.has_containers(block >> 6) and not self.has_met(block):
             self.ledger.notes.met[block >> 6] |= bit(block)
-            self.unread[self.count] = block
+            self.ledger.notes.unread[self.count] = block
             self.count += 1
         return 0
 
@@ -239,7 +229,7 @@ cdef class Circles(Walk):
     def follow(self):
         while self.count:
             self.count -= 1
-            self.read(self.unread[self.count])
+            self.read(self.ledger.notes.unread[self.count])
             if self.is_tired():
                 yield
 

@@ -3,11 +3,11 @@
 import asyncio
 import functools
 import itertools
-import logging
 import time
 from collections.abc import Iterable, Iterator
 
 from ipcmem.protocol import PoolInfo
+from ipcmem.server import log
 from ipcmem.server.clients.deaths import Deaths
 from ipcmem.server.clients.members import Members
 from ipcmem.server.ledger import Ledger
@@ -16,8 +16,6 @@ from ipcmem.server.names.names import Names
 from ipcmem.server.pacing import after_requests
 from ipcmem.server.sweep.sweep import Circles, Sweep
 from ipcmem.settings.sizes import format_size
-
-log = logging.getLogger("ipcmem")
 
 _STEPS_AT_ONCE = 8  # a sweep that needs no more is over before anything else happens
 _QUEUES_IN_A_STEP = 256

@@ -3,7 +3,6 @@
 import array
 import asyncio
 import contextlib
-import logging
 import os
 import socket
 import struct
@@ -13,14 +12,13 @@ from typing import Any
 
 from ipcmem import protocol
 from ipcmem.errors import AccessDenied, IpcMemError, ProtocolError
+from ipcmem.server import log
 from ipcmem.server.clients.liveness import Liveness
 from ipcmem.server.options import Guests
 from ipcmem.server.service import Service
 from ipcmem.server.state.descriptor_store import DescriptorStore
 from ipcmem.server.state.saved import Member, Saved
 from ipcmem.system import descriptors
-
-log = logging.getLogger("ipcmem")
 
 _SO_PEERGROUPS = 59
 _GREETING_SECONDS = 30

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import logging
 import socket
 from typing import Any
 
@@ -11,10 +10,10 @@ import zmq.asyncio
 
 from ipcmem import protocol
 from ipcmem.errors import IpcMemError, ProtocolError
+from ipcmem.server import log
+from ipcmem.server.pacing import in_background
 from ipcmem.server.service import Service
 from ipcmem.settings.address import Address
-
-log = logging.getLogger("ipcmem")
 
 _MAX_CALLS_EACH = 1024
 _BACKLOG = 16  # messages per connection, each way; a client has one request and one ping on each at a time
@@ -23,7 +22,6 @@ _BACKLOG = 16  # messages per connection, each way; a client has one request and
 class Control:
     def __init__(self, service: Service, address: Address) -> None:
         self._service, self._address = service, address
-        self._calls: set[asyncio.Task[None]] = set()
         self._context = zmq.asyncio.Context()
         self._socket = self._context.socket(zmq.ROUTER)
         self._socket.setsockopt(zmq.MAXMSGSIZE, protocol.MAX_MESSAGE_BYTES)
@@ -42,9 +40,7 @@ class Control:
     async def serve(self) -> None:
         while True:
             peer, *frames = await self._socket.recv_multipart(copy=False)
-            call = asyncio.create_task(self._answer(peer.bytes, frames))
-            self._calls.add(call)
-            call.add_done_callback(self._calls.discard)
+            in_background(self._answer(peer.bytes, frames))
             await asyncio.sleep(0)  # under a flood, receiving never waits, and so never lets the rest run
 
     async def _answer(self, peer: bytes, frames: list[zmq.Frame]) -> None:
