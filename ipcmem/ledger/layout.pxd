@@ -16,7 +16,7 @@ cdef enum:
     POOL_SLOTS = 256
     CLASSES = 256
     LARGEST_CLASS = 247  # 4 TiB
-    SHELVES = 65536  # a shelf is 64 consecutive blocks of one pool and size class: one word of hints
+    GROUPS = 65536  # a group is 64 consecutive blocks of one pool and size class: one word of hints
     BLOCKS = 4194304
     PAGE_RECORDS = 512
     PAGES = 32768
@@ -78,7 +78,7 @@ cdef struct End:
     uint64_t waiters[CLIENT_WORDS]  # a bit for each client that waits, which only it, or its burial, changes
     uint64_t padding[7]
 
-# Which shelves of one size class may have a free block: a bit per shelf, and a bit per word of those.
+# Which groups of one size class may have a free block: a bit per group, and a bit per word of those.
 cdef struct Hints:
     uint64_t top[16]
     uint64_t middle[1024]
@@ -89,9 +89,9 @@ cdef struct Tables:
     Signal bells[CLIENTS]
     End unused
     uint64_t unsubtracted  # references that ended and left their count to the sweep; see `Keeper.audit`
-    uint64_t shelves_used  # how far a new server must look for blocks
+    uint64_t groups_used  # how far a new server must look for blocks
     uint64_t padding[6]
-    uint64_t shelves[SHELVES]
+    uint64_t groups[GROUPS]
     Block blocks[BLOCKS]
     uint64_t loans[BLOCKS]
     uint32_t reach[POOL_SLOTS * CLASSES]  # from how many larger size classes each may borrow; the daemon's choice

@@ -18,8 +18,8 @@ cdef inline void set_reach(Tables* t, uint32_t key, uint32_t reach) noexcept nog
 
 # Before the group's first block is carved, so that a successor looks far enough to find it.
 cdef inline void open_group(Tables* t, uint32_t group) noexcept nogil:
-    if load(&t.shelves_used) <= group:
-        store(&t.shelves_used, group + 1)
+    if load(&t.groups_used) <= group:
+        store(&t.groups_used, group + 1)
 
 # ABSENT while its place is written, then free in a new generation, then the hint. Returns that free word.
 cdef inline uint64_t carve_block(
@@ -41,7 +41,7 @@ cdef inline bint take_back(Tables* t, uint32_t block, uint64_t word) noexcept no
 cdef inline bint cut_tail(Tables* t, uint32_t block, uint64_t word) noexcept nogil:
     return cas(&t.blocks[block].word, word, word | CUT)
 
-# Before the block's last record is erased. Those who hold it may go on, but nobody can allocate it again.
+# If it is a dead client's, before its record is erased. Its holders may go on, but nobody can allocate it again.
 cdef inline void condemn_block(Tables* t, uint32_t block) noexcept nogil:
     fetch_or(&t.blocks[block].word, CUT)
 

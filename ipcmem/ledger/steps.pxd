@@ -68,7 +68,7 @@ cdef inline void set_bit(uint64_t* word, uint32_t index) noexcept nogil:
 # Bottom up. A hint may be wrong either way: `allocate` checks it, and the sweep restores a lost one.
 cdef inline void set_hint(Tables* t, uint32_t block, uint32_t key) noexcept nogil:
     cdef Hints* hints = &t.hints[key & 0xFFFF]
-    set_bit(&t.shelves[block >> 6], block)
+    set_bit(&t.groups[block >> 6], block)
     set_bit(&hints.middle[block >> 12], block >> 6)
     set_bit(&hints.top[block >> 18], block >> 12)
 
@@ -80,7 +80,7 @@ cdef inline void clear_summary(uint64_t* summary, uint32_t index, uint64_t* belo
 
 cdef inline int64_t find_hint(Tables* t, uint32_t key) noexcept nogil:
     cdef Hints* hints = &t.hints[key & 0xFFFF]
-    cdef uint32_t top = 0, middle, shelf
+    cdef uint32_t top = 0, middle, group
     cdef uint64_t word
     while top < 16:
         word = load(&hints.top[top])
@@ -92,11 +92,11 @@ cdef inline int64_t find_hint(Tables* t, uint32_t key) noexcept nogil:
         if not word:
             clear_summary(&hints.top[top], middle, &hints.middle[middle])
             continue
-        shelf = middle * 64 + lowest_bit(word)
-        word = load(&t.shelves[shelf])
+        group = middle * 64 + lowest_bit(word)
+        word = load(&t.groups[group])
         if word:
-            return shelf * 64 + lowest_bit(word)
-        clear_summary(&hints.middle[middle], shelf, &t.shelves[shelf])
+            return group * 64 + lowest_bit(word)
+        clear_summary(&hints.middle[middle], group, &t.groups[group])
     return -1
 
 
@@ -115,8 +115,8 @@ cdef inline int64_t allocate(Tables* t, uint32_t key, uint32_t record, uint64_t*
             if load32(&block.key) & 0xFFFF == key & 0xFFFF:
                 return -1  # our pool is gone, and another has its slot
             fetch_and(&t.hints[key & 0xFFFF].middle[index >> 12], ~bit(index >> 6))
-            continue  # the shelf serves another size now
-        fetch_and(&t.shelves[index >> 6], ~bit(index))
+            continue  # the group serves another size now
+        fetch_and(&t.groups[index >> 6], ~bit(index))
         word = load(&block.word)
         if not can_be_allocated(word):
             continue

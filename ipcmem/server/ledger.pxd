@@ -4,10 +4,8 @@
 cimport cython
 from libc.stdint cimport int64_t, uint32_t, uint64_t, uintptr_t
 
-from ipcmem.ledger.layout cimport (
-    ALIGNMENT, BLOCKS, BLOCK_MASK, MESSAGE, QUEUE, SHELVES, Block, QueueHeader, Tables, bit, extent_of, generation_of,
-    is_live, load, load32, size_of,
-)
+from ipcmem.ledger.layout cimport ALIGNMENT, BLOCKS, BLOCK_MASK, GROUPS, MESSAGE, QUEUE, Block, QueueHeader, Tables, bit
+from ipcmem.ledger.layout cimport extent_of, generation_of, is_live, load, load32, size_of
 
 cdef enum:  # why the server itself holds a block
     NAMED
@@ -15,11 +13,11 @@ cdef enum:  # why the server itself holds a block
 
 # The server's private notes on the ledger, as sparse as that is. A group is 64 consecutive blocks, with a bit for each.
 cdef struct Notes:
-    uint32_t keys[SHELVES]
-    uint64_t carved[SHELVES]  # the blocks that exist
-    uint64_t met[SHELVES]  # those that the sweep's present look has met
+    uint32_t keys[GROUPS]
+    uint64_t carved[GROUPS]  # the blocks that exist
+    uint64_t met[GROUPS]  # those that the sweep's present look has met
     uint32_t unread[BLOCKS]  # the messages and queues that the look for circles has met and not yet read
-    uint64_t held[2][SHELVES]  # those that the server holds, for each reason
+    uint64_t held[2][GROUPS]  # those that the server holds, for each reason
     uint32_t holds[2][BLOCKS]  # how often
     uint32_t visits[BLOCKS]  # the last count of bytes that met it
     uint64_t sightings[BLOCKS]  # see `BlockGroup.observe`

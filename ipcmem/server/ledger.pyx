@@ -6,19 +6,18 @@ from libc.stdint cimport int64_t, uint32_t, uint64_t, uintptr_t
 from libc.string cimport memset
 from posix.mman cimport munmap
 
-from ipcmem.ledger.layout cimport (
-    BLOCKS, BLOCK_MASK, COUNTERS, DRAINING, ERASED, FILLED, HELD, KIND_SHIFT, LARGEST_CLASS, MESSAGE, PAGES,
-    PAGE_RECORDS, POOL_SLOTS, QUEUE, SHELVES, TICKET, TOPIC, Entry, Message, QueueHeader, Tables, bit, cells_of,
-    checked_list, checked_size, class_of, coarse_milliseconds, count_of, end_of_name, entries_of, is_carved, is_live,
-    kind_of, load, load32, message_of, size_of,
-)
+from ipcmem.ledger.layout cimport BLOCKS, BLOCK_MASK, COUNTERS, DRAINING, ERASED, FILLED, GROUPS, HELD, KIND_SHIFT
+from ipcmem.ledger.layout cimport LARGEST_CLASS, MESSAGE, PAGES, PAGE_RECORDS, POOL_SLOTS, QUEUE, TICKET, TOPIC, Entry
+from ipcmem.ledger.layout cimport Message, QueueHeader, Tables, bit, cells_of, checked_list, checked_size, class_of
+from ipcmem.ledger.layout cimport coarse_milliseconds, count_of, end_of_name, entries_of, is_carved, is_live, kind_of
+from ipcmem.ledger.layout cimport load, load32, message_of, size_of
 from ipcmem.ledger.mapping cimport map_sparse
 from ipcmem.ledger.queue_steps cimport subtract_message
 from ipcmem.ledger.server_steps cimport announce_restarts, close_counter, condemn_block, erase_ticket, set_reach
 from ipcmem.ledger.steps cimport FAILED, PENDING, add_one, erase_record, outcome_of, rouse, subtract_one, wake
 
 LEDGER_BYTES = sizeof(Tables)
-MAX_GROUPS = SHELVES
+MAX_GROUPS = GROUPS
 MAX_PAGES = PAGES
 MAX_COUNTERS = COUNTERS
 MAX_POOLS = POOL_SLOTS
@@ -69,7 +68,7 @@ cdef class Ledger:
         """The index, key and segment of each group that has a block."""
         cdef uint32_t group, block
         found = []
-        for group in range(min(load(&self.t.shelves_used), <uint64_t>SHELVES)):
+        for group in range(min(load(&self.t.groups_used), <uint64_t>GROUPS)):
             for block in range(group * 64, group * 64 + 64):
                 if is_carved(load(&self.t.blocks[block].word)):
                     found.append((group, load32(&self.t.blocks[block].key), load32(&self.t.blocks[block].segment)))

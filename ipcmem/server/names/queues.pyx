@@ -3,15 +3,13 @@
 cimport cython
 from libc.stdint cimport int64_t, uint32_t, uint64_t
 
-from ipcmem.ledger.layout cimport (
-    ARRIVING, BLOCKS, BLOCK_MASK, CLAIMED_SHIFT, CLIENT_WORDS, DELETED, DOOMED, EMPTY, ERASED, FILLED, KIND_SHIFT,
-    MESSAGE, OPEN, PAGE_RECORDS, QUEUE, SEALED, TAKER_MASK, TOPIC, End, Message, QueueHeader, Tables, bit, cells_of,
-    checked_list, checked_size, coarse_milliseconds, entries_of, is_waiting, keeps_failures, kind_of, limit_of, load,
-    lowest_bit, message_of, name_of, size_of, with_sequence,
-)
-from ipcmem.ledger.queue_steps cimport (
-    acknowledge, age_of, cancel_reservation, delete_queue, fail_delivery, fill_cell, find_empty, give_back,
-)
+from ipcmem.ledger.layout cimport ARRIVING, BLOCKS, BLOCK_MASK, CLAIMED_SHIFT, CLIENT_WORDS, DELETED, DOOMED, EMPTY
+from ipcmem.ledger.layout cimport ERASED, FILLED, KIND_SHIFT, MESSAGE, OPEN, PAGE_RECORDS, QUEUE, SEALED, TAKER_MASK
+from ipcmem.ledger.layout cimport TOPIC, End, Message, QueueHeader, Tables, bit, cells_of, checked_list, checked_size
+from ipcmem.ledger.layout cimport coarse_milliseconds, entries_of, is_waiting, keeps_failures, kind_of, limit_of, load
+from ipcmem.ledger.layout cimport lowest_bit, message_of, name_of, size_of, with_sequence
+from ipcmem.ledger.queue_steps cimport acknowledge, age_of, cancel_reservation, delete_queue, fail_delivery, fill_cell
+from ipcmem.ledger.queue_steps cimport find_empty, give_back
 from ipcmem.ledger.server_steps cimport set_parked, unseal
 from ipcmem.ledger.steps cimport add_one, leave_waiters, subtract_one
 from ipcmem.server.ledger cimport Ledger

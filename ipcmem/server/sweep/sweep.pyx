@@ -9,15 +9,14 @@ cimport cython
 from libc.stdint cimport uint32_t, uint64_t
 from libc.string cimport memset
 
-from ipcmem.ledger.layout cimport (
-    BLOCK_MASK, DOOMED, ERASED, FILLED, MARK, MESSAGE, PAGE_RECORDS, POOL_SLOTS, QUEUE, TAKER_MASK, Entry, Message,
-    QueueHeader, Tables, bit, cells_of, checked_list, checked_size, count_of, entries_of, generation_of, is_live,
-    kind_of, load, lowest_bit, message_of,
-)
+from ipcmem.ledger.layout cimport BLOCK_MASK, DOOMED, ERASED, FILLED, MARK, MESSAGE, PAGE_RECORDS, POOL_SLOTS, QUEUE
+from ipcmem.ledger.layout cimport TAKER_MASK, Entry, Message, QueueHeader, Tables, bit, cells_of, checked_list
+from ipcmem.ledger.layout cimport checked_size, count_of, entries_of, generation_of, is_live, kind_of, load, lowest_bit
+from ipcmem.ledger.layout cimport message_of
 from ipcmem.ledger.queue_steps cimport subtract_listed
 from ipcmem.ledger.server_steps cimport free_marked, mark_block
 from ipcmem.ledger.steps cimport set_hint
-from ipcmem.server.ledger cimport DEAD_LETTER, NAMED, Ledger
+from ipcmem.server.ledger cimport DEAD_LETTER, NAMED, Ledger, Notes
 
 cdef enum:
     STEP_WORK = 1 << 15  # in words of the ledger that are read in a row; a few tenths of a millisecond
@@ -246,10 +245,11 @@ cdef class Circles(Walk):
 
     # The live containers that have not been met, each with its word; and None between steps.
     def unmet(self):
+        cdef Notes* notes = self.ledger.notes
         cdef uint32_t group, index
         cdef uint64_t left, word
         for group in range(self.ledger.groups_used):
-            left = self.ledger.notes.carved[group] & ~self.ledger.notes.met[group] if self.ledger.has_containers(group) else 0
+            left = notes.carved[group] & ~notes.met[group] if self.ledger.has_containers(group) else 0
             while left:
                 index, left = group * 64 + lowest_bit(left), left & (left - 1)
                 word = load(&self.t.blocks[index].word)
