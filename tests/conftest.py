@@ -19,17 +19,7 @@ from ipcmem.interop import torch_streams
 from ipcmem.settings.checks import is_built_in
 from ipcmem.system import driver
 from tests.gpu import fence_report, kernels
-from tests.support import (
-    Children,
-    MiB,
-    assert_nothing_leaked,
-    assert_nothing_repaired,
-    audit,
-    faulty_build,
-    raw_clients,
-    status_of,
-    wait_until,
-)
+from tests.support import Children, MiB, audit, faulty_build, raw_clients, serving, wait_until
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
@@ -91,6 +81,7 @@ def why_no_gpu():
 
 
 def pytest_runtest_setup(item):
+    audit.test, item.failed = item, False
     if item.get_closest_marker("gpu") and why_no_gpu():
         if item.config.getoption("--require-gpu"):
             pytest.fail(f"--require-gpu: {why_no_gpu()}", pytrace=False)
@@ -156,13 +147,11 @@ def daemon(shared_daemons, request):
     """Tests take turns on one daemon, and each must leave it empty. After a failure the next gets a new one."""
     daemon = shared_daemons.pop() if shared_daemons else ipcmem.Daemon()
     client = ipcmem.connect(daemon.address)
-    before = audit(client)
+    before = audit.tallies(client)
     yield daemon
     try:
         if not request.node.failed:
-            assert_nothing_leaked(client)
-            assert_nothing_repaired(client, before)
-            assert not status_of(daemon.address).restarts, "the server crashed"
+            audit.check(client, before)
             for pool in client.pools():
                 if is_built_in(pool.name):
                     wait_until(lambda pool=pool: pool.trim() >= 0 and not pool.stats().reserved)
@@ -177,16 +166,14 @@ def daemon(shared_daemons, request):
 @pytest.fixture
 def own_daemon():
     """For a test that stops it, or counts what it has."""
-    with ipcmem.Daemon() as daemon:
+    with ipcmem.Daemon() as daemon, audit.audited(daemon.address):
         yield daemon
-        with contextlib.suppress(ipcmem.DaemonUnavailable):
-            assert not status_of(daemon.address).restarts, "the server crashed"
 
 
 @pytest.fixture
 def mortal():
     """A daemon whose server a test may kill."""
-    with ipcmem.Daemon() as daemon:
+    with ipcmem.Daemon() as daemon, audit.audited(daemon.address, server_may_die=True):
         yield daemon
 
 
@@ -278,6 +265,13 @@ def pending_receive(torch):
 @pytest.fixture
 def address(short_path):
     return f"ipc://{short_path}/ctl"
+
+
+@pytest.fixture
+def serve():
+    """Runs `ipcmem serve` until the test has ended."""
+    with contextlib.ExitStack() as stack:
+        yield lambda *arguments, **options: stack.enter_context(serving(*arguments, **options))
 
 
 @pytest.fixture

@@ -2,6 +2,7 @@
 
 import json
 import os
+import pickle
 import pty
 import select
 import signal
@@ -100,6 +101,7 @@ def test_ls_shows_holders_names_depths_and_drops(own_daemon):
     holder = found["holders"][0]
     assert (holder["pid"], holder["bytes"], holder["pickles"]) == (os.getpid(), held[1].nbytes, 1)
     assert cli("ls", "--address", own_daemon.address).stdout.count(NAME) == 4
+    pickle.loads(held[2])
 
 
 def test_top_follows_changes_and_ends_on_ctrl_c(own_daemon):
@@ -125,20 +127,21 @@ def test_top_follows_changes_and_ends_on_ctrl_c(own_daemon):
             os.close(terminal)
 
 
-def test_metrics_and_the_log_say_what_a_death_gave_back(address, children):
+def test_metrics_and_the_log_say_what_a_death_gave_back(serve, address, children):
     pytest.importorskip("prometheus_client")
     port = free_port()
-    with serving(address, "--metrics", f"127.0.0.1:{port}") as daemon:
-        held = busy(client := ipcmem.connect(address))
-        worker, pipe = children.talk(hold, client.pool("host"))
-        receive(pipe)
-        kill(worker)
-        while "came back" not in (line := daemon.stderr.readline()):
-            assert line
-        assert f"pid {worker.pid} (" in line and "1 MiB came back" in line
-        samples = {(name, *dict(sorted(labels)).values()): value for (name, labels), value in scrape(port).items()}
+    daemon = serve(address, "--metrics", f"127.0.0.1:{port}")
+    held = busy(client := ipcmem.connect(address))
+    worker, pipe = children.talk(hold, client.pool("host"))
+    receive(pipe)
+    kill(worker)
+    while "came back" not in (line := daemon.stderr.readline()):
+        assert line
+    assert f"pid {worker.pid} (" in line and "1 MiB came back" in line
+    samples = {(name, *dict(sorted(labels)).values()): value for (name, labels), value in scrape(port).items()}
     assert samples["ipcmem_pool_used_bytes", "host", NAME] == 2 * held[1].nbytes
     assert samples["ipcmem_items_dropped", "news", "topic"] == 2 and samples["ipcmem_reaped_bytes_total",] == MiB
+    pickle.loads(held[2])
 
 
 def test_doctor_passes_without_a_gpu_and_fails_on_a_missing_daemon(address):

@@ -14,7 +14,8 @@ import sys
 import ipcmem
 from ipcmem import protocol
 from tests.crashes.crash_cases import CASES
-from tests.support import KiB, assert_nothing_leaked, holds, in_a_child, pattern, wait_until
+from tests.support import KiB, holds, in_a_child, pattern, wait_until
+from tests.support.audit import assert_nothing_leaked
 from tests.support.faulty_build import countdown_for
 
 crash = countdown_for("ipcmem.client.")

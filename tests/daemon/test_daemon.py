@@ -31,7 +31,7 @@ from tests.support import (
 )
 
 
-def test_serve_registers_its_pools_and_status_shows_them(address):
+def test_serve_registers_its_pools_and_status_shows_them(serve, address):
     identity = uuid.uuid4()
     pools = [
         "--pool",
@@ -39,16 +39,17 @@ def test_serve_registers_its_pools_and_status_shows_them(address):
         "--pool",
         "name=b,kind=host",
     ]
-    with serving(address, *pools) as daemon:
-        buffer = ipcmem.connect(address).pool(identity).empty(MiB)
-        status = json.loads(cli("status", "--json", env={"IPCMEM_ADDRESS": address}).stdout)
-        assert (status["pid"], status["clients"], len(status["pools"])) == (daemon.pid, 1, 2)
-        expected = {"name": "[bold]frames", "uuid": str(identity), "capacity": 8 * MiB, "used": buffer.nbytes}
-        assert expected.items() <= status["pools"][0].items()
-        assert "[bold]frames" in cli("status", "--address", address).stdout
+    daemon = serve(address, *pools)
+    buffer = ipcmem.connect(address).pool(identity).empty(MiB)
+    status = json.loads(cli("status", "--json", env={"IPCMEM_ADDRESS": address}).stdout)
+    assert (status["pid"], status["clients"], len(status["pools"])) == (daemon.pid, 1, 2)
+    expected = {"name": "[bold]frames", "uuid": str(identity), "capacity": 8 * MiB, "used": buffer.nbytes}
+    assert expected.items() <= status["pools"][0].items()
+    assert "[bold]frames" in cli("status", "--address", address).stdout
 
 
 @pytest.mark.parametrize("how", ["SIGTERM", "SIGINT", "SIGHUP", "stop"])
+@pytest.mark.unaudited("it ends its daemon")
 def test_the_daemon_stops_cleanly(address, short_path, how):
     with serving(address, preexec_fn=lambda: signal.signal(signal.SIGHUP, signal.SIG_DFL)) as daemon:
         buffer = ipcmem.connect(address).pool("host").copy_from(pattern(1))
@@ -86,6 +87,7 @@ def test_anything_else_at_the_path_is_left_alone(address, short_path, name, what
     assert os.listdir(short_path) == [name] and path.lstat()[:7] == before[:7]
 
 
+@pytest.mark.unaudited("it ends its daemon")
 def test_a_successor_replaces_the_leftover_sockets_and_old_pickles_are_stale(address):
     options = "--pool", f"name=frames,kind=host,capacity=4KiB,uuid={uuid.uuid4()}"
     with serving(address, *options):
@@ -141,7 +143,7 @@ def test_a_bad_address_is_named(bad):
     assert repr(bad) in str(caught.value)
 
 
-def test_one_client_serves_every_path_to_a_daemon(own_daemon, short_path):
+def test_one_client_serves_every_path_to_a_daemon(short_path, own_daemon):
     os.symlink(os.path.dirname(own_daemon.address.removeprefix("ipc://")), f"{short_path}/alias")
     assert ipcmem.connect(Path(short_path, "alias/ctl")) is ipcmem.connect(own_daemon.address)
 

@@ -33,6 +33,7 @@ from tests.support import (
 
 
 @pytest.mark.parametrize("removed", ["ctl", "ctl.fd", ""])
+@pytest.mark.unaudited("it ends its daemon")
 def test_a_socket_that_was_cleaned_away_is_bound_again(short_path, children, removed):
     directory = Path(short_path, "run")
     with serving(address := f"ipc://{directory}/ctl") as daemon:
@@ -62,6 +63,7 @@ def stay_connected(pipe, address):
     pipe.recv()
 
 
+@pytest.mark.unaudited("it ends its daemon")
 def test_a_daemon_that_nobody_can_reach_ends_with_its_last_client(short_path, children):
     with serving(address := f"ipc://{short_path}/gone/run/ctl") as daemon:
         _, pipe = children.talk(stay_connected, address)
@@ -89,6 +91,7 @@ def test_a_daemon_under_nohup_outlives_a_hang_up(address):
         assert status_of(address).pid == daemon.pid
 
 
+@pytest.mark.unaudited("it ends its daemon")
 def test_ctrl_c_again_and_again_prints_no_traceback(address):
     with serving(address) as daemon:
         while daemon.poll() is None:
@@ -107,6 +110,7 @@ def keep_busy(address, number):
             client.remove_pool(pool) if number % 2 else pool.trim()
 
 
+@pytest.mark.unaudited("it ends its daemon")
 def test_stopping_a_busy_daemon_prints_no_traceback(address):
     with serving(address) as daemon:
         threads = [threading.Thread(target=keep_busy, args=(address, number)) for number in range(4)]

@@ -66,7 +66,8 @@ class Installation:
 @pytest.fixture
 def installed(tmp_path, address):
     found = Installation(tmp_path, address)
-    with serving(address, "--config", "c.toml", cwd=tmp_path, env=os.environ | {"CUDA_VISIBLE_DEVICES": ""}) as daemon:
+    env = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
+    with serving(address, "--config", "c.toml", server_may_die=True, cwd=tmp_path, env=env) as daemon:
         found.daemon, found.client = daemon, ipcmem.connect(address)
         found.client.store["kept"] = found.client.pool("frames").copy_from(pattern(1))
         yield found
@@ -97,6 +98,7 @@ def test_a_new_protocol_is_refused_with_every_worker_named_and_no_command(instal
     assert status_of(installed.address).restarts == 0
 
 
+@pytest.mark.unaudited("it leaves a daemon of another protocol")
 def test_a_new_protocol_that_takes_over_after_a_crash_keeps_everything(installed):
     held = installed.client.pool("frames").copy_from(pattern(2))
     raise_the_protocol(installed)
@@ -150,7 +152,7 @@ def test_a_restart_reads_the_file_again_and_a_crash_does_not(installed):
 
 def test_new_guests_can_enter_the_directory_and_a_pool_that_left_the_file_can_be_trimmed(tmp_path, short_path):
     (config := tmp_path / "c.toml").write_text(FRAMES + "reserve = true")
-    with serving(address := f"{short_path}/run/ctl", "--config", config):
+    with serving(address := f"{short_path}/run/ctl", "--config", config, server_may_die=True):
         config.write_text("allow_uid = [7]")
         cli("restart", "--address", address)
         assert os.stat(f"{short_path}/run").st_mode & 0o777 == 0o755
@@ -174,12 +176,13 @@ def test_a_configuration_from_a_pipe_stays_in_force(address):
     reader, writer = os.pipe()
     os.write(writer, f"allow_uid = [7]\n{FRAMES}".encode())
     os.close(writer)
-    with open(reader), serving(address, "--config", f"/dev/fd/{reader}", pass_fds=[reader]):
+    with open(reader), serving(address, "--config", f"/dev/fd/{reader}", server_may_die=True, pass_fds=[reader]):
         cli("restart", "--address", address)
         assert ipcmem.connect(address).pool("frames").capacity == 8 * MiB
         assert os.stat(address.removeprefix("ipc://")).st_mode & 0o777 == 0o666
 
 
+@pytest.mark.unaudited("it ends its daemon")
 def test_a_server_that_keeps_dying_ends_the_daemon(installed, short_path):
     held, waiting = installed.client.pool("frames").copy_from(pattern(1)), installed.client.queue()
     installed.edit("ipcmem/server/__main__.py", "import argparse", "import nothing")

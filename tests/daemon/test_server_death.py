@@ -25,7 +25,6 @@ from tests.support import (
     PATIENCE,
     KiB,
     MiB,
-    assert_nothing_leaked,
     churn,
     cli,
     descriptors,
@@ -53,6 +52,7 @@ from tests.support import (
     wait_until,
     write_counter,
 )
+from tests.support.audit import assert_nothing_leaked
 from tests.support.raw_clients import launch_holder
 
 LASTING = ["host", *(pytest.param(kind, marks=pytest.mark.gpu) for kind in ("pinned", "device"))]
@@ -297,6 +297,7 @@ def test_the_daemon_keeps_no_more_after_restarts_and_much_use_than_before(mortal
     assert 0 < journal_bytes(mortal) < 80 * KiB
 
 
+@pytest.mark.unaudited("it ends its daemon")
 def test_killing_the_holder_ends_the_daemon_as_a_whole(mortal):
     client, server = ipcmem.connect(mortal.address), server_of(mortal)
     held, waiting = client.pool("host").copy_from(pattern(1)), client.queue()
@@ -309,6 +310,7 @@ def test_killing_the_holder_ends_the_daemon_as_a_whole(mortal):
     assert holds(held, 1)
 
 
+@pytest.mark.unaudited("it ends its daemon")
 def test_stop_ends_both_even_in_the_gap(mortal, monkeypatch):
     monkeypatch.setattr(operate, "_ANSWER_SECONDS", PATIENCE)
     waiting = ipcmem.connect(mortal.address).queue()
@@ -376,7 +378,7 @@ if not os.path.exists(mark := {str(tmp_path / "died")!r}):
 
 
 def test_a_holder_that_cannot_start_a_server_at_once_tries_again(address):
-    with serving(address) as daemon:
+    with serving(address, server_may_die=True) as daemon:
         ipcmem.connect(address).store["kept"] = 1
         limits = resource.prlimit(daemon.pid, resource.RLIMIT_NOFILE)
         server = ipcmem.connect(address)._session.link.call(protocol.GetStatus()).server_pid

@@ -56,7 +56,8 @@ def test_under_a_unit_without_a_store_the_holder_reports_readiness(address, shor
         systemd.bind(f"{short_path}/notify")
         systemd.setsockopt(socket.SOL_SOCKET, socket.SO_PASSCRED, 1)
         systemd.settimeout(PATIENCE)
-        with serving(address, env={**os.environ, "NOTIFY_SOCKET": f"{short_path}/notify"}) as daemon:
+        env = {**os.environ, "NOTIFY_SOCKET": f"{short_path}/notify"}
+        with serving(address, server_may_die=True, env=env) as daemon:
             said, ((_, _, credentials),), _, _ = systemd.recvmsg(100, 100)
             assert said == b"READY=1" and memoryview(credentials).cast("i")[0] == daemon.pid
             kill_server(daemon)

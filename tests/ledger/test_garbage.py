@@ -68,6 +68,7 @@ def message_segment(raw):
 
 
 @pytest.mark.parametrize("where", ["ledger", "messages", "both"])
+@pytest.mark.unaudited("it corrupts the ledger")
 def test_garbage_in_shared_memory_does_not_stop_the_daemon(target, children, where):
     """The clients are lost, since they trust what they share, so this process never becomes a full one."""
     holders = [children.talk(hold_some_of_everything, target.address, method="fork") for _ in range(4)]
@@ -105,6 +106,7 @@ def test_garbage_in_shared_memory_does_not_stop_the_daemon(target, children, whe
         raw.call(p.Trim(pool))
 
 
+@pytest.mark.unaudited("it corrupts the ledger")
 def test_status_survives_a_subscriber_that_is_listed_twice(target):
     topic, raw = target.client.topic("topic"), Raw(target)
     with topic.subscribe(), topic.subscribe(), open(message_segment(raw), "r+b") as file:
@@ -118,6 +120,7 @@ def test_status_survives_a_subscriber_that_is_listed_twice(target):
         words[cells + 1] = second
 
 
+@pytest.mark.unaudited("it corrupts the ledger")
 def test_garbage_in_a_messages_list_is_not_counted(target):
     target.client.store["value"] = target.client.pool("host").empty(4 * KiB), bytes(MiB)
     raw = Raw(target)

@@ -13,10 +13,12 @@ import pytest
 
 import ipcmem
 from ipcmem import protocol
+from ipcmem.protocol import Collect
 from tests.support import (
     PATIENCE,
     KiB,
     MiB,
+    ask,
     churn,
     cli,
     descriptors,
@@ -129,6 +131,7 @@ pickle.dumps(client.share([client.register_pool(str(ttl), kind="host", ticket_tt
 """
     python(code, own_daemon.address)
     wait_until(lambda: [pool.stats.buffers for pool in status_of(own_daemon.address).pools[:2]] == [0, 1])
+    assert ask(own_daemon.address, Collect(0)).pickles == 1
 
 
 def test_a_ticket_expires_only_after_its_senders_death_and_in_a_pool_that_is_short(client, children):
@@ -258,6 +261,7 @@ def wait_for_room(pool, outcome):
         outcome.append(error)
 
 
+@pytest.mark.unaudited("it ends its daemon")
 def test_held_buffers_outlive_the_daemon_and_waits_end(own_daemon):
     pool = ipcmem.connect(own_daemon.address).register_pool("p", kind="host", capacity=MiB)
     buffer, outcome = pool.copy_from(pattern(6, MiB)), []

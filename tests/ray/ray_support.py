@@ -15,7 +15,8 @@ import ipcmem.ray
 from ipcmem.client.objects import crossing
 from ipcmem.ray._actors import Call
 from ipcmem.ray._agent import agent_of
-from tests.support import PATIENCE, assert_nothing_leaked, is_running, wait_until
+from tests.support import PATIENCE, is_running, wait_until
+from tests.support.audit import assert_nothing_leaked
 
 
 def get(reference):

@@ -126,18 +126,18 @@ def refusals(address, token, grant):
 
 
 @pytest.mark.parametrize("options", [(), ("--allow-uid", str(GUEST), "--allow-gid", str(CLUB))], ids=["none", "others"])
-def test_a_user_who_is_not_admitted_is_refused_on_both_sockets_even_with_a_token(as_user, address, options):
-    with serving(address, *options):
-        place = Address.parse(address)
-        for path in (place.path, place.descriptor_path):
-            os.chmod(path, 0o666)  # so that it is the daemon that refuses, and not the file system
-        client = ipcmem.connect(address)
-        buffer, link = client.pool("host").copy_from(pattern(1)), client._session.link
-        grant = link.call(protocol.GrantSegment(buffer._reference.place[1], False)).grant
-        said = as_user(STRANGER, refusals, address, link.welcome.token, grant)
-        assert len(said) == 5 and all(f"uid {STRANGER}" in text for text in said)
-        assert "--allow-uid" in said[0]
-        assert client.pool("host").stats().used == buffer.nbytes
+def test_a_user_who_is_not_admitted_is_refused_on_both_sockets_even_with_a_token(serve, as_user, address, options):
+    serve(address, *options)
+    place = Address.parse(address)
+    for path in (place.path, place.descriptor_path):
+        os.chmod(path, 0o666)  # so that it is the daemon that refuses, and not the file system
+    client = ipcmem.connect(address)
+    buffer, link = client.pool("host").copy_from(pattern(1)), client._session.link
+    grant = link.call(protocol.GrantSegment(buffer._reference.place[1], False)).grant
+    said = as_user(STRANGER, refusals, address, link.welcome.token, grant)
+    assert len(said) == 5 and all(f"uid {STRANGER}" in text for text in said)
+    assert "--allow-uid" in said[0]
+    assert client.pool("host").stats().used == buffer.nbytes
 
 
 @pytest.mark.parametrize(
@@ -156,13 +156,13 @@ def test_an_admitted_user_shares_buffers_both_ways(as_user, short_path, option, 
         wait_until(lambda: client.pool("host").stats().used == 0)
 
 
-def test_a_guest_cannot_use_another_users_token(as_user, address):
-    with serving(address, "--allow-uid", str(GUEST)):
-        client = ipcmem.connect(address)
-        buffer, link = client.pool("host").empty(1), client._session.link
-        grant = link.call(protocol.GrantSegment(buffer._reference.place[1], False)).grant
-        said = as_user(GUEST, refusals, address, link.welcome.token, grant)
-        assert said == [f"the daemon has not admitted this client (uid {GUEST})"] * 4
+def test_a_guest_cannot_use_another_users_token(serve, as_user, address):
+    serve(address, "--allow-uid", str(GUEST))
+    client = ipcmem.connect(address)
+    buffer, link = client.pool("host").empty(1), client._session.link
+    grant = link.call(protocol.GrantSegment(buffer._reference.place[1], False)).grant
+    said = as_user(GUEST, refusals, address, link.welcome.token, grant)
+    assert said == [f"the daemon has not admitted this client (uid {GUEST})"] * 4
 
 
 def load_and_look(data, runtime):

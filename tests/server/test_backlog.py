@@ -17,8 +17,6 @@ from tests.support import (
     PATIENCE,
     KiB,
     MiB,
-    assert_nothing_repaired,
-    audit,
     churn,
     cli,
     dumps,
@@ -32,6 +30,7 @@ from tests.support import (
     status_of,
     wait_until,
 )
+from tests.support.audit import assert_counts_balance, tallies
 
 # While the file exists, no sweep gets past its first step.
 HELD_UP = """
@@ -132,14 +131,14 @@ def test_a_sweep_in_steps_frees_only_what_nobody_has_and_all_of_that(crowded, ch
 
 
 def test_a_long_queue_that_is_dropped_gives_everything_back(client, host):
-    before, outer = audit(client), client.queue(maxsize=20)
+    before, outer = tallies(client), client.queue(maxsize=20)
     for _ in range(20):
         outer.put(inner := client.queue(maxsize=2000))
         for _ in range(2000):
             inner.put(host.empty(1))
     del outer, inner
     assert not host.stats().used
-    assert_nothing_repaired(client, before)
+    assert_counts_balance(client, before)
 
 
 def own_and_let_go(pipe, client, name):

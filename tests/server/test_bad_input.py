@@ -102,6 +102,7 @@ def test_every_mangled_request_gets_an_answer(target):
     assert {"Reply", "ProtocolError", "AccessDenied"} <= answers
 
 
+@pytest.mark.unaudited("it gives names to blocks of the wrong kind")
 def test_every_request_with_wild_values_gets_an_answer(start):
     impatient = "from ipcmem.server.memory import shrinking; shrinking._UNMAP_SECONDS = 0"
     target = start(impatient)  # a raw client unmaps nothing
@@ -189,6 +190,7 @@ def resident_bytes(pid):
     return int(Path(f"/proc/{pid}/statm").read_text().split()[1]) * mmap.PAGESIZE
 
 
+@pytest.mark.unaudited("it gives names to blocks of the wrong kind")
 def test_replies_that_nobody_reads_do_not_pile_up(target):
     raw, queue = Raw(target), target.client.queue("queue")
     named = raw.call(p.LookUp("queue", "queue"))

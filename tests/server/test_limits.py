@@ -56,6 +56,7 @@ def test_one_pool_too_many_is_refused_until_another_goes(target):
         register("one more")
     target.client.remove_pool(pools[7])
     assert holds(register("one more").copy_from(pattern(4)), 4)
+    target.client.remove_pool("one more")  # the audit needs a slot for the pool of messages
 
 
 def test_one_name_too_many_is_refused_until_another_goes(start):

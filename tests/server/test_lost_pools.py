@@ -8,6 +8,7 @@ import pytest
 import ipcmem
 from tests.conftest import gpu
 from tests.support import KiB, MiB, cli, dumps, finish, holds, kill_server, pattern, status_of, wait_until
+from tests.support.audit import audited
 from tests.support.raw_clients import launch_holder
 
 # Only pools with a capacity of 64 MiB, and so not the daemon's own.
@@ -30,7 +31,8 @@ def lent(request, address):
             client = ipcmem.connect(address, timeout=60)
             backing = "mempool" if on_gpu else "memfd"
             pool = client.register_pool("lent", kind=request.param, backing=backing, capacity=64 * MiB)
-            yield types.SimpleNamespace(address=address, client=client, pool=pool)
+            with audited(address, server_may_die=True):
+                yield types.SimpleNamespace(address=address, client=client, pool=pool)
         finally:
             holder.kill()
 

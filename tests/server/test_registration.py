@@ -7,6 +7,7 @@ import pytest
 
 import ipcmem
 from tests.support import GiB, MiB, finish, python, registered, server_of, spawn
+from tests.support.audit import audited
 
 NO_GPU = {"CUDA_VISIBLE_DEVICES": ""}
 
@@ -191,7 +192,7 @@ def small_cgroup():
 
 
 def test_more_than_the_cgroup_has_is_refused_and_nobody_is_killed(small_cgroup):
-    with ipcmem.Daemon() as daemon:
+    with ipcmem.Daemon() as daemon, audited(daemon.address):
         (small_cgroup / "cgroup.procs").write_text(str(server_of(daemon)))
         client, held = ipcmem.connect(daemon.address), []
         assert client.pool("host").capacity == 128 * MiB

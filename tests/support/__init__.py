@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import gc
 import json
 import multiprocessing
 import os
@@ -20,10 +19,11 @@ import numpy as np
 
 import ipcmem
 from ipcmem import DaemonUnavailable, PoolExhausted
-from ipcmem.protocol import COUNTER_BYTES, MESSAGE_POOL, GetAudit, GetStatus, Hello
+from ipcmem.protocol import COUNTER_BYTES, GetStatus, Hello
 from ipcmem.settings.address import Address
 from ipcmem.settings.checks import is_built_in
 from ipcmem.settings.sizes import GiB, KiB, MiB
+from tests.support.audit import audited
 
 __all__ = ["GiB", "KiB", "MiB"]
 
@@ -355,36 +355,16 @@ def registered(client):
     return [pool for pool in client.pools() if not is_built_in(pool.name)]
 
 
-def assert_nothing_leaked(client, seconds=20):
-    def in_use():
-        return {pool.name: used for pool in [*client.pools(), client.pool(MESSAGE_POOL)] if (used := pool.stats().used)}
-
-    deadline = time.monotonic() + seconds
-    while leaked := in_use():
-        assert time.monotonic() < deadline, f"bytes still in use: {leaked}"
-        gc.collect()
-        time.sleep(0.01)
-
-
-def audit(client):
-    return client._session.link.call(GetAudit())
-
-
-def assert_nothing_repaired(client, before):
-    """The sweep frees a block whose count is wrong, and would so hide the bug. Only a death excuses that."""
-    after = audit(client)
-    wrong = after.repaired - before.repaired
-    assert after.reaped != before.reaped or not wrong, f"nobody died, yet the counts were off by {wrong:+}"
-
-
 @contextlib.contextmanager
-def serving(address, *options, **popen):
+def serving(address, *options, server_may_die=False, **popen):
+    """It is audited as the block ends. A test whose variables still hold something by then uses the `serve` fixture."""
     command = [sys.executable, "-m", "ipcmem", "serve", "--address", address, *options]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, **popen) as process:
         try:
             while "listening" not in (line := process.stderr.readline()):
                 assert line, "the daemon did not start"
             process.address = address
-            yield process
+            with audited(address, server_may_die=server_may_die):
+                yield process
         finally:
             process.kill()

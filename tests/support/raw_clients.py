@@ -16,6 +16,7 @@ from ipcmem import protocol as p
 from ipcmem.daemon import launch as launcher
 from ipcmem.settings.address import Address
 from tests.support import PATIENCE, KiB, pattern, wait_until
+from tests.support.audit import audited
 
 PREFIX = p.encode(p.Stop())[:8]
 
@@ -117,5 +118,6 @@ def launch(address, log, stack, setup, *options, gpu=False):
     wait_until(lambda: "listening" in log.read_text() or process.poll() is not None)
     target = Target(address, process, log, stack)
     target.check()
+    stack.enter_context(audited(address))
     stack.callback(target.check)
     return target

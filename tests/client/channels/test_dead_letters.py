@@ -27,7 +27,6 @@ from tests.support import (
     pattern,
     restart,
     scrape,
-    serving,
     wait_until,
 )
 
@@ -120,18 +119,18 @@ def test_an_unused_queue_is_freed_with_its_dead_letters_by_its_last_holder(clien
     assert not any(client._session.is_live(*name) for name in names)
 
 
-def test_ls_and_the_metrics_show_dead_letters_and_a_restart_keeps_them(address):
+def test_ls_and_the_metrics_show_dead_letters_and_a_restart_keeps_them(serve, address):
     pytest.importorskip("prometheus_client")
-    with serving(address, "--metrics", f"127.0.0.1:{(port := free_port())}") as daemon:
-        jobs = failing(ipcmem.connect(address), *[pattern(1, MiB)] * 10, name="jobs")
-        restart(daemon)
-        (row,) = json.loads(cli("ls", "--json", "--address", address).stdout)["queues"]
-        assert (row["name"], row["dead_letters"], row["dead_letter_bytes"] // MiB) == ("jobs", 10, 10)
-        assert "jobs 10 10 MiB" in " ".join(cli("ls", "--address", address).stdout.partition("dead letters")[2].split())
-        labels = frozenset({"type": "queue", "name": "jobs", "id": ""}.items())
-        assert scrape(port)["ipcmem_queue_dead_letters", labels] == 10
-        assert np.array_equal(jobs.dead_letter.get(), pattern(1, MiB))
-        assert "discarded 9 " in cli("rm", "jobs", "--dead-letters", "--address", address).stdout
+    daemon = serve(address, "--metrics", f"127.0.0.1:{(port := free_port())}", server_may_die=True)
+    jobs = failing(ipcmem.connect(address), *[pattern(1, MiB)] * 10, name="jobs")
+    restart(daemon)
+    (row,) = json.loads(cli("ls", "--json", "--address", address).stdout)["queues"]
+    assert (row["name"], row["dead_letters"], row["dead_letter_bytes"] // MiB) == ("jobs", 10, 10)
+    assert "jobs 10 10 MiB" in " ".join(cli("ls", "--address", address).stdout.partition("dead letters")[2].split())
+    labels = frozenset({"type": "queue", "name": "jobs", "id": ""}.items())
+    assert scrape(port)["ipcmem_queue_dead_letters", labels] == 10
+    assert np.array_equal(jobs.dead_letter.get(), pattern(1, MiB))
+    assert "discarded 9 " in cli("rm", "jobs", "--dead-letters", "--address", address).stdout
 
 
 @pytest.mark.parametrize("chosen", [False, True])

@@ -259,6 +259,7 @@ def test_a_circle_whose_only_reference_keeps_moving_is_never_deleted(client, hos
 # The drop-in's Pool
 
 
+@pytest.mark.unaudited("it ends its daemon")
 def test_a_pools_outstanding_results_fail_when_the_daemon_ends(mortal, torch, monkeypatch):
     import ipcmem.torch.multiprocessing as mp
 
@@ -276,6 +277,7 @@ def test_a_pools_outstanding_results_fail_when_the_daemon_ends(mortal, torch, mo
     workers.join()
 
 
+@pytest.mark.unaudited("it ends its daemon")
 def test_a_pool_without_its_daemon_starts_no_more_workers_and_can_be_joined(mortal, torch, monkeypatch):
     import ipcmem.torch.multiprocessing as mp
 

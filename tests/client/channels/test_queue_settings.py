@@ -20,7 +20,6 @@ from tests.support import (
     linger,
     pattern,
     receive,
-    serving,
     settled_stats,
     status_of,
     wait_until,
@@ -69,15 +68,15 @@ def test_an_item_that_uses_up_its_deliveries_is_in_the_dead_letter_queue(client,
 
 
 @pytest.mark.parametrize(("dead_letter", "fate"), [(False, "dropped"), (None, "keeps as dead letters")])
-def test_the_log_says_what_became_of_an_item_whose_last_consumer_died(address, children, dead_letter, fate):
-    with serving(address) as daemon:
-        (q := ipcmem.connect(address).queue("jobs", max_deliveries=1, dead_letter=dead_letter)).put("poison")
-        worker, pipe = children.talk(hold, q, method="fork")
-        receive(pipe)
-        wait_until(lambda: [claim.pid for claim in q.stats().claims] == [worker.pid])
-        kill(worker)
-        said = next(line for line in daemon.stderr if "last delivery" in line)
-        assert f"queue 'jobs' {fate} 1 item(s)" in said and f"pid {worker.pid}" in said
+def test_the_log_says_what_became_of_an_item_whose_last_consumer_died(serve, address, children, dead_letter, fate):
+    daemon = serve(address)
+    (q := ipcmem.connect(address).queue("jobs", max_deliveries=1, dead_letter=dead_letter)).put("poison")
+    worker, pipe = children.talk(hold, q, method="fork")
+    receive(pipe)
+    wait_until(lambda: [claim.pid for claim in q.stats().claims] == [worker.pid])
+    kill(worker)
+    said = next(line for line in daemon.stderr if "last delivery" in line)
+    assert f"queue 'jobs' {fate} 1 item(s)" in said and f"pid {worker.pid}" in said
 
 
 def test_a_full_dead_letter_queue_loses_nothing_and_blocks_nothing(mortal):

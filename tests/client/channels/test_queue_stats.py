@@ -8,7 +8,7 @@ import time
 import pytest
 
 import ipcmem
-from tests.support import MiB, cli, free_port, kill, linger, scrape, serving, wait_until
+from tests.support import MiB, cli, free_port, kill, linger, scrape, wait_until
 
 ODD = '[red]"odd" \\ name'
 
@@ -18,29 +18,24 @@ def stall(q):
         linger()
 
 
-@pytest.fixture
-def stuck(address, children):
+def get_stuck(serve, address, children):
     """A camera waits to put, a model has stalled on a batch, and a writer waits to get."""
     pytest.importorskip("prometheus_client")
-    with serving(address, "--metrics", f"127.0.0.1:{(port := free_port())}"):
-        client = ipcmem.connect(address)
-        frames, results, stages = client.queue(ODD, maxsize=3), client.queue(), {}
-        for _ in range(3):
-            frames.put(client.pool("host").empty(MiB))
-        for name, work in ("model", lambda: stall(frames)), ("camera", lambda: frames.put(0)), ("writer", results.get):
-            children.started.append(
-                stages.setdefault(name, multiprocessing.get_context("fork").Process(None, work, name))
-            )
-            stages[name].start()
-        wait_until(
-            lambda: len((s := frames.stats()).claims) == 2 and s.waiting_to_put and results.stats().waiting_to_get
-        )
-        wait_until(lambda: frames.stats().claims[0].name.endswith(" model"))
-        yield client, frames, results, stages, port
+    serve(address, "--metrics", f"127.0.0.1:{(port := free_port())}")
+    client = ipcmem.connect(address)
+    frames, results, stages = client.queue(ODD, maxsize=3), client.queue(), {}
+    for _ in range(3):
+        frames.put(client.pool("host").empty(MiB))
+    for name, work in ("model", lambda: stall(frames)), ("camera", lambda: frames.put(0)), ("writer", results.get):
+        children.started.append(stages.setdefault(name, multiprocessing.get_context("fork").Process(None, work, name)))
+        stages[name].start()
+    wait_until(lambda: len((s := frames.stats()).claims) == 2 and s.waiting_to_put and results.stats().waiting_to_get)
+    wait_until(lambda: frames.stats().claims[0].name.endswith(" model"))
+    return client, frames, results, stages, port
 
 
-def test_stats_ls_and_the_metrics_point_at_the_stalled_stage(stuck):
-    client, frames, results, stages, port = stuck
+def test_stats_ls_and_the_metrics_point_at_the_stalled_stage(serve, address, children):
+    client, frames, results, stages, port = get_stuck(serve, address, children)
     subscription = client.topic("news").subscribe()
     client.topic("news").publish(1)
     time.sleep(0.05)

@@ -60,6 +60,7 @@ def test_it_returns_those_that_have_an_item_or_have_ended(client, wait):
 
 
 @both
+@pytest.mark.unaudited("it ends its daemon")
 def test_the_daemons_death_ends_the_wait(own_daemon, wait):
     readers = [ipcmem.connect(own_daemon.address).queue() for _ in range(2)]
     threading.Timer(0.05, os.kill, (own_daemon.pid, signal.SIGKILL)).start()

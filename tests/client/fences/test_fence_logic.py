@@ -93,6 +93,7 @@ def test_a_stopped_sender_has_not_failed(pool, children):
     assert holds(buffer, 1)
 
 
+@pytest.mark.unaudited("it ends its daemon")
 def test_the_daemons_death_ends_the_wait(own_daemon, pool, children):
     buffer = Sender(children, pool).send(1, 0)
     os.kill(own_daemon.pid, signal.SIGKILL)

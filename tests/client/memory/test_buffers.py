@@ -11,7 +11,8 @@ import numpy as np
 import pytest
 
 import ipcmem
-from tests.support import assert_nothing_leaked, descriptors, dumps, holds, pattern, python
+from tests.support import descriptors, dumps, holds, pattern, python
+from tests.support.audit import assert_nothing_leaked
 
 
 @pytest.mark.parametrize(

@@ -15,7 +15,8 @@ from ipcmem.client.objects.contents import Access
 from ipcmem.client.objects.message import write_message
 from ipcmem.client.objects.parcel import Parcel
 from ipcmem.protocol import MESSAGE_POOL
-from tests.support import KiB, MiB, assert_nothing_leaked, churn, holds, pattern, restart
+from tests.support import KiB, MiB, churn, holds, pattern, restart
+from tests.support.audit import assert_nothing_leaked
 
 
 @pytest.fixture

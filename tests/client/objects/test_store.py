@@ -70,6 +70,7 @@ def replace_forever(pipe, store):
             pipe.send("busy")
 
 
+@pytest.mark.kills_busy_workers
 def test_a_reader_never_sees_half_of_a_replacement(store, children):
     writer, pipe = children.talk(replace_forever, store)
     versions = []
@@ -101,6 +102,7 @@ def test_watch_sees_a_name_that_comes_back(store):
     assert value == 2 and next(watch) == (version + 1, 3)
 
 
+@pytest.mark.unaudited("it ends its daemon")
 def test_the_daemons_death_ends_a_wait(own_daemon):
     threading.Timer(0.05, os.kill, (own_daemon.pid, signal.SIGKILL)).start()
     with pytest.raises(ipcmem.DaemonUnavailable):

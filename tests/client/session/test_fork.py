@@ -127,6 +127,7 @@ def read_without_a_daemon(pipe, pool, buffer):
     pipe.send(holds(buffer, 4))
 
 
+@pytest.mark.unaudited("it ends its daemon")
 def test_a_child_forked_after_the_daemons_death_can_still_read(own_daemon, children):
     pool = ipcmem.connect(own_daemon.address).pool("host")
     buffer = pool.copy_from(pattern(4))
