@@ -197,6 +197,55 @@ def test_a_used_pickle_never_gives_the_blocks_next_life(client):
     assert holds(successor, 5)
 
 
+def test_a_used_pickle_that_is_loaded_again_does_not_use_up_a_later_one(host):
+    buffer, used = host.empty(1), []
+    for _ in range(2000):  # so that later tickets are written where these were
+        used.append(dumps(buffer))
+        pickle.loads(used[-1])
+    later = [dumps(buffer) for _ in range(600)]
+    for data in used:
+        pickle.loads(data)
+    assert host.stats().in_transit == len(later)
+    for data in later:
+        pickle.loads(data)
+
+
+# Once the file exists, the server stops itself in a sweep's second look, when that has read every record.
+STOPS_BEFORE_FREEING = """
+import itertools, os, signal
+from ipcmem.server.sweep import sweeper
+
+Sweep = sweeper.Sweep
+
+def stopping_sweep(ledger, pages, note_doomed):
+    looks = itertools.count(1)
+    def pages_and_stop():
+        yield from pages()
+        if next(looks) == 2 and os.path.exists({path!r}):
+            os.unlink({path!r})
+            os.kill(os.getpid(), signal.SIGSTOP)
+    return Sweep(ledger, pages_and_stop, note_doomed)
+
+sweeper.Sweep = stopping_sweep
+"""
+
+
+def test_a_reference_that_comes_as_the_sweep_is_about_to_free_its_block_keeps_it(start, tmp_path, children):
+    target = start(STOPS_BEFORE_FREEING.format(path=str(tmp_path / "stop")))
+    pool, server = target.client.pool("host"), target.pid
+    used = dumps(pool.copy_from(pattern(1)))
+    holder, pipe = children.talk(check_when_told, pickle.loads(used), 1, method="fork")
+    receive(pipe)
+    (tmp_path / "stop").touch()
+    kill(holder)
+    try:
+        wait_until(lambda: is_stopped(server))
+        buffer = pickle.loads(used)
+    finally:
+        os.kill(server, signal.SIGCONT)
+    assert pool.stats().buffers == 1 and churn(pool) and holds(buffer, 1)
+
+
 @pytest.mark.parametrize(("capacity", "reserved"), [(64 * MiB, 32 * MiB), (16 * MiB, 16 * MiB)])
 def test_a_pool_that_was_short_grows_even_if_a_block_is_freed_meanwhile(client, capacity, reserved):
     pool = client.register_pool("p", kind="host", capacity=capacity)

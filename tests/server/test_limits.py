@@ -55,6 +55,8 @@ def test_one_pool_too_many_is_refused_until_another_goes(target):
     with pytest.raises(ipcmem.PoolExhausted, match="limit of 256 pools"):
         register("one more")
     target.client.remove_pool(pools[7])
+    for pool in pools[:7]:  # whose places in the ledger the next must not take
+        pool.zeros(4 * KiB)
     assert holds(register("one more").copy_from(pattern(4)), 4)
     target.client.remove_pool("one more")  # the audit needs a slot for the pool of messages
 

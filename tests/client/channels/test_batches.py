@@ -60,6 +60,17 @@ def test_a_batch_has_what_waits_in_order_up_to_its_size(ends, take):
 
 
 @every_way
+def test_a_batch_is_in_order_although_later_items_have_filled_earlier_places(ends, take):
+    put, reader = ends
+    for number in range(3):
+        put(number)
+    assert reader.get() == 0
+    put(3)
+    put(4)
+    assert take(reader, 4) == [1, 2, 3, 4]
+
+
+@every_way
 def test_it_lingers_until_it_is_full_or_has_every_place_or_the_time_is_up(ends, take):
     put, reader = ends
 

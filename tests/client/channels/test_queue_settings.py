@@ -13,6 +13,7 @@ from tests.support import (
     KiB,
     Loads,
     cli,
+    failing,
     finish,
     gap,
     holds,
@@ -98,6 +99,16 @@ def test_a_full_dead_letter_queue_loses_nothing_and_blocks_nothing(mortal):
     failed.shutdown()
     assert [holds(item, seed) for seed, item in enumerate(failed, 10)] == [True] * 10
     wait_until(lambda: pool.stats().used == 0)
+
+
+def test_a_dead_letter_queue_that_is_shut_down_is_not_drained_while_the_server_keeps_some(mortal):
+    client = ipcmem.connect(mortal.address)
+    failing(client, *range(3), dead_letter=(failed := client.queue(maxsize=1)))
+    failed.shutdown()
+    with gap(mortal):
+        assert failed.get_nowait() == 0
+        assert not ipcmem.wait([failed], timeout=0)
+    assert list(failed) == [1, 2]
 
 
 def test_a_loop_goes_on_while_its_tasks_wait_for_dead_letters_that_the_server_keeps(mortal):

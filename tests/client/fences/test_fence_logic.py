@@ -5,6 +5,7 @@ import pickle
 import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 
@@ -13,7 +14,20 @@ from ipcmem import protocol
 from ipcmem.client.memory.pool import message_pool
 from ipcmem.client.objects.message import fences_in, write_message
 from ipcmem.client.objects.parcel import Parcel
-from tests.support import MiB, dumps, holds, is_stopped, kill, pattern, python, receive, wait_until, write_counter
+from tests.support import (
+    PATIENCE,
+    MiB,
+    dumps,
+    holds,
+    is_stopped,
+    kill,
+    kill_server,
+    pattern,
+    python,
+    receive,
+    wait_until,
+    write_counter,
+)
 
 
 def send_fenced(pipe, pool):
@@ -62,6 +76,14 @@ def test_a_pending_fence_is_forwarded_and_a_passed_one_is_not(pool, children):
     assert pickle.loads(dumps(buffer))._reference.fences is None
 
 
+def test_each_buffer_of_an_item_waits_for_its_own_fence(own_daemon, pool, children):
+    sender, queue = Sender(children, pool), ipcmem.connect(own_daemon.address).queue()
+    queue.put([sender.send(1, 0), sender.send(2, 0)])
+    first, second = queue.get()
+    sender.send(2, 1)
+    assert first.ready and not second.ready
+
+
 def test_a_death_fails_only_the_fences_that_were_pending(pool, children):
     sender = Sender(children, pool)
     done, cut_short = sender.send(1, 0), sender.send(2, 1)
@@ -80,6 +102,37 @@ def test_a_later_client_cannot_pass_a_failed_fence(pool, children):
     assert holds(Sender(children, pool).send(5, 5), 5)
     with pytest.raises(ipcmem.IncompleteBuffer):
         cut_short.numpy()
+
+
+def test_the_next_server_gives_nobody_a_counter_that_is_in_use(mortal, children):
+    pool = ipcmem.connect(mortal.address).pool("host")
+    pending = (sender := Sender(children, pool)).send(1, 0)
+    kill_server(mortal)
+    assert holds(Sender(children, pool).send(5, 5), 5) and not pending.ready
+    sender.send(1, 1)
+    assert holds(pending, 1)
+
+
+def become_another_program(pipe, pool, has_used_the_gpu):
+    session, buffer = pool._session, pool.empty(MiB)
+    if has_used_the_gpu:
+        buffer._reference.add_fences((write_counter(session, session.link.call(protocol.GrantCounter()), 1, 0),))
+    pipe.send(buffer)
+    os.execvp("sleep", ["sleep", str(2 * PATIENCE)])
+
+
+def test_a_process_that_has_used_the_gpu_is_not_gone_after_exec_but_only_at_its_end(host, children):
+    process, pipe = children.talk(become_another_program, host, True, method="fork")
+    pending = receive(pipe)
+    wait_until(lambda: Path(f"/proc/{process.pid}/comm").read_text() == "sleep\n")
+    for _ in range(2):  # once it has let these go, the daemon has had every chance to let the first go too
+        receive(children.talk(become_another_program, host, False, method="fork")[1])
+        wait_until(lambda: host.stats().buffers == 1)
+    assert not pending.ready
+    del pending
+    assert host.stats().buffers == 1
+    kill(process)
+    wait_until(lambda: not host.stats().buffers)
 
 
 def test_a_stopped_sender_has_not_failed(pool, children):

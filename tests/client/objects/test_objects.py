@@ -2,12 +2,14 @@
 
 import itertools
 import pickle
+import threading
+import time
 
 import numpy as np
 import pytest
 
 import ipcmem
-from tests.support import KiB, MiB, churn, pattern
+from tests.support import PATIENCE, KiB, MiB, churn, pattern
 
 
 def test_out_of_band_buffers_are_copied_once_and_mapped_by_every_reader(client, host):
@@ -88,6 +90,28 @@ def test_an_item_that_nearly_fills_its_pool_fits(client, carry):
     sent = [pattern(n, 8 * KiB + 1) for n in range(120)]  # each rounds up to 9 KiB, or packs into 8.5
     got = carry(sent, pool=client.register_pool("tight", kind="host", capacity=MiB))
     assert all(np.array_equal(a, b) for a, b in zip(sent, got, strict=True))
+
+
+def test_an_item_that_waits_for_room_holds_none_of_its_blocks_meanwhile(client, monkeypatch):
+    """Or two senders, each with a part in hand, would wait for each other."""
+    pool, used = client.register_pool("p", kind="host", capacity=4 * MiB), []
+    held, sender, sleep = [pool.empty(2 * MiB)], threading.get_ident(), time.sleep
+
+    def look_and_make_room(seconds):
+        if threading.get_ident() == sender and held:
+            used.append(pool.stats().used)
+            held.clear()
+        sleep(seconds)
+
+    item = [pattern(seed, MiB) for seed in range(3)]
+    with pytest.raises(ipcmem.PoolExhausted) as refusal:
+        client.share(item, pool=pool)
+    assert refusal.tb and pool.stats().used == 2 * MiB  # nor do the frames that the error keeps
+    del refusal
+    with monkeypatch.context() as patch:
+        patch.setattr(time, "sleep", look_and_make_room)
+        shared = client.share(item, pool=pool, timeout=PATIENCE)
+    assert used == [2 * MiB] and np.array_equal(shared.load(), item)
 
 
 def test_a_shared_object_inside_an_item_lives_as_long_as_the_item(client, host):

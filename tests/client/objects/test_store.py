@@ -102,6 +102,13 @@ def test_watch_sees_a_name_that_comes_back(store):
     assert value == 2 and next(watch) == (version + 1, 3)
 
 
+def test_a_name_that_comes_back_has_a_newer_version_whatever_else_was_deleted_since(store):
+    store["other"] = 0
+    last = [store.put("v", number) for number in range(3)][-1]
+    del store["v"], store["other"]
+    assert store.put("v", "back") > last
+
+
 @pytest.mark.unaudited("it ends its daemon")
 def test_the_daemons_death_ends_a_wait(own_daemon):
     threading.Timer(0.05, os.kill, (own_daemon.pid, signal.SIGKILL)).start()

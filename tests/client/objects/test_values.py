@@ -110,6 +110,16 @@ def test_the_last_readers_writes_do_not_reach_an_earlier_reader(client, size):
     assert not earlier.any()
 
 
+@pytest.mark.parametrize("size", SIZES)
+def test_what_a_failed_writable_claim_writes_later_does_not_reach_the_next_claim(client, size):
+    (queue := client.queue()).put(np.zeros(size, "uint8"))
+    with pytest.raises(KeyError), queue.claim(writable=True) as earlier:
+        raise KeyError
+    with queue.claim(PATIENCE) as own:
+        earlier[:] = 1
+        assert not own.any()
+
+
 @pytest.mark.parametrize("count", [1, 512])
 def test_readers_of_a_large_value_copy_only_the_pages_that_they_write(client, count):
     shared = client.share([np.ones(64 * MiB // count, "uint8") for _ in range(count)])
@@ -130,6 +140,14 @@ def test_keeping_one_mapped_array_keeps_neither_block_nor_pages_of_the_others(cl
     assert before - private_bytes() > 60 * MiB and host.stats().used == 8 * KiB
     churn(host, 8 * KiB)
     assert np.array_equal(label, pattern(1, 8 * KiB))
+
+
+def test_dropping_a_mapped_array_keeps_the_writes_to_those_that_share_its_pages(client):
+    arrays = client.share([np.zeros(9 * KiB, "uint8") for _ in range(LARGE // (9 * KiB) + 1)]).load()
+    for array in arrays:
+        array[:] = 1
+    del array, arrays[::2]
+    assert all(array.all() for array in arrays)
 
 
 def read_after_closing_descriptors(shared):

@@ -1,4 +1,5 @@
 import os
+import pickle
 import signal
 import socket
 import subprocess
@@ -10,7 +11,21 @@ import pytest
 
 import ipcmem
 from ipcmem.client.references.base_session import sessions
-from tests.support import KiB, MiB, churn, finish, holds, is_running, kill, linger, pattern, receive, wait_until
+from tests.support import (
+    KiB,
+    MiB,
+    churn,
+    dumps,
+    finish,
+    holds,
+    is_running,
+    kill,
+    linger,
+    pattern,
+    receive,
+    succeeds,
+    wait_until,
+)
 
 
 def check_inherited(pipe, buffers, view):
@@ -177,3 +192,22 @@ def test_a_child_that_becomes_another_program_holds_nothing(host, before_exec):
         del buffer
         wait_until(lambda: host.stats().used == 0)
         assert program.poll() is None
+
+
+class Forks:
+    """While it is pickled. In the child, the pickling then fails."""
+
+    def __reduce__(self):
+        if not (child := os.fork()):
+            raise ChildProcessError
+        return bool, (succeeds(child),)
+
+
+def test_a_pickle_that_fails_in_a_child_keeps_the_tickets_that_its_parent_had_written(host):
+    try:
+        data = dumps([host.copy_from(pattern(1)), Forks()])
+    except ChildProcessError:
+        os._exit(0)
+    assert host.stats().in_transit == 1 and churn(host)
+    buffer, child_succeeded = pickle.loads(data)
+    assert child_succeeded and holds(buffer, 1)

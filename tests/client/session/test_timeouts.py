@@ -67,6 +67,14 @@ def test_each_call_raises_its_own_error_and_loses_nothing(own_daemon, children):
     assert q.empty() and "late" not in store
 
 
+def test_the_late_reply_to_a_call_that_timed_out_does_not_answer_the_next(own_daemon):
+    store = ipcmem.connect(own_daemon.address).store
+    store.update(first=1, second=2)
+    with stopped(own_daemon), pytest.raises(TimeoutError, match="did not answer"):
+        store.wait("first", BRIEF)
+    assert [store["second"], store["first"]] == [2, 1]
+
+
 def test_a_timeout_holds_behind_a_thread_that_has_none(own_daemon, children):
     client = ipcmem.connect(own_daemon.address)
     q = client.queue()
