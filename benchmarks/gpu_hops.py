@@ -1,13 +1,10 @@
 """Every way to hand a GPU array over, in one contest, so that each has one figure."""
 
-import floors
 import payloads
-from harness import OverMultiprocessing, Row, contest
+from harness import GiB, KiB, MiB, OverMultiprocessing, Row, contest, format_size
 from payloads import sized
 from pickling import OverTheDropIn
 from queues import OverQueues
-
-from ipcmem.settings.sizes import GiB, KiB, MiB, format_size
 
 PEER = "torch.multiprocessing"
 
@@ -41,6 +38,8 @@ class TorchsDict(payloads.TorchDeviceDict, OverMultiprocessing):
 
 
 def _ways(client):
+    import floors  # which needs this checkout's internals
+
     ways = {"floor": floors.Bare(client), "announced": floors.Announced(client)}
     ways |= {"dict": sized(Dict(client), 64 * KiB), "torch's dict": sized(TorchsDict(), 64 * KiB)}
     for size in (MiB, 64 * MiB):

@@ -8,9 +8,15 @@ import time
 from dataclasses import dataclass
 
 spawn = multiprocessing.get_context("spawn")
+KiB, MiB, GiB = 2**10, 2**20, 2**30  # not ipcmem's, since `release` runs these files on another checkout
 ROUNDS = 9
 WARM_UP_ROUNDS = 4  # pools and caches grow, and each round sizes the next
 ROUND_SECONDS = 0.12
+
+
+def format_size(size):
+    unit, name = next(each for each in ((GiB, "GiB"), (MiB, "MiB"), (KiB, "KiB"), (1, "B")) if each[0] <= size)
+    return f"{size / unit:g} {name}"
 
 
 @dataclass

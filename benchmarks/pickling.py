@@ -3,10 +3,8 @@
 import os
 
 import payloads
-from harness import OverMultiprocessing, Row, contest
+from harness import KiB, MiB, OverMultiprocessing, Row, contest, format_size
 from payloads import sized
-
-from ipcmem.settings.sizes import KiB, MiB, format_size
 
 
 class Small(payloads.Bytes100, OverMultiprocessing):

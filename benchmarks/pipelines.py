@@ -9,11 +9,10 @@ import time
 import payloads
 import zmq
 import zmq.asyncio
-from harness import Row, Way, contest, in_a_fresh_process, interleave, join_all, spawn
+from harness import KiB, MiB, Row, Way, contest, in_a_fresh_process, interleave, join_all, spawn
 from payloads import sized
 
 import ipcmem
-from ipcmem.settings.sizes import KiB, MiB
 
 _READERS = 64
 _LINEAR = 3  # quadratic would be 10; the garbage collector's share rises until some 10,000 tasks are alive
@@ -57,7 +56,7 @@ class _OverMany(Way):
         self.senders[number % _READERS](number)
 
 
-class _OverQueues(_OverMany):
+class OverManyQueues(_OverMany):
     def __init__(self, client):
         self.queues = [[client.queue() for _ in range(_READERS)] for _ in range(2)]
 
@@ -87,7 +86,7 @@ def _cpu_percent(work):
 
 
 def wait(client):
-    hop, _ = contest({"ours": _OverQueues(client), "pipes": _OverPipes()})
+    hop, _ = contest({"ours": OverManyQueues(client), "pipes": _OverPipes()})
     path, peer = f"hop through wait on {_READERS} readers", "multiprocessing.connection.wait"
     yield Row(path, hop["ours"], peer, hop["pipes"], "us", hop["ours"] / hop["pipes"], at_most=1)
     readers = [client.queue() for _ in range(_READERS)]

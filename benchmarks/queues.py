@@ -7,10 +7,8 @@ import uuid
 
 import numpy as np
 import payloads
-from harness import Row, Way, contest, interleave, join_all, spawn
+from harness import KiB, MiB, Row, Way, contest, format_size, interleave, join_all, spawn
 from payloads import sized
-
-from ipcmem.settings.sizes import KiB, MiB, format_size
 
 
 class OverQueues(Way):

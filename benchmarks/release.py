@@ -1,8 +1,9 @@
-"""This checkout beside the last release, of which $IPCMEM_RELEASE names a built checkout.
+"""This checkout beside an earlier one, which $IPCMEM_RELEASE names and which is built in place.
 
 Each has a daemon and processes of its own, and the two take turns at every measurement.
 """
 
+import inspect
 import json
 import os
 import re
@@ -11,20 +12,23 @@ import subprocess
 import sys
 import tempfile
 import time
+import timeit
 from pathlib import Path
 
 import numpy as np
+import payloads
 import pickling
-from gpu_hops import Pooled, PooledInAPickle, Tensor
-from harness import Row, contest, spawn
+from gpu_hops import DropIn, Pooled, PooledInAPickle, Tensor
+from harness import GiB, KiB, MiB, Row, Way, contest, spawn
 from payloads import sized
+from pipelines import OverManyQueues
 from queues import Dict, Host, OverQueues
 
 import ipcmem
-from ipcmem.settings.sizes import GiB, KiB, MiB
 
 VARIABLE = "IPCMEM_RELEASE"
 _READERS, _READS, _SETS = 4, 9, 5
+_LACKS_VALUES = "writable" not in inspect.signature(ipcmem.Queue.claim).parameters  # as 0.1 does
 
 
 class Turn:
@@ -55,8 +59,19 @@ class Private(OverQueues):
         assert message[0] == message[-1] == number & 255
 
 
+class Published(payloads.HostBuffer, Way):
+    bounded = True
+
+    def __init__(self, client):
+        self.topics = client.topic(), client.topic()
+
+    def open(self, side):
+        self.get, self.put = self.topics[1 - side].subscribe().get, self.topics[side].publish
+        self.topics[side].wait_for_subscribers()
+
+
 class Claiming:
-    """In the release, a claim that is to keep its writes to itself `copies` by hand."""
+    """In 0.1, a claim that is to keep its writes to itself `copies` by hand."""
 
     options, copies = None, False
 
@@ -77,7 +92,7 @@ class ClaimedTensor(Claiming, Tensor):
     pass
 
 
-def _ways(client, where, is_release):
+def _ways(client, where):
     if where == "host":
         pool, claimed = client.pool("host"), ClaimedArray
         ways = {
@@ -88,6 +103,9 @@ def _ways(client, where, is_release):
             "private 1 KiB": sized(Private(client), KiB),
             "private 64 KiB": sized(Private(client), 64 * KiB),
             "private 1 MiB": sized(Private(client), MiB),
+            "pooled 4 KiB, topic": sized(Published(client), 4 * KiB, pool),
+            "an integer, through wait on 64 queues": OverManyQueues(client),
+            "a tensor of 1 MiB, the drop-in": sized(pickling.DropInHost(client), MiB),
         }
     else:
         pool, claimed = client.pool("cuda:0"), ClaimedTensor
@@ -95,9 +113,10 @@ def _ways(client, where, is_release):
             "pooled 1 MiB, ipcmem queue": sized(Pooled(client), MiB, pool),
             "pooled 1 MiB, multiprocessing.Queue": sized(PooledInAPickle(), MiB, pool),
             "private 1 MiB": sized(Tensor(client), MiB),
+            "a tensor of 1 MiB, the drop-in": sized(DropIn(client), MiB),
         }
     own, lent = sized(claimed(client), MiB), sized(claimed(client), MiB)
-    own.options, own.copies, lent.options = {}, is_release, {} if is_release else {"writable": False}
+    own.options, own.copies, lent.options = {}, _LACKS_VALUES, {} if _LACKS_VALUES else {"writable": False}
     own.streams = lent.streams = False
     return ways | {"claim of 1 MiB, beside a claim and a copy": own, "claim of 1 MiB, writable=False": lent}
 
@@ -114,13 +133,13 @@ def _read(pipe):
         del array
 
 
-def _read_shared(client, is_release, turn):
+def _read_shared(client, turn):
     """Milliseconds until all the readers have summed it, and the most that one of them has grown."""
     array, pipes, figures = np.ones(GiB // 8, "int64"), [spawn.Pipe() for _ in range(_READERS)], {}
     readers = [spawn.Process(target=_read, args=(theirs,), daemon=True) for _, theirs in pipes]
     for reader in readers:
         reader.start()
-    for name, options in ("default", {}), ("writable=False", {} if is_release else {"writable": False}):
+    for name, options in ("default", {}), ("writable=False", {} if _LACKS_VALUES else {"writable": False}):
         shared, times, growths = client.share(array, **options), [], []
         for _ in range(_READS + 1):
             with turn:
@@ -136,13 +155,23 @@ def _read_shared(client, is_release, turn):
     return figures
 
 
-def _play(where, is_release, own, other):
+def _allocation(pool, turn):
+    """Microseconds for `empty` and the drop."""
+    times = []
+    for _ in range(20):
+        with turn:
+            times.append(timeit.timeit("pool.empty(4096)", number=50_000, globals={"pool": pool}) * 20)
+    return statistics.median(times)
+
+
+def _play(where, own, other):
     with ipcmem.Daemon() as daemon:
         client, turn = ipcmem.connect(daemon.address), Turn(own, other)
         if where == "shared":
-            return _read_shared(client, is_release, turn)
-        hops, rates = contest(_ways(client, where, is_release), turn)
-    figures = {f"{name}, hop": hop for name, hop in hops.items()}
+            return _read_shared(client, turn)
+        hops, rates = contest(_ways(client, where), turn)
+        allocation = _allocation(client.pool("host" if where == "host" else "cuda:0"), turn)
+    figures = {f"{name}, hop": hop for name, hop in hops.items()} | {"empty and drop": allocation}
     return figures | {f"{name}, streaming": rate for name, rate in rates.items() if rate}
 
 
@@ -156,7 +185,7 @@ def _both(where):
             first.write(b".")
             for number, root in enumerate((Path(__file__).resolve().parent.parent, os.environ[VARIABLE])):
                 env = os.environ | {"PYTHONPATH": os.pathsep.join([str(root), os.environ.get("PYTHONPATH", "")])}
-                command = [sys.executable, __file__, where, "release" * number, pipes[number], pipes[1 - number]]
+                command = [sys.executable, __file__, where, pipes[number], pipes[1 - number]]
                 players.append(subprocess.Popen(command, env=env, stdout=subprocess.PIPE))
             try:
                 while not any(codes := [player.poll() for player in players]) and None in codes:

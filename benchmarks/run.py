@@ -61,7 +61,7 @@ BENCHMARKS = {
     "backlog": (backlog.backlog, []),
     "restart": (restarting.restart, []),
     "requests": (restarting.requests, []),
-    "release-host": (release.hops("host"), ["release"]),
+    "release-host": (release.hops("host"), ["release", "torch"]),
     "release-device": (release.hops("device"), ["release", "gpu", "torch"]),
     "release-shared": (release.shared, ["release"]),
     "weights": (training.weights, ["gpu", "torch", "safetensors"]),

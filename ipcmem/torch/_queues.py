@@ -14,7 +14,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from ipcmem.client.channels.chain import Chain, new_chain
-from ipcmem.client.channels.reader import inbox_of
+from ipcmem.client.channels.inbox import inbox_of
 from ipcmem.client.client import session_of_client
 from ipcmem.client.objects.parcel import Parcel
 from ipcmem.client.references.reference import Reference

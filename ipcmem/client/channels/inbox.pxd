@@ -16,3 +16,9 @@ cdef class Inbox(Channel):
     cdef bint has_news(self) noexcept
     cdef Delivery try_take(self, Company company, Found* found=*)
     cdef Delivery hold_taken(self, Delivery delivery, Company company, Found* found)
+
+cdef class BaseReader:
+    cdef public Inbox _channel
+
+    cdef inline Inbox inbox(self):
+        return <Inbox?>self._channel

@@ -142,6 +142,14 @@ cdef class Inbox(Channel):
         return not self.qsize()
 
 
+cdef class BaseReader:
+    """A queue or a subscription, as the program has it."""
+
+
+def inbox_of(BaseReader reader not None):
+    return reader.inbox()
+
+
 @cython.no_gc_clear
 cdef class TopicInbox(Inbox):
     """A subscriber's queue, which ends with this object."""

@@ -7,9 +7,9 @@ from msgspec.structs import replace
 from ipcmem import protocol
 from ipcmem.client.channels import asynchronous
 from ipcmem.client.channels.channel import DEFAULT_DELIVERIES, MAX_SIZE, Channel, new_channel
-from ipcmem.client.channels.inbox import Inbox
+from ipcmem.client.channels.inbox import Inbox, inbox_of
 from ipcmem.client.channels.named import Made, Named, find_or_make
-from ipcmem.client.channels.reader import Reader, inbox_of
+from ipcmem.client.channels.reader import Reader
 from ipcmem.client.memory.base_pool import info_of
 from ipcmem.client.memory.pool import Pool
 from ipcmem.client.references.reference import Reference

@@ -8,7 +8,7 @@ from ipcmem import protocol
 from ipcmem.client.channels import asynchronous
 from ipcmem.client.channels.channel import MAX_SIZE
 from ipcmem.client.channels.claim import AsyncClaim, Claim
-from ipcmem.client.channels.inbox import Inbox
+from ipcmem.client.channels.inbox import BaseReader
 from ipcmem.client.transport.limits import Limit, deadline
 from ipcmem.errors import ShutDown
 from ipcmem.settings.checks import check_count, check_writable
@@ -23,10 +23,8 @@ def _batch(size: int, timeout: float | None, linger: float) -> tuple[int, float,
     return check_count(size, "the batch's size", MAX_SIZE), deadline(timeout), float(linger)
 
 
-class Reader:
+class Reader(BaseReader):
     """What a queue and a subscription have in common."""
-
-    _channel: Inbox
 
     def get(self, block: bool = True, timeout: float | None = None) -> Any:
         """Takes the oldest item. Raises queue.Empty if none comes in time, and ShutDown once it is drained."""
@@ -117,10 +115,3 @@ class Reader:
 
     def _has_lost_items(self) -> bool:
         return self._channel.discarded > 0
-
-
-def inbox_of(reader: object) -> Inbox:
-    if not isinstance(reader, Reader):
-        advice = ": subscribe() to it" * hasattr(reader, "subscribe")
-        raise TypeError(f"readers must be queues and subscriptions, not {reader!r}{advice}")
-    return reader._channel

@@ -5,7 +5,7 @@ from libc.stdint cimport uint32_t, uint64_t
 from libc.stdlib cimport free, malloc
 from posix.unistd cimport close, write
 from ipcmem.client.channels.channel cimport Channel
-from ipcmem.client.channels.inbox cimport Inbox
+from ipcmem.client.channels.inbox cimport BaseReader
 from ipcmem.client.channels.waiting cimport ITEM, ROOM, Patience, Wish, any_is_ready, await_wishes, end_of, join_end
 from ipcmem.client.channels.waiting cimport leave_end
 from ipcmem.client.references.base_session cimport BaseSession
@@ -29,7 +29,7 @@ cdef class Watch:
     """
 
     cdef readonly BaseSession session
-    cdef list channels
+    cdef list channels, readers
     cdef Wish* wishes
     cdef size_t count, joined
     cdef End* names
@@ -44,8 +44,6 @@ cdef class Watch:
         if not self.wishes:
             raise MemoryError
         for channel in channels:
-            if channel.session is not session:
-                raise ValueError(f"readers must be of one daemon, and {channel.label} is of another than the first")
             channel.check()
             self.wishes[self.count] = channel.wish(ROOM if room else ITEM)
             self.count += 1
@@ -76,17 +74,31 @@ cdef class Watch:
             return True
         return self.session.dead or any_is_ready(self.wishes, self.count)
 
-    cpdef list news(self):
-        """The indices of the queues where a get would not have to wait."""
+    cpdef list readers_with_news(self):
+        cdef BaseReader reader
         self.session.check()
-        return [i for i in range(self.count) if (<Inbox?>self.channels[i]).has_news()]
+        return [reader for reader in self.readers if reader.inbox().has_news()]
 
     def await_news(self, double until):
         cdef list found
-        while not (found := self.news()):
+        while not (found := self.readers_with_news()):
             if not await_wishes(self.session, self.wishes, self.count, &patience_for_several, until):
                 break
         return found
+
+
+def watch_readers(list readers):
+    cdef list inboxes = []
+    for reader in readers:
+        if not isinstance(reader, BaseReader):
+            advice = ": subscribe() to it" * hasattr(reader, "subscribe")
+            raise TypeError(f"readers must be queues and subscriptions, not {reader!r}{advice}")
+        inboxes.append((<BaseReader>reader).inbox())
+        if (<Channel>inboxes[-1]).session is not (<Channel>inboxes[0]).session:
+            raise ValueError(f"readers must be of one daemon, and {reader!r} belongs to another than the first")
+    cdef Watch watch = Watch((<Channel>inboxes[0]).session, inboxes)
+    watch.readers = readers
+    return watch
 
 
 cdef struct Errand:
