@@ -160,7 +160,7 @@ def connect(address: "AddressLike | None" = None, *, timeout: float | None = 5) 
         except DaemonUnavailable as error:
             if starts and isinstance(error, NoDaemon):
                 starts -= 1
-                launch.start_per_user(Address.per_user())  # which makes the directory again
+                launch.start_per_user(place := Address.per_user())  # which makes the directory again
                 until = max(until, time.monotonic() + _REBIND_SECONDS)
             elif time.monotonic() >= until:
                 raise DaemonUnavailable(str(error)) from None

@@ -1,13 +1,11 @@
 """Starts daemons: a service, a private one, and the user's own."""
 
 import contextlib
-import errno
 import fcntl
 import os
 import select
 import shutil
 import signal
-import socket
 import subprocess
 import sys
 import tempfile
@@ -75,12 +73,6 @@ def _start(
     return process
 
 
-def _is_listening(address: Address) -> bool:
-    with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as probe:
-        probe.setblocking(False)
-        return probe.connect_ex(address.descriptor_path) not in (errno.ENOENT, errno.ECONNREFUSED)
-
-
 def start_per_user(address: Address) -> None:
     """It serves all the user's programs, so it takes on neither this one's choice of GPUs nor its pipes.
 
@@ -90,12 +82,12 @@ def start_per_user(address: Address) -> None:
     until = time.monotonic() + _TURN_SECONDS
     with open(address.path + ".log", "ab") as log, open(log.name, "ab") as turn:  # the daemon must not keep the lock
         try:
-            while time.monotonic() < until and not _is_listening(address):
+            while time.monotonic() < until and not address.is_listening():
                 with contextlib.suppress(BlockingIOError):
                     fcntl.flock(turn, fcntl.LOCK_EX | fcntl.LOCK_NB)
                     break
                 time.sleep(0.02)
-            if not _is_listening(address):
+            if not address.is_listening():
                 _start(address, ["detach"], [f"--idle={IDLE_SECONDS}"], env, stderr=log).wait()
         finally:
             fcntl.flock(turn, fcntl.LOCK_UN)  # nor a child that another thread has forked

@@ -1,12 +1,17 @@
 """Where a daemon listens: a ZeroMQ socket at a path, and a plain Unix socket beside it."""
 
+import contextlib
+import errno
+import hashlib
 import os
 import re
+import socket
 import stat
 from dataclasses import dataclass
 from typing import Self, TypeAlias
 
 from ipcmem.errors import AccessDenied
+from ipcmem.system import linux
 
 AddressLike: TypeAlias = "str | os.PathLike[str]"
 
@@ -41,9 +46,20 @@ class Address:
         base = os.environ.get(BASE_VARIABLE) or "/tmp"
         if not os.path.isabs(base := os.path.expanduser(base)) or not os.path.isdir(base):
             raise ValueError(f"{BASE_VARIABLE} must be the absolute path of a directory that exists, not {base!r}")
-        address = cls.parse(os.path.join(base, f"ipcmem-{os.geteuid()}", _socket_name()))
+        address = cls._in_login() or cls.parse(os.path.join(base, f"ipcmem-{os.geteuid()}", _socket_name()))
         _make_private(os.path.dirname(address.path))
         return address
+
+    @classmethod
+    def _in_login(cls) -> Self | None:
+        """Release 0.1 started the user's own daemon there, and it stays theirs for as long as it lives."""
+        runtime = os.environ.get("XDG_RUNTIME_DIR", "")
+        with contextlib.suppress(OSError, ValueError):
+            if os.path.isabs(runtime) and os.stat(runtime).st_uid == os.geteuid():  # su passes the variable on
+                address = cls.parse(os.path.join(runtime, "ipcmem", _socket_name()))
+                if address.is_listening() or address.claimant() is not None:
+                    return address
+        return None
 
     @classmethod
     def given(cls, address: "AddressLike | None") -> Self | None:
@@ -55,6 +71,26 @@ class Address:
     @property
     def descriptor_path(self) -> str:
         return self.path + _SUFFIX
+
+    def is_listening(self) -> bool:
+        with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as probe:
+            probe.setblocking(False)
+            return probe.connect_ex(self.descriptor_path) not in (errno.ENOENT, errno.ECONNREFUSED)
+
+    @property
+    def claim(self) -> str:
+        """The name of a socket that the daemon binds too, and that no cleaner or logout can remove."""
+        place = f"{os.stat('/proc/self/ns/mnt').st_ino}:{os.path.realpath(self.path)}"
+        return f"\0ipcmem-{os.geteuid()}-{hashlib.sha256(os.fsencode(place)).hexdigest()}"
+
+    def claimant(self) -> int | None:
+        """The pid of the daemon that has the claim. Anyone could take it first, so only our own user's counts."""
+        with socket.socket(socket.AF_UNIX) as probe:
+            probe.setblocking(False)
+            if probe.connect_ex(self.claim):
+                return None
+            pid, uid, _ = linux.peer_of(probe)
+        return pid if uid == os.geteuid() else None
 
     def __str__(self) -> str:
         return _SCHEME + self.path

@@ -5,6 +5,8 @@ import errno
 import fcntl
 import os
 import signal
+import socket
+import struct
 
 _SYS_PIDFD_OPEN = 434  # on every architecture; glibc has a function for it only from 2.36
 _MFD_CLOEXEC, _MFD_ALLOW_SEALING = 1, 2
@@ -28,6 +30,11 @@ def pidfd_open(pid: int) -> int:
 
 def die_with_parent() -> None:
     _checked(_libc.prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL)), "prctl")
+
+
+def peer_of(connection: socket.socket) -> tuple[int, int, int]:
+    """The pid, uid and gid at the other end."""
+    return struct.unpack("iII", connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
 
 
 def is_readable(address: int) -> bool:

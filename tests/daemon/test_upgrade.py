@@ -6,6 +6,7 @@ stands in for it, with that release's protocol and address.
 
 import os
 import shutil
+import signal
 import subprocess
 import sys
 import time
@@ -82,7 +83,7 @@ class User:
         self.install(RELEASE or ROOT)
         changes = {
             "protocol.py": (f"\nVERSION = {protocol.VERSION}", f"\nVERSION = {protocol.VERSION - 1}"),
-            "settings/address.py": ("address = cls.parse(", f"address = cls({self.former!r}) or ("),
+            "settings/address.py": ("cls._in_login()", f"cls({self.former!r})"),
         }
         for name, (old, new) in () if RELEASE else changes.items():
             text = (path := self.installed / "ipcmem" / name).read_text()
@@ -106,7 +107,8 @@ def test_a_restart_names_the_old_workers_and_keeps_everything_once_they_have_end
     with subprocess.Popen([sys.executable, "-c", FILL], env=os.environ | user.env, cwd=user.home, **pipes) as worker:
         assert worker.stdout.readline() == f"ipc://{user.former}\n"
         user.install(ROOT)
-        user.env["IPCMEM_ADDRESS"] = f"ipc://{user.former}"
+        unserved = python("import ipcmem; ipcmem.connect()", check=False, **user.options)
+        assert "ProtocolError" in unserved.stderr and not os.path.exists(user.own)
         refused = cli("restart", check=False, **user.options)
         assert refused.returncode == 1 and refused.stderr.endswith(f"End them first: pid {worker.pid} (-c)\n")
     assert worker.returncode == 0
@@ -114,6 +116,21 @@ def test_a_restart_names_the_old_workers_and_keeps_everything_once_they_have_end
     python(CHECK, **user.options)
     cli("restart", **user.options)
     assert python("import ipcmem; print(*ipcmem.connect().store)", **user.options).stdout == "kept\n"
+
+
+def test_an_earlier_daemon_is_the_users_own_in_the_next_login_too_until_it_stops(user):
+    user.install_earlier()
+    python("import ipcmem; ipcmem.connect().store['kept'] = 1", **user.options)
+    user.install(ROOT)
+    cli("restart", **user.options)
+    server, look = status_of(user.former).server_pid, "import ipcmem; print(ipcmem.connect().address)"
+    os.kill(server, signal.SIGSTOP)  # so that it has not bound its socket again when the login looks for it
+    shutil.rmtree(os.path.dirname(user.former))
+    found = python("from ipcmem.settings.address import Address; print(Address.per_user())", **user.options)
+    os.kill(server, signal.SIGCONT)
+    assert found.stdout == python(look, **user.options).stdout == f"ipc://{user.former}\n"
+    cli("stop", **user.options)
+    assert python(look, **user.options).stdout == f"ipc://{user.own}\n"
 
 
 @pytest.mark.parametrize("flags", [[], ["--address"]], ids=["by default", "by its flag"])
@@ -126,7 +143,7 @@ def test_a_service_stays_at_its_address_although_the_default_has_changed(user, f
         try:
             assert any("listening" in line for line in daemon.stderr)
             user.install(ROOT)
-            cli("restart", "--address", user.former, **user.options)
+            cli("restart", **user.options)
             assert status_of(user.former).pid == daemon.pid
         finally:
             daemon.kill()

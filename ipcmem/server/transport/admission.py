@@ -5,7 +5,6 @@ import asyncio
 import contextlib
 import os
 import socket
-import struct
 from collections import deque
 from collections.abc import Callable
 from typing import Any
@@ -18,7 +17,7 @@ from ipcmem.server.options import Guests
 from ipcmem.server.service import Service
 from ipcmem.server.state.descriptor_store import DescriptorStore
 from ipcmem.server.state.saved import Member, Saved
-from ipcmem.system import descriptors
+from ipcmem.system import descriptors, linux
 
 _SO_PEERGROUPS = 59
 _GREETING_SECONDS = 30
@@ -26,8 +25,7 @@ _GREETING_SECONDS = 30
 
 def _check_peer(connection: socket.socket, guests: Guests) -> int:
     """Returns the peer's uid, if it may come in."""
-    credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
-    _, uid, gid = struct.unpack("iII", credentials)
+    _, uid, gid = linux.peer_of(connection)
     groups = {gid}
     if guests.gids:
         with contextlib.suppress(OSError):
@@ -37,7 +35,7 @@ def _check_peer(connection: socket.socket, guests: Guests) -> int:
             f"the daemon belongs to uid {os.geteuid()} and does not admit uid {uid}: "
             "start it with --allow-uid or --allow-gid"
         )
-    return int(uid)
+    return uid
 
 
 def _asks_for_restart(data: bytes) -> bool:

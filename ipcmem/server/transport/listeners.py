@@ -6,11 +6,9 @@ The holder removes them at the end.
 import contextlib
 import errno
 import fcntl
-import hashlib
 import os
 import socket
 import stat
-import struct
 import time
 from collections.abc import Iterator
 
@@ -69,7 +67,7 @@ class Listeners:
     def __init__(self, store: DescriptorStore) -> None:
         self._store = store
         self._bound: dict[str, str] = {}  # by path: the name in the store, which has the identity of the file
-        self._claim = socket.socket(socket.AF_UNIX)
+        self._claim = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
 
     def _place(self, address: Address, shared: bool) -> None:
         self._address, self._shared = address, shared
@@ -114,24 +112,17 @@ class Listeners:
                 os.chmod(path, 0o666 if shared else 0o600)
 
     def _take_claim(self) -> None:
-        """Takes a name that no cleaner can remove. Anyone could take it first, so only our own user's claim counts."""
-        place = f"{os.stat('/proc/self/ns/mnt').st_ino}:{os.path.realpath(self._address.path)}"
-        name = f"\0ipcmem-{os.geteuid()}-{hashlib.sha256(os.fsencode(place)).hexdigest()}"
-        claim = self._claim
-        claim.setblocking(False)
         try:
-            claim.bind(name)
+            self._claim.bind(self._address.claim)
         except OSError:
-            if not claim.connect_ex(name):
-                pid, uid, _ = struct.unpack("iII", claim.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
-                if uid == os.geteuid():
-                    raise AddressInUse(
-                        f"a daemon (pid {pid}) still serves {self._address}. Its socket was removed, "
-                        "and it will bind it again: stop it, or choose another address"
-                    ) from None
+            if (pid := self._address.claimant()) is not None:
+                raise AddressInUse(
+                    f"a daemon (pid {pid}) still serves {self._address}. Its socket was removed, "
+                    "and it will bind it again: stop it, or choose another address"
+                ) from None
         else:
-            claim.listen(socket.SOMAXCONN)
-            self._store.keep("claim", claim.fileno(), is_own=True)
+            self._claim.listen(socket.SOMAXCONN)
+            self._store.keep("claim", self._claim.fileno(), is_own=True)
 
     def dismiss_rivals(self) -> None:
         """Hangs up on the daemons that have asked who has the claim."""
