@@ -10,9 +10,8 @@ from ipcmem.client.channels import hub
 from ipcmem.client.channels.waiting import await_change
 from ipcmem.client.channels.watch import Watch
 from ipcmem.client.memory.pool import Pool, chosen_pool, memory_limit, message_pool
-from ipcmem.client.objects.contents import Access
-from ipcmem.client.objects.message import fences_in, read_message, write_message
-from ipcmem.client.objects.parcel import Parcel
+from ipcmem.client.objects.contents import Access, read_message
+from ipcmem.client.objects.parcel import Parcel, fences_in, write_message
 from ipcmem.client.references.reference import Reference
 from ipcmem.client.session.session import Session
 from ipcmem.client.transport.limits import Limit, deadline

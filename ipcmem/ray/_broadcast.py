@@ -8,9 +8,8 @@ from ipcmem.client import Pool
 from ipcmem.client.client import session_of_client
 from ipcmem.client.memory.pool import chosen_pool, memory_limit, message_pool, pool_by_id
 from ipcmem.client.objects import crossing
-from ipcmem.client.objects.contents import Contents
-from ipcmem.client.objects.message import read_message, write_message
-from ipcmem.client.objects.parcel import Parcel
+from ipcmem.client.objects.contents import Contents, read_message
+from ipcmem.client.objects.parcel import Parcel, write_message
 from ipcmem.client.session.session import Session, pickling_for_another_daemon
 from ipcmem.client.transport.limits import deadline
 from ipcmem.interop.libraries import is_instance

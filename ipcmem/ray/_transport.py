@@ -27,9 +27,8 @@ from ipcmem.client.client import session_of_client
 from ipcmem.client.memory.base_pool import info_of
 from ipcmem.client.memory.pool import memory_limit, message_pool, pool_by_id
 from ipcmem.client.objects import crossing
-from ipcmem.client.objects.contents import Access, Contents
-from ipcmem.client.objects.message import read_message, write_message
-from ipcmem.client.objects.parcel import Parcel
+from ipcmem.client.objects.contents import Access, Contents, read_message
+from ipcmem.client.objects.parcel import Parcel, write_message
 from ipcmem.client.references.reference import Reference, reference_to
 from ipcmem.client.session.session import Session
 from ipcmem.client.transport.limits import deadline

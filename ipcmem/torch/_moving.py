@@ -14,8 +14,7 @@ from ipcmem.client import Buffer, Pool
 from ipcmem.client.client import session_of_client
 from ipcmem.client.fences.order import OneStream
 from ipcmem.client.gpu import torch_captures
-from ipcmem.client.gpu.captures import capture_in_progress
-from ipcmem.client.gpu.contexts import is_page_locked
+from ipcmem.client.gpu.contexts import capture_in_progress, is_page_locked
 from ipcmem.client.memory.base_buffer import make_buffer, offset_of, reference_of, tensor_of
 from ipcmem.client.memory.base_pool import allocate_in, session_of
 from ipcmem.client.memory.copier import copy_into_pool

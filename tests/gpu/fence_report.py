@@ -5,8 +5,7 @@ import struct
 
 from ipcmem import IpcMemError
 from ipcmem.client.gpu import own_streams
-from ipcmem.client.gpu.captures import is_capturing
-from ipcmem.client.gpu.contexts import active_devices
+from ipcmem.client.gpu.contexts import active_devices, is_capturing
 from ipcmem.client.gpu.streams import query_stream
 from ipcmem.client.references.base_session import sessions
 from ipcmem.interop import torch_streams

@@ -12,7 +12,7 @@ import pytest
 
 import ipcmem
 from ipcmem.client.fences import tending
-from ipcmem.client.gpu.captures import declare_capture
+from ipcmem.client.gpu.contexts import declare_capture
 from ipcmem.system import driver
 from tests.gpu import fence_report, kernels
 from tests.support import KiB, finish, python, wait_until

@@ -6,13 +6,11 @@ import time
 from typing import Any
 
 from ipcmem.client.channels.channel import Channel
-from ipcmem.client.channels.delivery import Delivery, acknowledge_all, give_all_back, prepare_batch
 from ipcmem.client.channels.hub import has_line, in_thread, limited, retry, turn_for_a_thread
-from ipcmem.client.channels.inbox import Inbox
+from ipcmem.client.channels.inbox import Delivery, Inbox, acknowledge_all, give_all_back, prepare_batch
 from ipcmem.client.channels.watch import Watch
 from ipcmem.client.memory.pool import Complaint, message_pool
-from ipcmem.client.objects.message import write_message
-from ipcmem.client.objects.parcel import Parcel
+from ipcmem.client.objects.parcel import Parcel, write_message
 from ipcmem.client.references.reference import Reference
 from ipcmem.client.transport.limits import deadline
 from ipcmem.errors import NeverFits, PoolExhausted

@@ -1,5 +1,5 @@
 from ipcmem.client.channels.channel import Channel
-from ipcmem.client.channels.delivery import Delivery
+from ipcmem.client.channels.inbox import Delivery
 from ipcmem.client.references.base_session import BaseSession
 from ipcmem.client.references.reference import Reference
 

@@ -8,11 +8,9 @@ drained. Whoever looks at the chain first finishes what a dead process may have 
 cimport cython
 from libc.stdint cimport int64_t, uint64_t
 from libc.stdlib cimport free, malloc
-from ipcmem.client.channels.channel cimport MAX_SIZE, Channel, bare_queue, new_channel
-from ipcmem.client.channels.delivery cimport Delivery
-from ipcmem.client.channels.inbox cimport Inbox
+from ipcmem.client.channels.channel cimport MAX_SIZE, Channel, bare_queue, new_channel, note_sent, stamp
+from ipcmem.client.channels.inbox cimport Delivery, Inbox
 from ipcmem.client.channels.waiting cimport FEWER, ITEM, NEXT, Want, Wish, await_wishes
-from ipcmem.client.objects.message cimport note_sent, stamp
 from ipcmem.client.references.base_session cimport BaseSession
 from ipcmem.client.references.reference cimport Reference, reference_to
 from ipcmem.ledger.layout cimport EMPTY, OPEN, Tables, cells_of, generation_of, is_waiting, load, message_of

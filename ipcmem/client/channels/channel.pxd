@@ -17,6 +17,8 @@ cpdef Reference new_channel(
     bint drop_oldest=*, bint owned=*, Reference source=*,
 )
 cdef Channel bare_queue(Reference reference)
+cdef void stamp(Reference message) noexcept
+cdef void note_sent(Reference message) noexcept
 
 cdef class Channel(Destination):
     cdef readonly Reference reference
@@ -39,6 +41,7 @@ cdef class Channel(Destination):
     cdef shut_down_error(self)
     cdef Wish wish(self, Want want) noexcept
     cdef int show_waiting(self, bint is_waiting) except -1
+    cdef put(self, obj, bint block, timeout, stream)
     cpdef void herald(self) noexcept
     cpdef bint plan(self, Parcel parcel) except -1
     cpdef Reference write(self, Parcel parcel, double until)

@@ -2,16 +2,20 @@
 
 cimport cython
 from libc.stdint cimport uint32_t
-from ipcmem.client.channels.waiting cimport ROOM, await_wishes, join_end, leave_end
-from ipcmem.client.objects.message cimport note_sent, stamp, write_message
+from ipcmem.client.channels.waiting cimport ROOM, await_wishes, join_end, leave_end, nap_on
+from ipcmem.client.memory.tickets cimport Tickets
+from ipcmem.client.objects.parcel cimport write_message
 from ipcmem.client.references.mapping cimport Mapping
+from ipcmem.client.references.records cimport Ref
 from ipcmem.client.references.reference cimport reference_to
 from ipcmem.client.transport.limits cimport GRACE, Bounds, Limit, begin_limit, deadline, end_limit, time_left
-from ipcmem.ledger.layout cimport BLOCK_MASK, CELL_BYTES, DELETED, KIND_SHIFT, MESSAGE, OPEN, QUEUE, TOPIC, Block
-from ipcmem.ledger.layout cimport Message, checked_list, checked_size, keeps_failures, limit_of, load, name_of, size_of
+from ipcmem.ledger.layout cimport BLOCK_MASK, CELL_BYTES, DELETED, EMPTY, KIND_SHIFT, MESSAGE, OPEN, QUEUE, TOPIC, Block
+from ipcmem.ledger.layout cimport Message, cells_of, checked_list, checked_size, keeps_failures, limit_of, load, name_of
+from ipcmem.ledger.layout cimport size_of
 from ipcmem.ledger.queue_steps cimport adopt_letters, format_queue, has_room, put, put_over_oldest, shut_down
-from ipcmem.ledger.queue_steps cimport subtract_message
-from ipcmem.ledger.steps cimport erase_record, has_tag, subtract_one, wake
+from ipcmem.ledger.queue_steps cimport stamp_message, subtract_message
+from ipcmem.ledger.steps cimport arm, erase_record, has_tag, subtract_one, wake
+from ipcmem.ledger.topic_steps cimport DELIVERED, TOPIC_CLOSED, Subscriber, deliver, enlist, unlist
 
 import logging
 from contextlib import suppress
@@ -21,6 +25,9 @@ from ipcmem.client.memory.pool import message_pool, pool_by_id
 from ipcmem.errors import DaemonUnavailable, Overdue, ShutDown, StaleBuffer
 
 log = logging.getLogger("ipcmem")
+
+cpdef enum:
+    MAX_SUBSCRIBERS = 1024
 
 
 cpdef Reference new_channel(
@@ -117,8 +124,8 @@ cdef class Channel(Destination):
 
     # Sending
 
-    def put(self, obj, bint block, timeout, stream):
-        """Raises queue.Full if there is no room in time."""
+    # Raises queue.Full if there is no room in time.
+    cdef put(self, obj, bint block, timeout, stream):
         cdef double until = deadline(timeout) if block else 0
         self.check_open()
         if not block and not self.queue.drop_oldest and self.full():
@@ -245,6 +252,19 @@ cdef class Channel(Destination):
         return limit_of(self.queue, self.size), load(&self.queue.max_deliveries)
 
 
+# Before each attempt to send it. Until `note_sent`, the tickets in its pickle end with it.
+cdef void stamp(Reference message) noexcept:
+    if message.message:
+        stamp_message(message.message)
+    if message.tickets is not None:
+        (<Tickets>message.tickets).is_unsent = True
+
+
+cdef void note_sent(Reference message) noexcept:
+    if message.tickets is not None:
+        (<Tickets>message.tickets).is_unsent = False
+
+
 # One that this process has not mapped is left to the sweep.
 cdef void drop_message(BaseSession session, uint32_t record, uint32_t index, uint64_t generation) noexcept:
     cdef Block* block = &session.t.blocks[index]
@@ -256,3 +276,74 @@ cdef void drop_message(BaseSession session, uint32_t record, uint32_t index, uin
         message = <Message*>(mapping.address + block.offset)
         subtract_message(session.t, index, generation, message, checked_list(message, block.key))
     erase_record(session.t, record)
+
+
+@cython.no_gc_clear
+cdef class Fanout(Channel):
+    """A topic: one message goes into the queue of every subscriber."""
+
+    def __cinit__(self):
+        self.is_topic = True
+
+    # No Python code runs, and nothing can fail, between the first subscriber and the last.
+    cpdef Channel offer(self, Reference message):
+        cdef Subscriber table[MAX_SUBSCRIBERS]
+        cdef Channel subscriber
+        cdef Py_ssize_t i
+        stamp(message)
+        self.check_open()
+        cdef list subscribers = self.subscribers()
+        self.session.reserve_record()
+        for i, subscriber in enumerate(subscribers):
+            table[i] = Subscriber(subscriber.queue, subscriber.size, -1)
+        cdef Ref* ref = &message.ref
+        i = deliver(self.session.t, self.queue, table, len(subscribers), self.session.taker, ref.block, ref.generation)
+        if i == TOPIC_CLOSED:
+            raise self.shut_down_error()
+        if i != DELIVERED:
+            return subscribers[i]
+        for subscriber in subscribers:
+            if subscriber.queue.drop_oldest:
+                subscriber.push(message)
+        note_sent(message)
+
+    cpdef list subscribers(self):
+        cdef uint64_t i, cell
+        cdef Reference reference
+        cdef Channel subscriber
+        cdef list found = []
+        for i in range(min(load(&self.queue.sequence), self.size, <uint64_t>MAX_SUBSCRIBERS)):
+            if (cell := load(&cells_of(self.queue)[i])) == EMPTY:
+                continue
+            reference = reference_to(self.session, cell & BLOCK_MASK, cell >> KIND_SHIFT)
+            subscriber = None if reference is None else bare_queue(reference)
+            if subscriber is not None and load(&subscriber.queue.state) != DELETED:
+                subscriber.upstream = self
+                found.append(subscriber)
+            else:
+                unlist(self.queue, i, cell)
+        return found
+
+    def enlist(self, Reference queue):
+        """Returns False if it has all the subscribers that it can."""
+        self.subscribers()  # which frees the cells of those that have ended
+        return enlist(self.queue, self.size, queue.ref.block, queue.ref.generation)
+
+    def await_subscribers(self, Py_ssize_t count, double until):
+        cdef uint32_t token
+        while True:
+            token = arm(&self.queue.items.signal)
+            self.check_open()
+            if len(self.subscribers()) >= count:
+                return True
+            if not nap_on(&self.queue.items.signal, token, until):
+                return False
+
+
+cdef class BaseTopic:
+    cdef public Fanout _channel
+
+    @cython.binding(True)
+    def publish(self, obj, timeout=None, *, stream=None):
+        """Gives every subscriber the object, in one copy. On queue.Full, none of them has got it."""
+        (<Fanout?>self._channel).put(obj, True, timeout, stream)

@@ -6,8 +6,7 @@ import queue
 from typing import Any
 
 from ipcmem.client.channels import asynchronous, helpers
-from ipcmem.client.channels.delivery import Delivery, acknowledge_after, give_all_back, load_batch
-from ipcmem.client.channels.inbox import Inbox
+from ipcmem.client.channels.inbox import Delivery, Inbox, acknowledge_after, give_all_back, load_batch
 from ipcmem.client.transport.limits import Limit
 from ipcmem.errors import IpcMemError
 

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from ipcmem import protocol
 from ipcmem.client.channels import asynchronous
 from ipcmem.client.channels.channel import DEFAULT_DELIVERIES, MAX_SIZE, Channel, new_channel
-from ipcmem.client.channels.inbox import Inbox, inbox_of
+from ipcmem.client.channels.inbox import BaseQueue, Inbox, inbox_of
 from ipcmem.client.channels.named import Made, Named, find_or_make
 from ipcmem.client.channels.reader import Reader
 from ipcmem.client.memory.base_pool import info_of
@@ -20,7 +20,7 @@ DEFAULT_SIZE = 8
 _NO_DEAD_LETTERS = 0, 0  # in the settings, where None means a queue's own. Generations start at 1.
 
 
-class Queue(Reader, Named[Inbox]):
+class Queue(BaseQueue, Reader, Named[Inbox]):
     """A bounded queue for many producers and consumers, any of which may die. Get one from `Client.queue`."""
 
     __module__ = "ipcmem"
@@ -38,15 +38,8 @@ class Queue(Reader, Named[Inbox]):
         reference = self._channel.dead_letters()
         return None if reference is None else _queue_at(reference)
 
-    def put(self, obj: object, block: bool = True, timeout: float | None = None, *, stream: object = None) -> None:
-        """Adds any picklable object. Raises queue.Full if there is no room in time, and ShutDown once closed.
-
-        With `stream`, the send follows that CUDA stream and touches no other.
-        """
-        self._channel.put(obj, block, timeout, stream)
-
     def put_nowait(self, obj: object, *, stream: object = None) -> None:
-        self._channel.put(obj, False, None, stream)
+        self.put(obj, False, stream=stream)
 
     async def aput(self, obj: object, timeout: float | None = None, *, stream: object = None) -> None:
         """As `put`. If it is cancelled, nothing has been put."""

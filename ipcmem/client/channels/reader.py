@@ -24,14 +24,10 @@ def _batch(size: int, timeout: float | None, linger: float) -> tuple[int, float,
 
 
 class Reader(BaseReader):
-    """What a queue and a subscription have in common."""
-
-    def get(self, block: bool = True, timeout: float | None = None) -> Any:
-        """Takes the oldest item. Raises queue.Empty if none comes in time, and ShutDown once it is drained."""
-        return self._channel.get(block, timeout)
+    """What a queue and a subscription have in common. `get` is native."""
 
     def get_nowait(self) -> Any:
-        return self._channel.get(False, None)
+        return self.get(False)
 
     async def aget(self, timeout: float | None = None) -> Any:
         """As `get`, and it also waits for the sender's GPU work. If it is cancelled, the item stays."""
@@ -96,7 +92,7 @@ class Reader(BaseReader):
 
     def __next__(self) -> Any:
         try:
-            return self._channel.get(True, None)
+            return self.get()
         except ShutDown:
             if self._has_lost_items():
                 raise

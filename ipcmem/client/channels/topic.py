@@ -4,8 +4,7 @@ from typing import Any, Literal, Self
 
 from ipcmem import protocol
 from ipcmem.client.channels import asynchronous
-from ipcmem.client.channels.channel import MAX_SIZE, new_channel
-from ipcmem.client.channels.fanout import MAX_SUBSCRIBERS, Fanout
+from ipcmem.client.channels.channel import MAX_SIZE, MAX_SUBSCRIBERS, BaseTopic, Fanout, new_channel
 from ipcmem.client.channels.inbox import TopicInbox
 from ipcmem.client.channels.named import Made, Named, find_or_make
 from ipcmem.client.channels.queue import DEFAULT_SIZE
@@ -18,15 +17,11 @@ from ipcmem.errors import IpcMemError
 from ipcmem.settings.checks import check_count, check_overflow
 
 
-class Topic(Named[Fanout]):
+class Topic(BaseTopic, Named[Fanout]):
     """Gives each item to everyone who is subscribed at the time. Get one from `Client.topic`."""
 
     __module__ = "ipcmem"
     _space, _native = "topic", Fanout
-
-    def publish(self, obj: object, timeout: float | None = None, *, stream: object = None) -> None:
-        """Gives every subscriber the object, in one copy. On queue.Full, none of them has got it."""
-        self._channel.put(obj, True, timeout, stream)
 
     async def apublish(self, obj: object, timeout: float | None = None, *, stream: object = None) -> None:
         """As `publish`. If it is cancelled, nobody has got the object."""

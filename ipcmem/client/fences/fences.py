@@ -14,8 +14,7 @@ from ipcmem import protocol
 from ipcmem.backing import memfd
 from ipcmem.client.fences import order, tending
 from ipcmem.client.gpu import own_streams, torch_captures
-from ipcmem.client.gpu.captures import capture_in_progress, declare_capture
-from ipcmem.client.gpu.contexts import active_devices
+from ipcmem.client.gpu.contexts import active_devices, capture_in_progress, declare_capture
 from ipcmem.client.gpu.streams import is_idle, stream_id
 from ipcmem.client.references.base_session import BaseSession, sessions
 from ipcmem.client.references.fencer import Fencer, Lease

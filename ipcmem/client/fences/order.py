@@ -5,8 +5,7 @@ from collections.abc import Callable
 from typing import Any, Protocol, TypeAlias
 
 from ipcmem.client.gpu import own_streams
-from ipcmem.client.gpu.captures import capture_in_progress, is_capturing
-from ipcmem.client.gpu.contexts import active_devices
+from ipcmem.client.gpu.contexts import active_devices, capture_in_progress, is_capturing
 from ipcmem.client.gpu.streams import await_event, follow_all, follow_stream, is_pending, query_stream, record_event
 from ipcmem.client.references.fencer import Fencer, Lease
 from ipcmem.client.references.reference import Reference, locate

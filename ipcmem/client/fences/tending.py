@@ -5,8 +5,7 @@ import logging
 import time
 
 from ipcmem.client.gpu import own_streams, torch_captures
-from ipcmem.client.gpu.captures import capture_in_progress
-from ipcmem.client.gpu.contexts import active_devices
+from ipcmem.client.gpu.contexts import active_devices, capture_in_progress
 from ipcmem.client.gpu.streams import query_stream
 from ipcmem.client.references.base_session import BaseSession
 from ipcmem.client.references.fencer import Fencer

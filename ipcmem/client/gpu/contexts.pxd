@@ -46,3 +46,10 @@ cdef bint in_stream_callback() noexcept
 cdef int find_contexts() noexcept
 cdef uint64_t pointer_attribute(int attribute, uintptr_t address) noexcept
 cpdef bint is_page_locked(uintptr_t address) noexcept
+
+cdef int declared_captures
+cpdef void declare_capture(int change) noexcept
+cpdef bint is_capturing(int device, uintptr_t stream) noexcept
+cdef bint thread_captures() noexcept
+cdef bint capture_seen() noexcept
+cpdef bint capture_in_progress() noexcept

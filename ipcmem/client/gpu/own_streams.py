@@ -1,6 +1,6 @@
 """This process's two streams on each GPU. Making one can wait for the running kernels, and hold up every launch."""
 
-from ipcmem.client.gpu.captures import capture_in_progress
+from ipcmem.client.gpu.contexts import capture_in_progress
 from ipcmem.client.gpu.streams import streams_if_idle
 from ipcmem.system import driver
 

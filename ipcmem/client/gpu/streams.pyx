@@ -2,9 +2,8 @@
 
 from libc.stdint cimport uint64_t, uintptr_t
 from posix.time cimport nanosleep, timespec
-from ipcmem.client.gpu.captures cimport capture_seen, is_capturing
-from ipcmem.client.gpu.contexts cimport EVENT_DISABLE_TIMING, MAX_DEVICES, NOT_READY, contexts, cu, device_count
-from ipcmem.client.gpu.contexts cimport find_contexts, in_stream_callback
+from ipcmem.client.gpu.contexts cimport EVENT_DISABLE_TIMING, MAX_DEVICES, NOT_READY, capture_seen, contexts, cu
+from ipcmem.client.gpu.contexts cimport device_count, find_contexts, in_stream_callback, is_capturing
 from ipcmem.system.clib cimport monotonic
 
 from ipcmem.errors import CudaUnavailable

@@ -4,7 +4,7 @@ import functools
 import sys
 from typing import Any
 
-from ipcmem.client.gpu.captures import declare_capture, note_own_capture
+from ipcmem.client.gpu.contexts import declare_capture, note_own_capture
 
 torch_has_captured = False
 _is_watching = False

@@ -2,11 +2,10 @@
 
 cimport cython
 from libc.stdint cimport uint64_t, uintptr_t
-from ipcmem.client.gpu.captures cimport capture_in_progress
-from ipcmem.client.gpu.contexts cimport POINTER_IS_LEGACY_IPC_CAPABLE, cu, pointer_attribute
-from ipcmem.client.gpu.launches cimport Launch, add_array, add_range, begin_launch, check_copy, send_launch
+from ipcmem.client.gpu.contexts cimport POINTER_IS_LEGACY_IPC_CAPABLE, capture_in_progress, cu, pointer_attribute
 from ipcmem.client.gpu.streams cimport enter_context, follow_contexts, lead_contexts, leave_context
-from ipcmem.client.memory.copies cimport Copy, copy_on_host
+from ipcmem.client.memory.copies cimport Copy, Launch, add_array, add_range, begin_launch, check_copy, copy_on_host
+from ipcmem.client.memory.copies cimport send_launch
 from ipcmem.client.references.fencer cimport Fencer
 from ipcmem.client.references.mapping cimport Mapping
 from ipcmem.ledger.layout cimport Block

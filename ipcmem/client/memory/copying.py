@@ -10,10 +10,9 @@ import numpy.typing as npt
 from ipcmem.client.fences.order import CAPTURING, Order
 from ipcmem.client.gpu import own_streams
 from ipcmem.client.gpu.contexts import is_page_locked
-from ipcmem.client.gpu.launches import gather
 from ipcmem.client.gpu.streams import is_idle, load_if_idle
 from ipcmem.client.memory.base_buffer import BaseBuffer, address_of, make_buffer, reference_of
-from ipcmem.client.memory.copies import Copy
+from ipcmem.client.memory.copies import Copy, gather
 from ipcmem.client.session.session import Session
 from ipcmem.errors import CudaUnavailable, IpcMemError
 from ipcmem.interop import foreign, numpy, torch
@@ -77,7 +76,7 @@ def is_lazy_on_streams(tensor: Any) -> bool:
 @functools.cache
 def _compiled(gpu: int) -> bytes | None:
     """Unlike loading, compiling waits for no kernel. None where the driver may not compile."""
-    code = resources.files("ipcmem.client.gpu").joinpath("copy.ptx").read_bytes() + b"\0"
+    code = resources.files(__package__).joinpath("copy.ptx").read_bytes() + b"\0"
     try:
         return driver.compile_ptx(gpu, code)
     except IpcMemError:

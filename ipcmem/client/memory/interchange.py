@@ -3,7 +3,7 @@
 from typing import Any
 
 from ipcmem.client.fences.order import Order
-from ipcmem.client.gpu.captures import capture_in_progress, is_capturing
+from ipcmem.client.gpu.contexts import capture_in_progress, is_capturing
 from ipcmem.client.gpu.streams import follow_stream
 from ipcmem.client.memory import copying
 from ipcmem.client.memory.base_buffer import BaseBuffer, address_of, reference_of

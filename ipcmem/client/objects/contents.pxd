@@ -1,6 +1,6 @@
 cimport cython
-from libc.stdint cimport uint64_t
 from ipcmem.client.objects.payload cimport Payload
+from ipcmem.client.references.reference cimport Reference
 
 # How a reader gets the values. What is shared is the same bytes in each case.
 cpdef enum Access:
@@ -30,4 +30,4 @@ cdef class Contents:
     cdef rider_in_place(self, tuple row, const char* start, bint readonly)
     cpdef bint is_quick(self, Access access) except -1
 
-cdef Contents new_contents(owner, const char* payload, uint64_t room, list references)
+cpdef Contents read_message(Reference reference)

@@ -3,7 +3,7 @@
 cimport cython
 from cpython.buffer cimport PyBUF_READ
 from cpython.memoryview cimport PyMemoryView_FromMemory, PyMemoryView_GET_BUFFER
-from libc.stdint cimport int64_t, uint8_t, uintptr_t
+from libc.stdint cimport int64_t, uint64_t, uint8_t, uintptr_t
 from libc.string cimport memcmp, memcpy
 from ipcmem.client.memory.base_buffer cimport BaseBuffer, copy_as_array, load_torch, look_up_dtype, make_buffer, torch
 from ipcmem.client.memory.base_buffer cimport unfinished_tensor
@@ -13,8 +13,8 @@ from ipcmem.client.objects.payload cimport BUFFER, BYTES, CUPY, ELEMENT_ALIGNMEN
 from ipcmem.client.objects.payload cimport PARAMETER, PICKLE_MARK, REFERENCE, REQUIRES_GRAD, SHARED_ROW, SHARED_STORAGE
 from ipcmem.client.objects.payload cimport TORCH, PyMarshal_ReadObjectFromString, appended
 from ipcmem.client.references.mapping cimport Mapping
-from ipcmem.client.references.reference cimport Reference, Siblings
-from ipcmem.ledger.layout cimport LENT, LENT_TO_WRITE
+from ipcmem.client.references.reference cimport Siblings, broken_reference, reference_to
+from ipcmem.ledger.layout cimport LENT, LENT_TO_WRITE, MESSAGE, Entry, Message, entries_of, size_of
 
 import numpy
 import sys
@@ -267,6 +267,29 @@ cdef Contents new_contents(owner, const char* payload, uint64_t room, list refer
                 reference.siblings = siblings
                 siblings.alive += 1
     return contents
+
+
+cpdef Contents read_message(Reference reference):
+    """What a message holds, with a reference of our own to each block that it lists."""
+    cdef Message* message = <Message*>reference.host_bytes()
+    cdef Message header = message[0]
+    cdef Entry* entries = entries_of(message)
+    cdef uint64_t i, room = size_of(reference.block().key) - sizeof(Message)
+    cdef uint64_t count = header.listed + header.fence_count
+    cdef tuple fences = None
+    reference.check_tag(MESSAGE)
+    if max(header.listed, header.fence_count, count) > room // sizeof(Entry):
+        raise StaleBuffer("this message has been overwritten")
+    reference.message = message
+    cdef list references = []
+    for i in range(header.listed):
+        listed = reference_to(reference.session, entries[i].index, entries[i].value)
+        references.append(broken_reference(StaleBuffer("this buffer is gone")) if listed is None else listed)
+    for i in range(header.listed, count):
+        if fences is None or entries[i].value != entries[i - 1].value:
+            fences = (entries[i].value,)
+        (<Reference>references[entries[i].index]).add_fences(fences)
+    return new_contents(reference, <char*>(entries + count), room - count * sizeof(Entry), references)
 
 
 cpdef Contents contents_of(bytes payload, list references):

@@ -16,10 +16,9 @@ from ipcmem.client.memory import copying
 from ipcmem.client.memory.base_buffer import make_buffer
 from ipcmem.client.memory.pool import Pool, message_pool
 from ipcmem.client.objects import placing
-from ipcmem.client.objects.contents import Contents
-from ipcmem.client.objects.message import read_message, write_message
-from ipcmem.client.objects.parcel import parcel_of
-from ipcmem.client.objects.pieces import aligned
+from ipcmem.client.objects.contents import Contents, read_message
+from ipcmem.client.objects.parcel import parcel_of, write_message
+from ipcmem.client.objects.parts import aligned
 from ipcmem.client.references.reference import Reference, reference_to
 from ipcmem.client.session.session import STAYS, Session
 from ipcmem.errors import StaleBuffer

@@ -2,9 +2,8 @@ cimport cython
 from libc.stdint cimport uint64_t
 from ipcmem.client.memory.base_pool cimport BasePool
 from ipcmem.client.memory.tickets cimport Tickets
-from ipcmem.client.objects.parts cimport Part
+from ipcmem.client.objects.parts cimport Part, Piece
 from ipcmem.client.objects.payload cimport Payload
-from ipcmem.client.objects.pieces cimport Piece
 from ipcmem.client.references.base_session cimport BaseSession
 from ipcmem.client.references.reference cimport Reference
 
@@ -47,3 +46,5 @@ cdef class Parcel:
     cdef tuple row_of(self, Part part)
     cdef int write_payload(self, char* target) except -1
     cdef int write_data(self, char* target) except -1
+
+cpdef Reference write_message(BasePool pool, Parcel parcel, timeout, bint ask=*)

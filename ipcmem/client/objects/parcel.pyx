@@ -1,4 +1,7 @@
-"""Splits any object into a payload and the arrays in it. Shared ones go by reference, and values are copied."""
+"""Splits any object into a payload and its arrays, and writes it as a message that keeps their blocks alive.
+
+Shared arrays go by reference, and values are copied.
+"""
 
 cimport cython
 from cpython.bytes cimport PyBytes_AS_STRING, PyBytes_FromStringAndSize
@@ -10,12 +13,14 @@ from ipcmem.client.memory.copier cimport copy_into_pool
 from ipcmem.client.memory.copies cimport copy_bytes
 from ipcmem.client.memory.tickets cimport reduce_buffer
 from ipcmem.client.objects.builtin cimport is_builtin, is_scalar
-from ipcmem.client.objects.parts cimport bytes_part, described_part, kind_of_type, numpy_part, torch_part, whole_layout
+from ipcmem.client.objects.parts cimport bytes_part, described_part, kind_of_type, numpy_part, overlapping
+from ipcmem.client.objects.parts cimport pieces_to_copy, take_blocks, take_one_block, torch_part, whole_layout
 from ipcmem.client.objects.payload cimport BUFFER, BYTES, CUPY, ELEMENT_ALIGNMENT, INLINE_LIMIT, MARSHAL_VERSION, NUMPY
 from ipcmem.client.objects.payload cimport REFERENCE, SHARED_STORAGE, SPECIAL, TORCH, PyMarshal_WriteObjectToString
 from ipcmem.client.objects.payload cimport appended
-from ipcmem.client.objects.pieces cimport overlapping, pieces_to_copy, take_blocks, take_one_block
-from ipcmem.ledger.layout cimport Message
+from ipcmem.client.references.reference cimport Sending
+from ipcmem.ledger.layout cimport ABSENT, COUNTER_SHIFT, Entry, Message, entries_of
+from ipcmem.ledger.queue_steps cimport begin_message, list_block
 
 import copyreg
 from multiprocessing.reduction import ForkingPickler
@@ -412,3 +417,48 @@ cdef inline uint64_t padded(uint64_t size) noexcept:
 
 cdef bytes padded_table(bytes table):
     return table.ljust(padded(sizeof(Message) + len(table)) - sizeof(Message), b"\0")
+
+
+# Each fence with the place of its reference; None if there is no fence.
+cdef list fences_of(list references, bint is_wide):
+    cdef Reference reference
+    cdef list entries = None
+    cdef Sending sending = None
+    cdef Py_ssize_t place
+    for place, reference in enumerate(references):
+        if reference.fences is not None or reference.fencer() is not None:
+            if entries is None:
+                entries, sending = [], Sending(references, is_wide)
+            for fence in reference.fences_to_send(sending):
+                entries.append((place, fence))
+    return entries
+
+
+cpdef Reference write_message(BasePool pool, Parcel parcel, timeout, bint ask=True):
+    """Without `ask`, returns None where it would have to wait or to call the daemon."""
+    pool.session.check()
+    cdef size_t payload_size = parcel.seal()
+    cdef list fences = fences_of(parcel.references, parcel.is_wide)
+    cdef size_t i, listed = len(parcel.references), fence_count = 0 if fences is None else len(fences)
+    cdef size_t size = sizeof(Message) + (listed + fence_count) * sizeof(Entry) + payload_size
+    cdef Reference part, reference = pool.allocate(size, timeout) if ask else pool.take(size)
+    if not ask and (reference is None or not reference.is_mapped(False)):
+        return None
+    cdef Message* message = <Message*>reference.host_bytes()
+    cdef Entry* entries = entries_of(message) + listed
+    for i in range(fence_count):
+        entries[i] = Entry(fences[i][0], fences[i][1])
+    parcel.write_payload(<char*>(entries + fence_count))
+    begin_message(reference.session.t, reference.ref.block, reference.ref.generation, message, fence_count)
+    reference.message, reference.tickets = message, parcel.tickets
+    for part in parcel.references:
+        if not list_block(reference.session.t, message, part.ref.block, part.ref.generation):
+            raise OverflowError(f"a buffer cannot have more than {ABSENT - 1} references")
+    return reference
+
+
+def fences_in(Reference reference):
+    """Of a message that this process has written: the last fence of each counter."""
+    cdef Entry* fences = entries_of(reference.message) + reference.message.listed
+    ordered = sorted([fences[i].value for i in range(reference.message.fence_count)])
+    return list({fence >> COUNTER_SHIFT: fence for fence in ordered}.values())

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from ipcmem import protocol
 from ipcmem.client.memory.base_pool import allocate_in, block_size, info_of, session_of, take_from
 from ipcmem.client.memory.pool import Complaint, Pool, built_in_pool, message_pool, refuse
-from ipcmem.client.objects.pieces import Piece, aligned
+from ipcmem.client.objects.parts import Piece, aligned
 from ipcmem.client.references.reference import Reference
 from ipcmem.client.session.session import Session
 from ipcmem.errors import NeverFits, PoolExhausted

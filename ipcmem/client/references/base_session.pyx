@@ -2,8 +2,7 @@
 
 from cpython.exc cimport PyErr_CheckSignals
 from posix.time cimport nanosleep, timespec
-from ipcmem.client.gpu.captures cimport thread_captures
-from ipcmem.client.gpu.contexts cimport in_stream_callback
+from ipcmem.client.gpu.contexts cimport in_stream_callback, thread_captures
 from ipcmem.client.references.records cimport Ref
 from ipcmem.ledger.layout cimport COUNTER_SHIFT, Tables
 from ipcmem.ledger.steps cimport FAILED, PENDING, Outcome, outcome_of, value_of

@@ -3,9 +3,8 @@
 cimport cython
 from libc.stdlib cimport calloc, free, malloc
 from libc.string cimport memcpy
-from ipcmem.client.gpu.captures cimport capture_seen, declared_captures, is_capturing
-from ipcmem.client.gpu.contexts cimport LEGACY_STREAM, NOT_READY, PER_THREAD_STREAM, contexts, cu, device_count
-from ipcmem.client.gpu.contexts cimport find_contexts, in_stream_callback
+from ipcmem.client.gpu.contexts cimport LEGACY_STREAM, NOT_READY, PER_THREAD_STREAM, capture_seen, contexts, cu
+from ipcmem.client.gpu.contexts cimport declared_captures, device_count, find_contexts, in_stream_callback, is_capturing
 from ipcmem.client.gpu.streams cimport follow_contexts, leave_context, query_event, record_context
 from ipcmem.ledger.layout cimport COUNTERS, COUNTER_SHIFT, DRAINING, load, load32
 from ipcmem.ledger.steps cimport drop, fail_counter, promise_value, reach_value, value_of, write_record

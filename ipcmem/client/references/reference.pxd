@@ -46,7 +46,7 @@ cdef class Reference:
     cdef void forget_addresses(self) noexcept
     cdef uint64_t lending(self) noexcept
     cdef void lend(self, uint64_t lending) noexcept
-    cdef int check(self) except -1
+    cdef int raise_error(self) except -1
     cpdef Fencer fencer(self)
     cpdef note_beyond_torch(self)
     cpdef Reference twin(self, tuple fences)
@@ -62,6 +62,9 @@ cdef class Reference:
     cpdef Mapping expose(self, bint readonly, bint indexed=*)
     cdef Mapping map(self, bint readonly, bint indexed)
     cdef int remember(self, Mapping mapping, bint readonly, bint indexed) except -1
+
+    cdef inline int check(self) except -1:
+        return 0 if self.error is None else self.raise_error()
 
     cdef inline Block* block(self) noexcept:
         return &self.session.t.blocks[self.ref.block]

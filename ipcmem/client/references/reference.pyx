@@ -100,10 +100,8 @@ cdef class Reference:
     cdef void lend(self, uint64_t lending) noexcept:
         note_lent(self.session.t, self.ref.block, self.ref.generation, lending)
 
-    cdef int check(self) except -1:
-        if self.error is not None:
-            raise copy.copy(self.error)  # a traceback on the original would keep its frames alive
-        return 0
+    cdef int raise_error(self) except -1:
+        raise copy.copy(self.error)  # a traceback on the original would keep its frames alive
 
     @property
     def place(self):

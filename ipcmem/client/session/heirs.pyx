@@ -8,7 +8,7 @@ cimport cython
 from cpython.object cimport PyObject
 from libc.stdint cimport uint32_t, uint64_t
 from libc.stdlib cimport free, malloc
-from ipcmem.client.gpu.captures cimport declare_capture, declared_captures
+from ipcmem.client.gpu.contexts cimport declare_capture, declared_captures
 from ipcmem.client.gpu.streams cimport is_idle
 from ipcmem.client.references.base_session cimport BaseSession, sessions_by_identity
 from ipcmem.client.references.mapping cimport Mapping

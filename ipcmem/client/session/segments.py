@@ -11,7 +11,7 @@ from ipcmem import protocol
 from ipcmem.backing import BACKINGS, memfd
 from ipcmem.backing.base import Region
 from ipcmem.client.fences.fences import Fences
-from ipcmem.client.gpu.captures import capture_in_progress
+from ipcmem.client.gpu.contexts import capture_in_progress
 from ipcmem.client.gpu.streams import is_idle, unregister_if_idle
 from ipcmem.client.references.base_session import BaseSession
 from ipcmem.client.references.mapping import Mapping

@@ -12,8 +12,7 @@ import pytest
 import ipcmem
 from ipcmem import protocol
 from ipcmem.client.memory.pool import message_pool
-from ipcmem.client.objects.message import fences_in, write_message
-from ipcmem.client.objects.parcel import Parcel
+from ipcmem.client.objects.parcel import Parcel, fences_in, write_message
 from tests.support import (
     PATIENCE,
     MiB,

@@ -12,8 +12,7 @@ import ipcmem
 from ipcmem import protocol
 from ipcmem.client.objects import crossing
 from ipcmem.client.objects.contents import Access
-from ipcmem.client.objects.message import write_message
-from ipcmem.client.objects.parcel import Parcel
+from ipcmem.client.objects.parcel import Parcel, write_message
 from ipcmem.protocol import MESSAGE_POOL
 from tests.support import KiB, MiB, churn, holds, pattern, restart
 from tests.support.audit import assert_nothing_leaked

@@ -1,9 +1,0 @@
-from ipcmem.client.channels.channel import Channel
-from ipcmem.client.references.reference import Reference
-
-MAX_SUBSCRIBERS: int
-
-class Fanout(Channel):
-    def subscribers(self) -> list[Channel]: ...
-    def enlist(self, queue: Reference) -> bool: ...
-    def await_subscribers(self, count: int, until: float) -> bool: ...
