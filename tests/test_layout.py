@@ -141,7 +141,7 @@ def stray_writes(sources):
             for step in re.findall(r"(?m)^(?:[^#\n].*)?\n(cdef inline .*\n(?:[ )].*\n)+)", text):
                 if re.search(rf"\b({writes})\(", step):
                     yield f"{file} has no rule above {step.partition('(')[0]}"
-        elif re.search(rf"(?<![.\w])({writes})\(|\batomics\b", code_of(text)):
+        elif re.search(rf"(?<![.\w])(?<!def )({writes})\(|\batomics\b", code_of(text)):
             yield f"{file} writes a shared word"
         elif re.search(r"__(sync|atomic)_|stdatomic", text) and file != "ipcmem/system/clib.pxd":
             yield f"{file} has atomics of its own"

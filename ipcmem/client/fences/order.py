@@ -1,4 +1,4 @@
-"""The streams that one send follows. "Ordering" in docs/architecture.md gives the reasons."""
+"""The streams that one send follows. "Ordering" in docs/design.md gives the reasons."""
 
 import threading
 from collections.abc import Callable

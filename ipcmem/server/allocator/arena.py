@@ -1,6 +1,6 @@
 """One pool's policy: where a block goes, when the pool grows, and what it gives back. It does no I/O.
 
-"Memory" in docs/architecture.md gives the reasons.
+"Memory" in docs/design.md gives the reasons.
 """
 
 import bisect
