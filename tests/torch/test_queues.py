@@ -3,14 +3,16 @@
 import array
 import fcntl
 import math
-import multiprocessing
+import multiprocessing.connection
 import os
+import pickle
 import queue
 import random
 import termios
 import threading
 import time
 from collections import deque
+from multiprocessing.reduction import ForkingPickler
 
 import pytest
 
@@ -257,3 +259,15 @@ def test_multiprocessings_processes_are_instances_of_its_classes(module):
     for method in ("fork", "spawn", "forkserver"):
         theirs = multiprocessing.get_context(method).Process()
         assert isinstance(theirs, module.get_context(method).Process) and not isinstance(theirs, module.Process)
+
+
+@pytest.mark.parametrize("is_chain", [False, True])
+def test_a_bounded_queue_as_the_first_release_stored_it_keeps_its_items_and_its_bound(client, is_chain):
+    stored = fork.Queue(2)
+    stored._channel = fork.Queue()._channel if is_chain else client.queue(maxsize=2)
+    first, second = (pickle.loads(ForkingPickler.dumps(stored)) for _ in range(2))
+    first.put(1), first.put(2)
+    with pytest.raises(queue.Full):
+        second.put(3, timeout=0)
+    assert multiprocessing.connection.wait([second._reader], PATIENCE) and second.qsize() == 2
+    assert [second.get(), second.get_nowait()] == [1, 2] and first.empty()
