@@ -340,16 +340,11 @@ class MakeRoom(Request[Room]):
     urgent: bool = False  # it has waited for a while
 
 
-class Demand(Struct, array_like=True):
-    size: Count
-    blocks: Index
-
-
 class Stock(Request[None]):
     """Makes blocks of many sizes free at once, as far as there is room."""
 
     pool: Index
-    demands: list[Demand]
+    demands: list[tuple[Count, Index]]  # each a size, and how many blocks of it
 
 
 class GrantSegment(Request[SegmentGrant]):

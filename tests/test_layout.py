@@ -22,6 +22,9 @@ SOURCES = {
 LAYERS = {
     "ipcmem": "errors protocol system settings daemon,ledger backing interop client,server cli,torch ray",
     "ipcmem.client": "transport gpu references fences session memory objects channels store client",
+    "ipcmem.server": (
+        "__init__,config,ledger,pacing allocator state names clients sweep memory status service restart,transport run"
+    ),
 }
 # Other libraries' private names that ipcmem's classes also have.
 FOREIGN = {"_buffers", "_get_iterator", "_reader", "_version"}

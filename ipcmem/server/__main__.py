@@ -2,7 +2,6 @@
 
 import argparse
 import contextlib
-import functools
 import logging
 import os
 import sys
@@ -12,8 +11,7 @@ from typing import NoReturn
 
 from ipcmem.daemon import holder
 from ipcmem.errors import IpcMemError
-from ipcmem.server import config, restart
-from ipcmem.server.options import Options
+from ipcmem.server import restart
 from ipcmem.server.run import Server
 from ipcmem.server.state.descriptor_store import CannotTakeOver, DescriptorStore
 from ipcmem.server.transport.listeners import AddressInUse
@@ -35,13 +33,6 @@ def _parse() -> argparse.Namespace:
     return parser.parse_args()
 
 
-def _read_options(flags: argparse.Namespace, former: Options | None) -> Options:
-    if former is not None and flags.config and not config.can_be_read_again(flags.config):
-        return former
-    given = flags.config, flags.address, flags.pool, flags.allow_uid, flags.allow_gid, flags.metrics
-    return config.options(*given, listening_at=former.address if former else None)
-
-
 def _report(flags: argparse.Namespace, line: str) -> None:
     if flags.report or flags.check:
         with contextlib.suppress(OSError):  # the starter has gone
@@ -49,15 +40,15 @@ def _report(flags: argparse.Namespace, line: str) -> None:
 
 
 def _run(flags: argparse.Namespace) -> int:
-    read_options, is_awaited = functools.partial(_read_options, flags), flags.report or flags.check
+    is_awaited = flags.report or flags.check
     try:
         if flags.check:
-            restart.check(sys.stdin.buffer.read(), read_options)
+            restart.check(sys.stdin.buffer.read(), flags)
             _report(flags, "ready")
         else:
             store = DescriptorStore()
             is_awaited &= not store.left
-            Server(store, read_options, flags.idle).run(lambda: _report(flags, "ready"))
+            Server(store, flags).run(lambda: _report(flags, "ready"))
     except (IpcMemError, OSError, ValueError) as error:
         if flags.report and isinstance(error, AddressInUse):
             _report(flags, "ready")  # another starter won the race

@@ -1,21 +1,48 @@
 """The daemon's settings, from a TOML file and from flags."""
 
+import argparse
 import contextlib
 import io
 import ipaddress
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import msgspec
 from msgspec.structs import asdict, replace
 
-from ipcmem.server.options import Guests, Options, PoolOptions
+from ipcmem.protocol import PoolSettings
 from ipcmem.settings.address import Address
 from ipcmem.settings.checks import check_count, pool_settings
 from ipcmem.system import driver
+
+
+@dataclass(frozen=True)
+class Guests:
+    """Who is admitted besides the daemon's own user."""
+
+    uids: frozenset[int] = frozenset()
+    gids: frozenset[int] = frozenset()
+
+    def __bool__(self) -> bool:
+        return bool(self.uids or self.gids)
+
+
+@dataclass(frozen=True)
+class PoolOptions:
+    settings: PoolSettings
+    reserve: bool = False  # take the whole capacity at start, and keep it
+
+
+@dataclass(frozen=True)
+class Options:
+    address: Address
+    pools: Sequence[PoolOptions] = ()
+    guests: Guests = Guests()
+    metrics: tuple[str, int] | None = None
 
 
 class _File(msgspec.Struct, forbid_unknown_fields=True):
@@ -66,7 +93,7 @@ def _read(path: Path) -> _File:
     return msgspec.toml.decode(io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data)).read(), type=_File)
 
 
-def can_be_read_again(path: Path) -> bool:
+def _can_be_read_again(path: Path) -> bool:
     """A pipe cannot, and a later server has other descriptors under /dev/fd."""
     return not (path.is_fifo() or str(path).startswith(("/dev/stdin", "/dev/fd/", "/proc/")))
 
@@ -132,27 +159,24 @@ def _endpoint(text: str) -> tuple[str, int]:
     raise ValueError(f"metrics {text!r} is not a loopback address: it has no access control, so put a proxy before it")
 
 
-def options(
-    file: Path | None,
-    address: str | None,
-    pools: list[str],
-    uids: list[int],
-    gids: list[int],
-    metrics: str | None,
-    listening_at: Address | None = None,
-) -> Options:
-    """A daemon that is `listening_at` an address stays there. Its flags cannot have changed, but its file may."""
+def options(flags: argparse.Namespace, former: Options | None = None) -> Options:
+    """A daemon that has `former` ones stays at their address. Its flags cannot have changed, but its file may."""
+    file, listening_at = flags.config, former.address if former else None
+    if former and file and not _can_be_read_again(file):
+        return former
     with _mistakes_in(file):
         filed = _read(file) if file else _File()
         filed_address = None if filed.address is None else _address(filed.address)
         filed_uids, filed_gids = _ids(filed.allow_uid, "allow_uid"), _ids(filed.allow_gid, "allow_gid")
         filed_metrics = None if filed.metrics is None else _endpoint(filed.metrics)
-    place = filed_address if address is None else None
+    place = filed_address if flags.address is None else None
     if place and listening_at not in (None, place):
         raise ValueError(f"the address cannot change from {listening_at} to {place} without a stop")
     return Options(
-        address=listening_at or place or Address.given(address) or Address.per_user(),
-        pools=list(_pools(filed.pool if isinstance(filed.pool, list) else [filed.pool], pools, file)),
-        guests=Guests(_ids(uids, "--allow-uid") or filed_uids, _ids(gids, "--allow-gid") or filed_gids),
-        metrics=filed_metrics if metrics is None else _endpoint(metrics),
+        address=listening_at or place or Address.given(flags.address) or Address.per_user(),
+        pools=list(_pools(filed.pool if isinstance(filed.pool, list) else [filed.pool], flags.pool, file)),
+        guests=Guests(
+            _ids(flags.allow_uid, "--allow-uid") or filed_uids, _ids(flags.allow_gid, "--allow-gid") or filed_gids
+        ),
+        metrics=filed_metrics if flags.metrics is None else _endpoint(flags.metrics),
     )

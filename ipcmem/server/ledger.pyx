@@ -7,7 +7,7 @@ from libc.string cimport memset
 from posix.mman cimport munmap
 
 from ipcmem.ledger.layout cimport BLOCKS, BLOCK_MASK, COUNTERS, DRAINING, ERASED, FILLED, GROUPS, HELD, KIND_SHIFT
-from ipcmem.ledger.layout cimport LARGEST_CLASS, MESSAGE, PAGES, PAGE_RECORDS, POOL_SLOTS, QUEUE, TICKET, TOPIC, Entry
+from ipcmem.ledger.layout cimport MESSAGE, PAGES, PAGE_RECORDS, POOL_SLOTS, QUEUE, TICKET, TOPIC, Entry
 from ipcmem.ledger.layout cimport Message, QueueHeader, Tables, bit, cells_of, checked_list, checked_size, class_of
 from ipcmem.ledger.layout cimport coarse_milliseconds, count_of, end_of_name, entries_of, is_carved, is_live, kind_of
 from ipcmem.ledger.layout cimport load, load32, message_of, size_of
@@ -21,7 +21,6 @@ MAX_GROUPS = GROUPS
 MAX_PAGES = PAGES
 MAX_COUNTERS = COUNTERS
 MAX_POOLS = POOL_SLOTS
-MAX_BLOCK_BYTES = size_of(LARGEST_CLASS)
 KIND_HELD, KIND_TICKET, KIND_DRAINING = HELD, TICKET, DRAINING
 AS_NAMED, AS_DEAD_LETTER = NAMED, DEAD_LETTER
 

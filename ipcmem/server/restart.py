@@ -1,23 +1,22 @@
 """`ipcmem restart`: the server asks the installed release whether it could take over, and leaves only if it could."""
 
+import argparse
 import asyncio
 import contextlib
 import os
 import socket
 import subprocess
 import sys
-from collections.abc import Callable, Sequence
-from typing import NoReturn, TypeAlias
+from collections.abc import Sequence
+from typing import NoReturn
 
 from ipcmem import __version__, protocol
 from ipcmem.backing import BACKINGS
 from ipcmem.daemon import holder
 from ipcmem.errors import IpcMemError, PoolExhausted, PoolInUse
-from ipcmem.server import log
+from ipcmem.server import config, log
 from ipcmem.server.ledger import LEDGER_BYTES
-from ipcmem.server.memory import registration
 from ipcmem.server.memory.registry import Registry
-from ipcmem.server.options import Options
 from ipcmem.server.service import Service
 from ipcmem.server.state.descriptor_store import CannotTakeOver, DescriptorStore
 from ipcmem.server.state.saved import Saved
@@ -25,8 +24,6 @@ from ipcmem.server.status import metrics
 from ipcmem.settings.checks import as_printable
 from ipcmem.settings.sizes import format_size
 from ipcmem.system import descriptors
-
-ReadOptions: TypeAlias = Callable[[Options | None], Options]  # from those in force, if any
 
 _CHECK_SECONDS = 60
 _LONGEST_REFUSAL = 100_000  # it may name every worker, and must fit into one packet
@@ -53,16 +50,17 @@ def describe_old_workers(saved: Saved) -> str:
     )
 
 
-def check(snapshot: bytes, read_options: ReadOptions) -> None:
+def check(snapshot: bytes, flags: argparse.Namespace) -> None:
     """Runs in a process of the new release, on a copy of the journal. Raises what taking over would."""
     saved = load([snapshot])
     if old_workers := describe_old_workers(saved):  # only here: once the old server has left, refusing loses all
         raise CannotTakeOver(old_workers)
-    options = read_options(former := saved.daemon.options)
+    options = config.options(flags, former := saved.daemon.options)
     metrics.check(options.metrics, former.metrics)
-    registration.readjust(registry := Registry(saved), options.pools)
+    registry = Registry(saved)
+    registry.readjust(options.pools)
     for pool in options.pools:
-        info, backing = asyncio.run(registration.register(registry, pool.settings))
+        info, backing = asyncio.run(registry.register(pool.settings))
         backing = backing or BACKINGS[info.backing](info.kind, info.device)
         reserved = sum(segment.size for segment in saved.segments.values() if segment.pool == info.id)
         if pool.reserve and 0 < (room := backing.room()) < info.capacity - reserved:

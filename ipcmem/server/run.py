@@ -1,5 +1,6 @@
 """One server's life: it starts a daemon or takes one over, and serves until it is told to stop or to leave."""
 
+import argparse
 import asyncio
 import gc
 import os
@@ -13,9 +14,9 @@ from typing import Any
 from ipcmem.backing import memfd
 from ipcmem.daemon import holder
 from ipcmem.errors import IpcMemError
-from ipcmem.server import log, restart
+from ipcmem.server import config, log, restart
+from ipcmem.server.config import Options
 from ipcmem.server.ledger import LEDGER_BYTES
-from ipcmem.server.options import Options
 from ipcmem.server.pacing import in_background
 from ipcmem.server.service import Service
 from ipcmem.server.state.descriptor_store import DescriptorStore
@@ -33,9 +34,8 @@ _JOURNALS = "journal-0", "journal-1"
 
 
 class Server:
-    def __init__(self, store: DescriptorStore, read_options: restart.ReadOptions, idle_seconds: float | None) -> None:
-        self._store, self._read_options, self._idle_seconds = store, read_options, idle_seconds
-        self._listeners = Listeners(store)
+    def __init__(self, store: DescriptorStore, flags: argparse.Namespace) -> None:
+        self._store, self._flags = store, flags
         self._failure: BaseException | None = None
 
     def run(self, ready: Callable[[], None]) -> None:
@@ -61,8 +61,10 @@ class Server:
         self._control = Control(service, address)
         for listener in sockets:
             self._accept(listener)
-        for work in (self._control.serve(), *service.housework(self._idle_seconds), self._stay_reachable()):
-            self._spawn(work)
+        self._spawn(self._control.serve())
+        self._spawn(service.keep_sweeping())
+        self._spawn(service.keep_house(self._flags.idle))
+        self._spawn(self._stay_reachable())
         gc.freeze()  # or each full collection would read all the modules
         if is_first:
             log.info("listening at %s", address)
@@ -97,8 +99,9 @@ class Server:
         if self._store.left:
             self._store.drop_left()
             self._store.await_drops()
-        saved, options = Saved(), self._read_options(None)
-        sockets = self._listeners.open(options.address, bool(options.guests))
+        saved, options = Saved(), config.options(self._flags)
+        self._listeners = Listeners(self._store, options)
+        sockets = self._listeners.open()
         saved.daemon = Daemon(options, time.monotonic(), self._listeners.directory, LEDGER_BYTES)
         ledger_fd = linux.sealed_memfd("ipcmem-ledger", memfd.whole_pages(LEDGER_BYTES))
         self._store.keep("ledger", ledger_fd, is_own=True)
@@ -121,8 +124,8 @@ class Server:
         saved.daemon.restarts += 1
         saved.journal.write_to(files)
         self._set_up(saved, self._store.take("ledger"))
-        options = saved.daemon.options
-        sockets = self._listeners.take_over(options.address, bool(options.guests), saved.daemon.directory)
+        self._listeners = Listeners(self._store, saved.daemon.options)
+        sockets = self._listeners.take_over(saved.daemon.directory)
         self._admission.take_over()
         self._store.drop_left()
         self._service.resume()
@@ -148,7 +151,7 @@ class Server:
             self._restarts.answer(trouble)
 
     async def _reload(self, former: Options) -> None:
-        options = await asyncio.to_thread(self._read_options, former)
+        options = await asyncio.to_thread(config.options, self._flags, former)
         self._service.pools.reconfigure(options.pools)
         self._saved.amend(options=options)
         self._listeners.share(bool(options.guests))

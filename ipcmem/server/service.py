@@ -1,10 +1,9 @@
 """What the daemon does for each request, for a death, and as time passes."""
 
 import asyncio
-import functools
 import os
 import time
-from collections.abc import Coroutine, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 from msgspec.structs import astuple
@@ -14,7 +13,6 @@ from ipcmem.errors import StaleBuffer
 from ipcmem.server import log
 from ipcmem.server.clients.deaths import Deaths
 from ipcmem.server.clients.members import Members
-from ipcmem.server.clients.replies import Replies
 from ipcmem.server.ledger import Ledger
 from ipcmem.server.memory.growing import Grower
 from ipcmem.server.memory.pools import Pools
@@ -47,8 +45,8 @@ class Service:
         self.members = Members(self.ledger, saved)
         self.names = Names(self.ledger, saved)
         self._dead_letters = DeadLetters(self.ledger, saved)
-        self._replies, self._queues = Replies(saved), Queues(self.ledger)
-        self.deaths = Deaths(self.ledger, self.members, self.names, self._dead_letters, self._replies, saved)
+        self._queues = Queues(self.ledger)
+        self.deaths = Deaths(self.ledger, self.members, self.names, self._dead_letters, saved)
         self._sweeper = Sweeper(self.ledger, self.members, self.names, self._dead_letters, self.deaths)
         self._usage = Usage(self.ledger, self.members, self.names, self._dead_letters, self._sweeper)
         self.provisioner = Provisioner(self.ledger, self.members, saved, store)
@@ -90,12 +88,12 @@ class Service:
         request = call.request
         if not isinstance(request, _ONCE):
             return await self._answer(member, request)
-        if (kept := self._replies.find(member, call)) is not None:
+        if (kept := self.members.kept_reply(member, call)) is not None:
             return kept
         if isinstance(request, p.RemovePool):
-            return await self.shrinker.remove(request.pool, functools.partial(self._replies.keep, member, call, None))
+            return await self.shrinker.remove(request.pool, lambda: self.members.keep_reply(member, call, None))
         with self._saved.journal:
-            self._replies.keep(member, call, value := self._change(member, request))
+            self.members.keep_reply(member, call, value := self._change(member, request))
         return value
 
     def _change(self, member: Member, request: p.Bind | p.Unbind | p.GrantPages | p.GrantCounter) -> object:
@@ -204,13 +202,9 @@ class Service:
 
     def is_empty(self) -> bool:
         """Whether it has no client, and holds no value, item or pickle. Empty queues and topics do not count."""
-        return not self.members.living and not self.members.has_dead_senders and self.ledger.has_only_channels()
+        return not self._saved.members and self.ledger.has_only_channels()
 
-    def housework(self, idle_seconds: float | None) -> list[Coroutine[Any, Any, None]]:
-        """With `idle_seconds`, it stops the daemon once that is so long empty and unused."""
-        return [self._keep_sweeping(), self._keep_house(idle_seconds)]
-
-    async def _keep_sweeping(self) -> None:
+    async def keep_sweeping(self) -> None:
         while True:
             pause = max(_TICK_SECONDS, self._sweeper.seconds / IDLE_SHARE)
             await asyncio.sleep(min(pause, _LONGEST_SWEEP_PAUSE_SECONDS))
@@ -218,7 +212,8 @@ class Service:
             await self._sweeper.sweep()
             await self._dead_letters.forget_empty()
 
-    async def _keep_house(self, idle_seconds: float | None) -> None:
+    async def keep_house(self, idle_seconds: float | None) -> None:
+        """With `idle_seconds`, it stops the daemon once that is so long empty and unused."""
         while True:
             await asyncio.sleep(_TICK_SECONDS)
             await self.shrinker.decay()

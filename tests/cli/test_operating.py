@@ -1,5 +1,6 @@
 """The configuration file, metrics, and the commands that an operator uses."""
 
+import argparse
 import json
 import os
 import pickle
@@ -20,7 +21,8 @@ CLEAN = 'address = "ipc:///tmp/x/ctl"\nallow_uid = [7]\n[[pool]]\nname = "é"\nk
 
 def read(tmp_path, data, *, address=None, pools=(), uids=()):
     (tmp_path / "c.toml").write_bytes(data if isinstance(data, bytes) else data.encode())
-    return options(tmp_path / "c.toml", address, list(pools), list(uids), [], None)
+    flags = {"address": address, "pool": list(pools), "allow_uid": list(uids), "allow_gid": [], "metrics": None}
+    return options(argparse.Namespace(config=tmp_path / "c.toml", **flags))
 
 
 @pytest.mark.parametrize(

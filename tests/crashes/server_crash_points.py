@@ -28,7 +28,7 @@ from ipcmem.client.transport import dialing, link
 from ipcmem.daemon import holder
 from ipcmem.server import __main__ as server
 from ipcmem.server import restart, run, service
-from ipcmem.server.clients import liveness, replies
+from ipcmem.server.clients import liveness, members
 from ipcmem.server.state import descriptor_store, journal, saved
 from ipcmem.server.transport import admission
 from ipcmem.settings.address import Address
@@ -100,10 +100,10 @@ def add_crash_points():
     ]:
         add_point(owner, name)
     restart._ask_successor, liveness._has_let_go = lambda snapshot: None, lambda *_: False
-    holder._MOST_KILLS, run._LOOK_SECONDS, service._TICK_SECONDS, service._IDLE_SHARE = 10**9, 0.02, 0.02, 1
+    holder._MOST_KILLS, run._LOOK_SECONDS, service._TICK_SECONDS, service.IDLE_SHARE = 10**9, 0.02, 0.02, 1
     logging.disable(logging.WARNING)
     if os.environ.get("IPCMEM_BUG") == "forgotten replies":
-        replies.Replies.find = lambda *_: None
+        members.Members.kept_reply = lambda *_: None
 
 
 def become_server():

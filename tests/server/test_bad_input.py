@@ -60,8 +60,8 @@ def wild(rng, kind):
     match kind:
         case types.StructType():
             return kind.cls(*(wild(rng, field.type) for field in kind.fields))
-        case types.ListType() if isinstance(kind.item_type, types.StructType):
-            return [p.Demand(rng.choice(SIZES), rng.choice([0, 1, 3, (1 << 32) - 1])) for _ in range(rng.randrange(3))]
+        case types.ListType() if isinstance(kind.item_type, types.TupleType):
+            return [(rng.choice(SIZES), rng.choice([0, 1, 3, (1 << 32) - 1])) for _ in range(rng.randrange(3))]
         case types.ListType():
             return [wild(rng, kind.item_type) for _ in range(rng.randrange(3))]
         case types.TupleType():

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from ipcmem.backing import headroom
 from ipcmem.server.allocator.space import FreeSpace
-from ipcmem.server.ledger import MAX_BLOCK_BYTES, class_size, size_class
+from ipcmem.server.ledger import class_size, size_class
 from ipcmem.settings.durations import parse_duration
 from ipcmem.settings.sizes import format_size, parse_size
 from ipcmem.system import driver
@@ -60,7 +60,7 @@ def test_sizes_are_printed_short():
 def test_a_size_gets_the_smallest_class_that_fits_with_little_waste(size):
     number = size_class(size)
     block = class_size(number)
-    assert size <= block <= MAX_BLOCK_BYTES and block % 512 == 0
+    assert size <= block <= 1 << 42 and block % 512 == 0
     assert number == 0 or class_size(number - 1) < size
     assert block - size < max(512, size / 8)
 

@@ -108,6 +108,4 @@ def _order(missing: list[tuple[Pool, int]]) -> None:
     """Asks for all that each pool lacks in one request, and not in one per size."""
     for pool in {pool for pool, _ in missing} if len(missing) > 1 else ():
         counts = Counter(_block_sizes(pool, missing))
-        session_of(pool).link.call(
-            protocol.Stock(info_of(pool).id, [protocol.Demand(*each) for each in counts.items()])
-        )
+        session_of(pool).link.call(protocol.Stock(info_of(pool).id, list(counts.items())))

@@ -7,7 +7,6 @@ from collections.abc import Generator
 from ipcmem.protocol import Space
 from ipcmem.server import log
 from ipcmem.server.clients.members import Members
-from ipcmem.server.clients.replies import Replies
 from ipcmem.server.ledger import Ledger
 from ipcmem.server.names.dead_letters import DeadLetters
 from ipcmem.server.names.names import Names
@@ -24,18 +23,12 @@ class Deaths:
     client's number.
     """
 
-    def __init__(
-        self, ledger: Ledger, members: Members, names: Names, dead_letters: DeadLetters, replies: Replies, saved: Saved
-    ) -> None:
+    def __init__(self, ledger: Ledger, members: Members, names: Names, dead_letters: DeadLetters, saved: Saved) -> None:
         self._ledger, self._members, self._names, self._dead_letters = ledger, members, names, dead_letters
-        self._queues, self._replies, self._saved = Queues(ledger), replies, saved
+        self._queues, self._saved = Queues(ledger), saved
         self.burials = Chores()
-        self._unswept: list[Member] = []
+        self.unswept: list[Member] = []
         self._swept_before = 0  # `ledger.swept_bytes` when the first of them died
-
-    @property
-    def unswept(self) -> int:
-        return len(self._unswept)
 
     def bury(self, dead: Member) -> Generator[None, None, bool]:
         """Yields between its queues. Returns whether it has left anything to sweep."""
@@ -51,14 +44,13 @@ class Deaths:
             yield
         had_records = bool(dead.pages)
         with self._saved.journal:
-            self._replies.forget(dead)
             self._members.bury(dead, time.monotonic())
         if not had_records:
             self._members.release_number(dead)
             return False
-        if not self._unswept:
+        if not self.unswept:
             self._swept_before = self._ledger.swept_bytes
-        self._unswept.append(dead)
+        self.unswept.append(dead)
         return True
 
     def delete_if_orphaned(self, queue: tuple[int, int]) -> bool:
@@ -76,7 +68,7 @@ class Deaths:
 
     def note_swept(self, count: int) -> None:
         """For so many, which had died when a sweep began."""
-        dead, self._unswept = self._unswept[:count], self._unswept[count:]
+        dead, self.unswept = self.unswept[:count], self.unswept[count:]
         if not dead:
             return
         for member in dead:

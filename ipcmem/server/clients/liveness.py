@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from ipcmem.errors import ProtocolError
 from ipcmem.server import log
 from ipcmem.server.clients.members import Members
-from ipcmem.server.pacing import Chores
+from ipcmem.server.pacing import Chores, in_background
 from ipcmem.server.state.descriptor_store import DescriptorStore
 from ipcmem.server.state.saved import Member
 
@@ -95,22 +95,18 @@ class Liveness:
     def note_hang_up(self, member: Member) -> None:
         """A killed client's socket closes while its kernels still write; only its pidfd means they have stopped."""
         if member.has_process:
-            self._loop.call_later(_FIRST_PAUSE_SECONDS, self._check_for_exec, member, _FIRST_PAUSE_SECONDS)
+            in_background(self._watch_for_exec(member))
         else:
             self._end(member)
 
-    def _check_for_exec(self, member: Member, pause: float) -> None:
+    async def _watch_for_exec(self, member: Member) -> None:
         """A pidfd stays silent through exec. With no GPU work to outlast it, losing the ledger is as good.
 
         Programs close their descriptors before they call exec, so one look is not enough.
         """
-        if member not in self._pidfds or member.pid is None or member.counters:
-            return
-
-        def decide(check: "asyncio.Future[bool]") -> None:
-            if check.result():
-                self._end(member)
-            else:
-                self._loop.call_later(pause, self._check_for_exec, member, min(2 * pause, _LONGEST_PAUSE_SECONDS))
-
-        self._loop.run_in_executor(None, _has_let_go, member.pid, self._ledger_inode).add_done_callback(decide)
+        await asyncio.sleep(pause := _FIRST_PAUSE_SECONDS)
+        while member in self._pidfds and member.pid is not None and not member.counters:
+            if await asyncio.to_thread(_has_let_go, member.pid, self._ledger_inode):
+                return self._end(member)
+            await asyncio.sleep(pause)
+            pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)

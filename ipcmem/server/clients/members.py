@@ -1,14 +1,18 @@
-"""The clients, living and dead, and the parts of the ledger that each was granted."""
+"""The clients, living and dead, the parts of the ledger that each was granted, and the replies kept for each."""
 
 import time
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from typing import Any
 
-from ipcmem.errors import AccessDenied, PoolExhausted
-from ipcmem.protocol import PAGE_RECORDS, VERSION, ClientUsage, PoolInfo
+import msgspec
+
+from ipcmem.errors import AccessDenied, PoolExhausted, ProtocolError
+from ipcmem.protocol import LANES, PAGE_RECORDS, VERSION, Call, ClientUsage, PoolInfo
 from ipcmem.server.allocator.space import Numbers
 from ipcmem.server.ledger import KIND_DRAINING, KIND_HELD, KIND_TICKET, MAX_COUNTERS, MAX_PAGES, Ledger
 from ipcmem.server.pacing import paced
-from ipcmem.server.state.saved import Member, Saved
+from ipcmem.server.state.saved import Member, Saved, SavedReply
 from ipcmem.settings.checks import as_printable
 
 MAX_CLIENTS = 4000
@@ -19,7 +23,7 @@ _KINDS = KIND_HELD, KIND_DRAINING, KIND_TICKET
 
 class Members:
     def __init__(self, ledger: Ledger, saved: Saved) -> None:
-        self._ledger, self._saved, self._pools = ledger, saved.members, saved.pools
+        self._ledger, self._saved, self._pools, self._replies = ledger, saved.members, saved.pools, saved.replies
         self.living = {member.token: member for member in self if member.died is None}
         self._senders = [member for member in self if member.died is not None]  # with tickets still out
         self.by_number = {member.number: member for member in self.living.values()}
@@ -27,6 +31,9 @@ class Members:
         self._numbers = Numbers(MAX_CLIENTS + _SPARE_NUMBERS, f"{MAX_CLIENTS:,} clients", self.by_number)
         self._pages = Numbers(MAX_PAGES, f"{MAX_PAGES * PAGE_RECORDS:,} references", self.pages())
         self._counters = Numbers(MAX_COUNTERS, f"{MAX_COUNTERS:,} fence counters", counters)
+        self._reply_keys: defaultdict[int, set[int]] = defaultdict(set)  # by client number
+        for key in self._replies:
+            self._reply_keys[key // LANES].add(key)
 
     def __iter__(self) -> Iterator[Member]:
         return iter(list(self._saved.values()))
@@ -35,10 +42,6 @@ class Members:
     def clients(self) -> int:
         """Commands that only look are left out."""
         return sum(member.has_process for member in self.living.values())
-
-    @property
-    def has_dead_senders(self) -> bool:
-        return bool(self._senders)
 
     def pages(self) -> list[int]:
         return [page for member in self for page in member.pages]
@@ -87,6 +90,22 @@ class Members:
         self.save(member)
         return counter
 
+    def kept_reply(self, member: Member, call: Call[Any]) -> msgspec.Raw | None:
+        """A client has one call at a time in each lane, so only the last reply in a lane can be asked for again."""
+        kept = self._replies.get(member.number * LANES + call.lane)
+        if kept is None or kept.serial < call.serial or not call.serial:
+            return None
+        if kept.serial > call.serial:
+            raise ProtocolError("the client has given this request up")
+        return kept.value
+
+    def keep_reply(self, member: Member, call: Call[Any], value: object) -> None:
+        """For a client that asks a new server again. Call it in the same `with journal` block as the changes."""
+        key = member.number * LANES + call.lane
+        if member.died is None and (key not in self._replies or self._replies[key].serial < call.serial):
+            self._replies[key] = SavedReply(call.serial, msgspec.Raw(msgspec.msgpack.encode(value)))
+            self._reply_keys[member.number].add(key)
+
     def bury(self, member: Member, now: float) -> None:
         """The one way out, for a goodbye and for a death. The caller sweeps, and then releases its number.
 
@@ -96,6 +115,8 @@ class Members:
             return
         member.died, member.mapped = now, set()
         del self.by_number[member.number]
+        for key in self._reply_keys.pop(member.number, ()):
+            del self._replies[key]
         for counter in member.counters:
             if self._ledger.close_counter(counter):
                 self._counters.give_back(counter)

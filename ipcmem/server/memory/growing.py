@@ -4,7 +4,7 @@ import asyncio
 import time
 
 from ipcmem.errors import PoolExhausted
-from ipcmem.protocol import Demand, MakeRoom, Room
+from ipcmem.protocol import MakeRoom, Room
 from ipcmem.server.allocator.arena import Need
 from ipcmem.server.ledger import class_size
 from ipcmem.server.memory.pool import Pool
@@ -95,9 +95,8 @@ class Grower:
     async def _refuse(self, pool: Pool, size: int, shortage: PoolExhausted | None, soon: bool) -> Room:
         holders = await self._usage.describe(pool)
         machine = await asyncio.to_thread(pool.backing.room) if shortage else None
-        soon = soon or self._usage.is_draining(
-            pool.info.id
-        )  # first, or a block that is freed meanwhile counts as neither
+        # First, or a block that is freed meanwhile counts as neither.
+        soon = soon or self._usage.is_draining(pool.info.id)
         now = time.monotonic()
         found, largest = pool.arena.survey(now), pool.arena.largest_fit(now, machine)
         soon = soon or (largest >= size and not shortage) or pool.arena.has_promised(now)
@@ -110,16 +109,16 @@ class Grower:
         )
         return Room(False, soon, why_not)
 
-    async def stock(self, pool_id: int, demands: list[Demand]) -> None:
+    async def stock(self, pool_id: int, demands: list[tuple[int, int]]) -> None:
         """Stops at the first shortage. The client then asks for room, block by block, and hears why there is none."""
         pool = self._pools[pool_id]
         self._pools.require_memory(pool)
-        demands = [Demand(max(demand.size, class_size(0)), demand.blocks) for demand in demands]
-        left = sum(demand.size * demand.blocks for demand in demands)
-        if left > pool.info.capacity or any(not 0 < demand.size <= pool.info.largest_buffer for demand in demands):
+        demands = [(max(size, class_size(0)), blocks) for size, blocks in demands]
+        left = sum(size * blocks for size, blocks in demands)
+        if left > pool.info.capacity or any(size > pool.info.largest_buffer for size, _ in demands):
             return
-        for demand in sorted(demands, key=lambda demand: -demand.size):
-            number, wanted = pool.arena.need(demand.size, time.monotonic()).exact, demand.blocks
+        for size, wanted in sorted(demands, reverse=True):
+            number = pool.arena.need(size, time.monotonic()).exact
             while wanted > 0:
                 need = Need(number, number, wanted, left)
                 try:
@@ -128,6 +127,6 @@ class Grower:
                     return
                 if not made:
                     return
-                left, wanted = left - made * demand.size, wanted - made
+                left, wanted = left - made * size, wanted - made
                 await asyncio.sleep(0)  # other clients' turn
                 self._pools.registry.get(pool_id)

@@ -12,12 +12,11 @@ from ipcmem.protocol import MESSAGE_POOL, PoolInfo, PoolSettings
 from ipcmem.server import log
 from ipcmem.server.allocator.arena import Arena, Growth
 from ipcmem.server.allocator.space import Numbers
+from ipcmem.server.config import PoolOptions
 from ipcmem.server.ledger import MAX_GROUPS, Ledger
-from ipcmem.server.memory import registration
 from ipcmem.server.memory.pool import Pool
 from ipcmem.server.memory.provisioning import Provisioner
 from ipcmem.server.memory.registry import Registry
-from ipcmem.server.options import PoolOptions
 from ipcmem.server.state.saved import Saved
 from ipcmem.server.sweep.sweeper import Sweeper
 from ipcmem.settings.checks import is_built_in
@@ -62,7 +61,7 @@ class Pools:
         return await self.register(PoolSettings(f"cuda:{ordinal}", "device", device=device))
 
     async def register(self, settings: PoolSettings) -> PoolInfo:
-        info, backing = await registration.register(self.registry, settings)
+        info, backing = await self.registry.register(settings)
         if backing is not None:
             self._open(info, backing)
             log.info("registered %s pool %r (%s, %s)", info.kind, info.name, format_size(info.capacity), info.uuid)
@@ -79,7 +78,7 @@ class Pools:
 
     def reconfigure(self, pools: Sequence[PoolOptions]) -> None:
         """Adjusts those that exist, ahead of `configure`."""
-        registration.readjust(self.registry, pools)
+        self.registry.readjust(pools)
         reserved = {pool.settings.name for pool in pools if pool.reserve}
         for info in self.registry:
             pool = self._pools[info.id]

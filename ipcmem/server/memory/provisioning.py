@@ -21,6 +21,7 @@ from ipcmem.server.state.saved import Member, Saved, SavedSegment
 
 # A client that has not unmapped a segment by then is stopped or busy, and no allocation waits for it any longer.
 _OVERDUE_SECONDS = 0.5
+_HELD_UP = 0  # as the time when a segment is overdue: a client cannot unmap it until its GPU work ends
 
 
 @dataclass(eq=False)
@@ -51,7 +52,6 @@ class Provisioner:
         self._ledger, self._members, self._saved, self._store = ledger, members, saved, store
         self._active: dict[int, _Backed] = {}
         self._unmapping: dict[_Backed, float] = {}  # retired and still mapped, each with when it is overdue
-        self._held_up: set[_Backed] = set()  # those of them that wait for a client's GPU work
         self.returns = 0  # how often memory has gone back
 
     def adopt(self, pools: dict[int, Pool]) -> list[int]:
@@ -94,11 +94,9 @@ class Provisioner:
                 if size == growth.least:
                     raise
             else:
-                made = _Backed(
-                    pool, memory, SavedSegment(pool.info.id, size, None, memory.descriptor, bool(memory.punch))
-                )
+                saved = SavedSegment(pool.info.id, size, None, memory.descriptor, bool(memory.punch))
                 try:
-                    return self._activate(made, need)
+                    return self._activate(_Backed(pool, memory, saved), pool, need)
                 except (PoolExhausted, OSError):
                     await asyncio.to_thread(memory.destroy)
                     raise
@@ -106,9 +104,7 @@ class Provisioner:
     async def _await_room(self, pool: Pool, size: int) -> None:
         """Lets what is leaving go first, if the pool would otherwise pass its bound. A trifle waits for no giant."""
         while pool.arena.size + pool.leaving > (pool.info.capacity if pool.leaving > 32 * size else pool.arena.bound):
-            now = time.monotonic()
-            mapped = {made: overdue for made, overdue in self._unmapping.items() if made.pool is pool}
-            if pool.leaving == sum(made.size for made, overdue in mapped.items() if overdue <= now):
+            if pool.leaving == self._overdue_bytes(pool, time.monotonic()):
                 return
             pool.shrunk.clear()
             with contextlib.suppress(TimeoutError):
@@ -128,14 +124,14 @@ class Provisioner:
         if fitting:
             made = min(fitting, key=lambda made: made.size)
             former = made.pool
-            self._activate(made, need, pool)
-            self._end_unmapping(made)
+            self._activate(made, pool, need)
+            del self._unmapping[made]
             self._note_return(former, made.size)
         return bool(fitting)
 
-    def _activate(self, made: _Backed, need: Need | None, pool: Pool | None = None) -> None:
+    def _activate(self, made: _Backed, pool: Pool, need: Need | None) -> None:
         """The descriptor is stored before the segment is saved, and that before it has a block."""
-        pool, counts = pool or made.pool, self._saved.counts
+        counts = self._saved.counts
         counts["segments"] = number = counts.get("segments", 0) + 1
         if pool.backing.outlives_server:
             self._store.keep(_stored_name(number), made.memory.fd)
@@ -238,18 +234,16 @@ class Provisioner:
 
     def note_busy(self, number: int) -> None:
         for made in [made for made in self._unmapping if number in made.numbers]:
-            self._unmapping[made] = 0
-            self._held_up.add(made)
+            self._unmapping[made] = _HELD_UP
             made.pool.shrunk.set()
 
-    def _end_unmapping(self, made: _Backed) -> None:
-        del self._unmapping[made]
-        self._held_up.discard(made)
+    def _overdue_bytes(self, pool: Pool, by: float) -> int:
+        return sum(made.size for made, overdue in self._unmapping.items() if made.pool is pool and overdue <= by)
 
     def destroy_unmapped(self) -> None:
         for made in list(self._unmapping):
             if all(made.numbers.isdisjoint(member.mapped) for member in self._members.living.values()):
-                self._end_unmapping(made)
+                del self._unmapping[made]
                 in_background(self._give_back(made.pool, made.size, self._destroy, made))
 
     def _destroy(self, made: _Backed) -> None:
@@ -275,7 +269,7 @@ class Provisioner:
         """Returns whether all that the pool has parted with went back. With `seconds`, it waits for no GPU work."""
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(seconds):
-                while pool.leaving > sum(made.size for made in self._held_up if seconds and made.pool is pool):
+                while pool.leaving > (self._overdue_bytes(pool, _HELD_UP) if seconds else 0):
                     pool.shrunk.clear()
                     await pool.shrunk.wait()
         return not pool.leaving

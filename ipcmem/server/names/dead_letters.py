@@ -12,7 +12,7 @@ from typing import TypeAlias
 
 from ipcmem.server import log
 from ipcmem.server.ledger import AS_DEAD_LETTER, Ledger
-from ipcmem.server.names.queues import DeadLetterSteps
+from ipcmem.server.names.queues import Queues
 from ipcmem.server.pacing import paced
 from ipcmem.server.state.saved import DeadLetter, Saved
 
@@ -25,7 +25,7 @@ _MOST_AT_ONCE = 256
 
 class DeadLetters:
     def __init__(self, ledger: Ledger, saved: Saved) -> None:
-        self._ledger, self._steps, self._saved = ledger, DeadLetterSteps(ledger), saved.dead_letters
+        self._ledger, self._queues, self._saved = ledger, Queues(ledger), saved.dead_letters
         self._lines: dict[Queue, deque[str]] = {}  # by dead-letter queue, those that wait for room
         self._sources: dict[Queue, int] = {}  # of each dead-letter queue that may have some, one source's block
         self._pools: defaultdict[Queue, set[int]] = defaultdict(set)  # that the letters in its line may hold
@@ -38,14 +38,14 @@ class DeadLetters:
     def resume(self, queues: list[Queue]) -> None:
         for queue in queues:
             self._collect(queue)
-            if target := self._steps.target(queue[0]):
+            if target := self._queues.target(queue[0]):
                 self._sources[target] = queue[0]
         for letter in self._saved.values():
             self._note_pools(letter)
         for queue in list(self._lines):
             self._deliver(queue)
         for queue in queues:
-            self._steps.announce(*queue, len(self._lines.get(queue, ())), True)
+            self._queues.announce(*queue, len(self._lines.get(queue, ())), True)
 
     def parked_for(self, queue: Queue) -> list[int]:
         """Their messages' blocks."""
@@ -55,14 +55,14 @@ class DeadLetters:
         """By source, the messages of the dead letters that nobody is reading, where those hold some of the pool."""
         found = {}
         async for queue, source in paced(self._sources.copy().items()):
-            messages, is_read = self._steps.letters_in(*queue)
+            messages, is_read = self._queues.letters_in(*queue)
             if not is_read and (pool in self._pools.get(queue, ()) or self.weigh(messages, pool)):
                 found[source] = messages + self.parked_for(queue)
         return {source: messages for source, messages in found.items() if self.weigh(messages, pool)}
 
     async def forget_empty(self) -> None:
         async for queue in paced(list(self._sources)):
-            if queue not in self._lines and not self._steps.letters_in(*queue)[0]:
+            if queue not in self._lines and not self._queues.letters_in(*queue)[0]:
                 del self._sources[queue]
 
     def _note_pools(self, letter: DeadLetter) -> None:
@@ -70,20 +70,20 @@ class DeadLetters:
         self._pools[letter.queue].update([self._ledger.message_pool, *(pool for pool, _ in listed)])
 
     def weigh(self, messages: list[int], pool: int) -> int:
-        return self._steps.weigh(messages, 0, pool)[0]
+        return self._queues.weigh(messages, 0, pool)[0]
 
     async def discard(self, source: Queue) -> int:
         """That queue's own. Returns how many."""
         self.tend(source)
-        if (queue := self._steps.own_letters(*source)) is None:
+        if (queue := self._queues.own_letters(*source)) is None:
             return 0
         count = 0
         async for _ in paced(range(len(self._lines.get(queue, ())))):
             if line := self._lines.get(queue):
                 self._forget(line.popleft())
                 count += 1
-        self._steps.announce(*queue, parked=len(self._lines.get(queue, ())), release=True)
-        return count + self._steps.discard_waiting(*queue)
+        self._queues.announce(*queue, parked=len(self._lines.get(queue, ())), release=True)
+        return count + self._queues.discard_waiting(*queue)
 
     def _forget(self, key: str) -> None:
         message = self._saved[key].message
@@ -94,30 +94,30 @@ class DeadLetters:
         """Moves on the items that have failed in that queue, and those that wait for room in it."""
         self._collect(queue)
         self._deliver(queue)
-        if target := self._steps.target(queue[0]):
+        if target := self._queues.target(queue[0]):
             self._deliver(target)
 
     def _collect(self, source: Queue) -> None:
-        for place, cell, message, queue in self._steps.doomed(*source):
+        for place, cell, message, queue in self._queues.doomed(*source):
             key = f"{source} {cell}"
             if key not in self._saved and self._ledger.hold(AS_DEAD_LETTER, *message):
                 self._saved[key] = DeadLetter(message, queue)
                 self._note_pools(self._saved[key])
                 self._lines.setdefault(queue, deque()).append(key)
             self._sources.setdefault(queue, source[0])
-            self._steps.announce(*queue, len(self._lines.get(queue, ())), False)
-            self._steps.vacate(*source, place, cell)
+            self._queues.announce(*queue, len(self._lines.get(queue, ())), False)
+            self._queues.vacate(*source, place, cell)
 
     def _deliver(self, queue: Queue) -> None:
         if (line := self._lines.get(queue)) is None:
             return
         dropped = 0
         for key in list(itertools.islice(line, _MOST_AT_ONCE)):
-            if (placed := self._steps.place(*queue, *self._saved[key].message)) is False:
+            if (placed := self._queues.place(*queue, *self._saved[key].message)) is False:
                 break
             dropped += placed is None
             self._forget(line.popleft())
-            self._steps.announce(*queue, len(line), True)
+            self._queues.announce(*queue, len(line), True)
             self._pause = _FIRST_PAUSE_SECONDS
         if dropped:
             log.warning("%d dead letter(s) are dropped, because their queue has ended", dropped)

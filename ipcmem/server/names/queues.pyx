@@ -15,6 +15,7 @@ from ipcmem.ledger.steps cimport add_one, leave_waiters, subtract_one
 from ipcmem.server.ledger cimport Ledger
 
 
+@cython.final
 @cython.no_gc
 cdef class Queues:
     cdef Ledger ledger
@@ -188,11 +189,7 @@ cdef class Queues:
                         nbytes += ledger.extent_at(block) * (pool in (0, ledger.key_at(block) >> 8))
         return nbytes, first_put
 
-
-@cython.final
-@cython.no_gc
-cdef class DeadLetterSteps(Queues):
-    """The steps by which `DeadLetters` moves an item. Each can be repeated after a crash."""
+    # The steps by which `DeadLetters` moves an item. Each can be repeated after a crash.
 
     def doomed(self, uint32_t index, uint64_t own_generation):
         """Oldest first, each such item's place, cell, message and dead-letter queue; the last two with generations."""

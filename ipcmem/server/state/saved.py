@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from ipcmem.protocol import Named, PoolInfo, Space
 from ipcmem.server.allocator.history import History
-from ipcmem.server.options import Options
+from ipcmem.server.config import Options
 from ipcmem.server.state.journal import Journal, Table
 
 

@@ -27,13 +27,8 @@ class Sweeper:
     def __init__(
         self, ledger: Ledger, members: Members, names: Names, dead_letters: DeadLetters, deaths: Deaths
     ) -> None:
-        self._ledger, self._members, self._names, self._dead_letters, self._deaths = (
-            ledger,
-            members,
-            names,
-            dead_letters,
-            deaths,
-        )
+        self._ledger, self._members, self._names = ledger, members, names
+        self._dead_letters, self._deaths = dead_letters, deaths
         self.last = self._new_sweep()
         self.seconds = 0.0  # of CPU, that the last took
         self._steps: Iterator[None] | None = None  # of the one in progress
@@ -95,7 +90,7 @@ class Sweeper:
             return
         started = time.thread_time()
         try:
-            taken = len(list(zip(range(most), steps, strict=False)))
+            taken = len(list(itertools.islice(steps, most)))
         except Exception as error:
             log.exception("the sweep failed")
             return self._end(error)
@@ -120,7 +115,7 @@ class Sweeper:
 
     def _work(self) -> Iterator[None]:
         self._names.settle()
-        deaths, dead, sweep = self._deaths, self._deaths.unswept, self._new_sweep()
+        deaths, dead, sweep = self._deaths, len(self._deaths.unswept), self._new_sweep()
         yield from sweep.steps()
         unreachable: list[tuple[int, int]] = []
         if sweep.has_queues_in_items:
@@ -128,9 +123,9 @@ class Sweeper:
             unreachable = circles.found
         deletions = itertools.chain(map(deaths.delete, unreachable), map(deaths.delete_if_orphaned, sweep.owned))
         has_deleted = False
-        while batch := list(itertools.islice(deletions, _QUEUES_IN_A_STEP)):
-            has_deleted |= any(batch)
-            if len(batch) == _QUEUES_IN_A_STEP:
+        for count, is_deleted in enumerate(deletions, 1):
+            has_deleted |= is_deleted
+            if count % _QUEUES_IN_A_STEP == 0:
                 yield
         if has_deleted:
             yield from (sweep := self._new_sweep()).steps()

@@ -13,7 +13,7 @@ from ipcmem import protocol
 from ipcmem.errors import AccessDenied, IpcMemError, ProtocolError
 from ipcmem.server import log
 from ipcmem.server.clients.liveness import Liveness
-from ipcmem.server.options import Guests
+from ipcmem.server.config import Guests
 from ipcmem.server.service import Service
 from ipcmem.server.state.descriptor_store import DescriptorStore
 from ipcmem.server.state.saved import Member, Saved

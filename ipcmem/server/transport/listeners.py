@@ -14,9 +14,9 @@ from collections.abc import Iterator
 
 from ipcmem.daemon.holder import file_identity
 from ipcmem.errors import IpcMemError
+from ipcmem.server.config import Options
 from ipcmem.server.state.descriptor_store import DescriptorStore
 from ipcmem.server.state.saved import Directory
-from ipcmem.settings.address import Address
 
 
 class AddressInUse(IpcMemError):
@@ -64,18 +64,14 @@ def _stored_name(path: str) -> str:
 class Listeners:
     """The control socket and the descriptor socket. ZeroMQ's own bind would unlink whatever is at the path."""
 
-    def __init__(self, store: DescriptorStore) -> None:
-        self._store = store
+    def __init__(self, store: DescriptorStore, options: Options) -> None:
+        self._store, self._address, self._shared = store, options.address, bool(options.guests)
+        self._directory = os.path.dirname(self._address.path)
+        self._kinds = {self._address.path: socket.SOCK_STREAM, self._address.descriptor_path: socket.SOCK_SEQPACKET}
         self._bound: dict[str, str] = {}  # by path: the name in the store, which has the identity of the file
         self._claim = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
 
-    def _place(self, address: Address, shared: bool) -> None:
-        self._address, self._shared = address, shared
-        self._directory = os.path.dirname(address.path)
-        self._kinds = {address.path: socket.SOCK_STREAM, address.descriptor_path: socket.SOCK_SEQPACKET}
-
-    def open(self, address: Address, shared: bool) -> list[socket.socket]:
-        self._place(address, shared)
+    def open(self) -> list[socket.socket]:
         is_ours = not os.path.exists(self._directory)
         os.makedirs(self._directory, 0o755 if self._shared else 0o700, exist_ok=True)
         found = os.stat(self._directory)
@@ -87,9 +83,8 @@ class Listeners:
                 os.unlink(path)
             return [self._bind(path) for path in self._kinds]
 
-    def take_over(self, address: Address, shared: bool, directory: Directory) -> list[socket.socket]:
+    def take_over(self, directory: Directory) -> list[socket.socket]:
         """The listeners of an earlier server, as far as they can still be reached. The others count as lost."""
-        self._place(address, shared)
         self.directory = directory
         if "claim" in self._store.left:
             self._claim = socket.socket(fileno=self._store.take("claim"))
@@ -98,7 +93,7 @@ class Listeners:
         found = [socket.socket(fileno=self._store.take(name)) for name in self._bound.values() if name]
         for listener in (*found, self._claim):
             listener.setblocking(False)
-        self.share(shared)
+        self.share(self._shared)
         return found
 
     def share(self, shared: bool) -> None:

@@ -1,1 +1,0 @@
-# Nothing is offered to other native modules. queues.pyi has the interface for Python.

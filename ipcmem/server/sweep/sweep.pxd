@@ -1,1 +1,0 @@
-# Nothing is offered to other native modules. sweep.pyi has the interface for Python.
