@@ -114,7 +114,7 @@ class Store(MutableMapping[str, Any]):
 
     def watch(self, name: str, *, timeout: float | None = None, writable: bool = False) -> Iterator[tuple[int, Any]]:
         """Yields (version, value) for the present value and for each later one. A slow watcher gets the latest."""
-        return _Watch(self._next, check_name(name, "value"), writable, timeout)
+        return self._watch(name, writable, timeout)
 
     async def _anext(self, name: str, writable: bool, timeout: float | None, newer_than: int) -> tuple[int, Any]:
         session, until, checksum = self._session, deadline(timeout), protocol.checksum(name)
@@ -136,7 +136,11 @@ class Store(MutableMapping[str, Any]):
         self, name: str, *, timeout: float | None = None, writable: bool = False
     ) -> AsyncIterator[tuple[int, Any]]:
         """As `watch`, for `async for`."""
-        return _Watch(self._anext, check_name(name, "value"), writable, timeout)
+        return self._watch(name, writable, timeout)
+
+    def _watch(self, name: str, writable: bool, timeout: float | None) -> "_Watch":
+        arguments = check_name(name, "value"), writable, timeout
+        return _Watch(functools.partial(self._next, *arguments), functools.partial(self._anext, *arguments))
 
     def __getitem__(self, name: str) -> Any:
         found = self._read(name, False)
@@ -234,13 +238,13 @@ class _Values(ValuesView[Any]):
 class _Watch(Iterator[tuple[int, Any]], AsyncIterator[tuple[int, Any]]):
     """Not a generator: that would keep the last value's memory while it waits, and end at its first timeout."""
 
-    def __init__(self, newer: Callable[..., Any], *arguments: Any) -> None:
-        self._newer, self._version = functools.partial(newer, *arguments), 0
+    def __init__(self, newer: Callable[[int], Any], await_newer: Callable[[int], Any]) -> None:
+        self._newer, self._await_newer, self._version = newer, await_newer, 0
 
     def __next__(self) -> tuple[int, Any]:
         self._version, value = self._newer(self._version)
         return self._version, value
 
     async def __anext__(self) -> tuple[int, Any]:
-        self._version, value = await self._newer(self._version)
+        self._version, value = await self._await_newer(self._version)
         return self._version, value

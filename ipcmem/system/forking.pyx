@@ -47,6 +47,7 @@ cdef void become_child() noexcept nogil:
 
 cdef dict gpu_descriptors():
     cdef dict found = {}
+    cdef int descriptor  # formatting one of Python's would run the signal handlers
     try:
         descriptors = map(int, os.listdir("/proc/self/fd"))
     except OSError:  # all are in use

@@ -159,10 +159,14 @@ class Queue(_Common, multiprocessing.queues.Queue):  # type: ignore[type-arg]
     def __init__(self, maxsize: int = 0, *, ctx: object = None) -> None:
         self._maxsize = maxsize if maxsize > 0 else _UNBOUNDED
         super().__init__(new_chain(session_of_client(), max(maxsize, 0)))
+        self._stored = self._channel
+
+    def __getstate__(self) -> Any:
+        return {**super().__getstate__(), "_channel": self._stored}
 
     def __setstate__(self, state: Any) -> None:
-        """In the store, a bounded one may have an `ipcmem.Queue`, or a chain that does not know the bound."""
-        super().__setstate__(state)
+        """One that 0.1 has stored has an `ipcmem.Queue` in place of a chain, or a chain without its bound."""
+        super().__setstate__({**state, "_stored": state["_channel"]})
         if not isinstance(self._channel, Chain):
             self._channel = inbox_of(self._channel)
         elif self._maxsize < _UNBOUNDED:

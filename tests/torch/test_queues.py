@@ -264,8 +264,9 @@ def test_multiprocessings_processes_are_instances_of_its_classes(module):
 @pytest.mark.parametrize("is_chain", [False, True])
 def test_a_bounded_queue_as_the_first_release_stored_it_keeps_its_items_and_its_bound(client, is_chain):
     stored = fork.Queue(2)
-    stored._channel = fork.Queue()._channel if is_chain else client.queue(maxsize=2)
-    first, second = (pickle.loads(ForkingPickler.dumps(stored)) for _ in range(2))
+    stored._stored = fork.Queue()._channel if is_chain else client.queue(maxsize=2)
+    first = pickle.loads(ForkingPickler.dumps(stored))
+    second = pickle.loads(ForkingPickler.dumps(first))
     first.put(1), first.put(2)
     with pytest.raises(queue.Full):
         second.put(3, timeout=0)

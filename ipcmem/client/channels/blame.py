@@ -1,11 +1,11 @@
 """Whose fault an error is that comes between taking an item and handing it over."""
 
+import _signal  # type: ignore[import-not-found]
 import enum
 import errno
 import mmap
 import signal
 import traceback
-from collections.abc import Callable
 from typing import Any
 
 from ipcmem.errors import Unreachable
@@ -14,6 +14,8 @@ from ipcmem.system.descriptors import require_spare
 
 _SPARE_DESCRIPTORS = 3
 _SPARE_BYTES = 16 * MiB
+
+_handlers: set[object] = set()  # the code of each function that is, or has been, a signal handler
 
 
 class Blame(enum.Enum):
@@ -25,24 +27,30 @@ class Blame(enum.Enum):
 def _causes(error: BaseException | None, raised_before: BaseException | None) -> list[BaseException]:
     """Libraries wrap errors. What the caller was handling already is no cause."""
     causes: list[BaseException] = []
-    while error is not None and error is not raised_before and error not in causes:
+    while error is not None and error is not raised_before and len(causes) < 16:
         causes.append(error)
         error = error.__cause__ or error.__context__
     return causes
 
 
-def _code_of(handler: Any) -> object:
+def _note_handler(number: int) -> None:
+    handler: Any = signal.getsignal(number)
     handler = getattr(handler, "func", handler)  # of a partial
-    return getattr(handler if hasattr(handler, "__code__") else type(handler).__call__, "__code__", None)
+    _handlers.add(getattr(handler if hasattr(handler, "__code__") else type(handler).__call__, "__code__", None))
+
+
+def _replace_handler(number: int, handler: Any, replace: Any = _signal.signal) -> Any:
+    """A handler may uninstall itself before it raises."""
+    _note_handler(number)
+    return replace(number, handler)
 
 
 def _is_receivers(error: BaseException) -> bool:
-    handlers = [_code_of(signal.getsignal(number)) for number in range(1, signal.NSIG)]
     return (
         isinstance(error, Unreachable)
         or (isinstance(error, OSError) and error.errno in (errno.EMFILE, errno.ENFILE))
         or (_lacks_memory(error) and hasattr(error, "while_mapping"))
-        or any(frame.f_code in handlers for frame, _ in traceback.walk_tb(error.__traceback__))
+        or any(frame.f_code in _handlers for frame, _ in traceback.walk_tb(error.__traceback__))
     )
 
 
@@ -62,27 +70,19 @@ def _is_short(size: int) -> bool:
     return False
 
 
-def blame_for(error: BaseException, raised_before: BaseException | None) -> Blame:
-    """Where only ipcmem's code has run."""
-    is_receivers = any(_is_receivers(cause) or _lacks_memory(cause) for cause in _causes(error, raised_before))
-    return Blame.RECEIVER if is_receivers or not isinstance(error, Exception) or _is_short(0) else Blame.ITEM
-
-
-def blame_for_load(
-    error: BaseException, raised_before: BaseException | None, size: int, load_again: Callable[[], object]
-) -> Blame:
-    """Where the item's own code has run, from a pickle of that size. That too can exit, or ask for too much memory.
-
-    An error that does not come again when the item is loaded once more was not the item's.
-    """
+def blame_for(error: BaseException, raised_before: BaseException | None, pickle_size: int) -> Blame:
+    """`pickle_size` is 0 unless the item's own code may have run. That too can exit, or ask for too much memory."""
+    for number in range(1, signal.NSIG):
+        _note_handler(number)
     causes = _causes(error, raised_before)
     lacks_memory = any(map(_lacks_memory, causes))
-    if isinstance(error, KeyboardInterrupt) or any(map(_is_receivers, causes)) or _is_short(2 * size * lacks_memory):
+    if isinstance(error, KeyboardInterrupt) or any(map(_is_receivers, causes)):
         return Blame.RECEIVER
-    try:
-        load_again()
-    except BaseException as again:
-        if isinstance(again, KeyboardInterrupt):
-            raise
-        return Blame.ITEM if isinstance(error, Exception) and not lacks_memory else Blame.UNCLEAR
-    return Blame.RECEIVER
+    if _is_short(2 * pickle_size * lacks_memory):
+        return Blame.RECEIVER
+    if lacks_memory or not isinstance(error, Exception):
+        return Blame.UNCLEAR if pickle_size else Blame.RECEIVER
+    return Blame.ITEM
+
+
+_signal.signal = _replace_handler  # which `signal.signal` calls, however it was imported

@@ -19,7 +19,7 @@ from ipcmem.system.clib cimport monotonic
 from ipcmem.system.forking cimport incarnation
 
 from queue import Empty
-from ipcmem.client.channels.blame import Blame, blame_for, blame_for_load
+from ipcmem.client.channels.blame import Blame, blame_for
 from ipcmem.errors import Overdue
 
 cdef extern from "Python.h":
@@ -94,10 +94,8 @@ cdef class Delivery:
     cdef abandon(self, error, raised_before):
         blame = Blame.RECEIVER
         try:
-            if self.channel is not None and self.contents is not None and self.contents.unpickling:
-                blame = blame_for_load(error, raised_before, self.contents.sizes.body_size, self.load_again)
-            elif self.channel is not None:
-                blame = blame_for(error, raised_before)
+            if self.channel is not None:
+                blame = blame_for(error, raised_before, 0 if self.contents is None else self.contents.unpickling)
         finally:
             self.claimed |= blame is Blame.UNCLEAR
             if blame is Blame.RECEIVER:
@@ -105,9 +103,6 @@ cdef class Delivery:
             else:
                 self.leave_batch()
                 self.fail()
-
-    def load_again(self):
-        self.contents.load(self.access)
 
     def is_quick(self):
         return self.open().is_quick(self.access)

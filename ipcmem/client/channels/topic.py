@@ -66,7 +66,7 @@ class Subscription(Reader):
 
     def __init__(self, topic: Fanout, maxsize: int, overflow: str, writable: bool) -> None:
         reference = new_channel(topic.session, maxsize, drop_oldest=overflow == "drop_oldest", owned=True)
-        self._channel = TopicInbox(reference, f"a subscription to {topic.label}", topic, writable)
+        self._channel = TopicInbox(reference, f"this subscription to {topic.label}", topic, writable)
         if not topic.enlist(reference):
             raise IpcMemError(f"{topic.label} has reached its limit of {MAX_SUBSCRIBERS} subscribers")
 
@@ -87,7 +87,7 @@ class Subscription(Reader):
         raise TypeError("a subscription belongs to one process: send the topic, and subscribe there")
 
     def __repr__(self) -> str:
-        return f"<ipcmem: {self._channel.label}>"
+        return f"<ipcmem: {self._channel.label.replace('this', 'a', 1)}>"
 
 
 def open_topic(session: Session, name: str | None, pool: Pool | None) -> Topic:

@@ -8,7 +8,7 @@ from libc.stdint cimport uint32_t
 from libc.string cimport memcmp, memcpy
 from ipcmem.client.memory.base_buffer cimport make_buffer
 from ipcmem.client.references.base_session cimport BaseSession, sessions_by_identity
-from ipcmem.client.references.reference cimport Reference, Sending, broken_reference, reference_to
+from ipcmem.client.references.reference cimport Reference, Sending, broken_reference, reference_to, set_reducer
 from ipcmem.ledger.layout cimport ABSENT, BLOCK_MASK, RECORDS, load
 from ipcmem.ledger.steps cimport issue_ticket, void_ticket
 from ipcmem.system.forking cimport incarnation
@@ -189,3 +189,6 @@ def undoing_send(send):
         if tickets.written is not None:
             (<Tickets>vars(connection).setdefault("_ipcmem_tickets", Tickets.__new__(Tickets))).add(tickets.written)
     return undoing
+
+
+set_reducer(reduce_reference)

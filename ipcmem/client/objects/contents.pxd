@@ -1,4 +1,5 @@
 cimport cython
+from libc.stdint cimport uint64_t
 from ipcmem.client.objects.payload cimport Payload
 from ipcmem.client.references.reference cimport Reference
 
@@ -19,7 +20,7 @@ cdef class Contents:
     cdef const char* data
     cdef list rows
     cdef dict own  # as `own_bytes` has last returned it
-    cdef readonly bint unpickling  # the object's own code may be running
+    cdef uint64_t unpickling  # the pickle's size, once the object's own code may be running
 
     cpdef load(self, Access access)
     cdef const char* spilled_data(self, bint readonly) except NULL

@@ -3,7 +3,7 @@
 cimport cython
 from cpython.buffer cimport PyBUF_READ
 from cpython.memoryview cimport PyMemoryView_FromMemory, PyMemoryView_GET_BUFFER
-from libc.stdint cimport int64_t, uint64_t, uint8_t, uintptr_t
+from libc.stdint cimport int64_t, uint8_t, uintptr_t
 from libc.string cimport memcmp, memcpy
 from ipcmem.client.memory.base_buffer cimport BaseBuffer, copy_as_array, load_torch, look_up_dtype, make_buffer, torch
 from ipcmem.client.memory.base_buffer cimport unfinished_tensor
@@ -82,7 +82,7 @@ cdef class Contents:
                 if type(value) is tuple:
                     flat[key] = built[value[0]]
             return flat
-        self.unpickling = True
+        self.unpickling = self.sizes.body_size
         if not built:
             return loads(PyMemoryView_FromMemory(<char*>body, self.sizes.body_size, PyBUF_READ))
         file = PickleFile.__new__(PickleFile)

@@ -1,15 +1,13 @@
 """What ipcmem adds to the standard multiprocessing: tickets for buffers and tensors, and their return if unused."""
 
-import copyreg
 import functools
 import sys
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
 from ipcmem.client.memory.buffer import Buffer
-from ipcmem.client.memory.tickets import reduce_buffer, reduce_reference, undoing_dump, undoing_send
+from ipcmem.client.memory.tickets import reduce_buffer, undoing_dump, undoing_send
 from ipcmem.client.objects.parcel import reducer_override
-from ipcmem.client.references.reference import Reference
 from ipcmem.interop.importing import after_import
 
 
@@ -37,7 +35,6 @@ def _watch_pools() -> None:
     pool._terminate_pool = classmethod(terminate_and_give_back)
 
 
-copyreg.pickle(Reference, reduce_reference)
 ForkingPickler.register(Buffer, reduce_buffer)
 ForkingPickler.reducer_override = reducer_override  # type: ignore[method-assign]
 ForkingPickler.dump = undoing_dump(ForkingPickler.dump)  # type: ignore[method-assign]

@@ -75,6 +75,7 @@ cdef class Reference:
     cdef inline bint covers(self, int64_t offset, int64_t size) noexcept:
         return offset >= 0 and <uint64_t>offset + <uint64_t>size <= self.extent()
 
+cdef set_reducer(function)
 cdef Reference broken_reference(error)
 cdef Reference new_block(BaseSession session, uint32_t key)
 cpdef Reference reference_to(BaseSession session, uint32_t block, uint64_t generation)

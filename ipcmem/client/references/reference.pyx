@@ -24,6 +24,13 @@ cdef extern from *:
     bint Py_IsFinalizing()
 
 cdef void* spans = NULL  # the root of the tree in addresses.pxd
+cdef object reducer = None
+
+
+cdef set_reducer(function):
+    """How any pickler makes a ticket of a reference."""
+    global reducer
+    reducer = function
 
 
 @cython.final
@@ -89,6 +96,9 @@ cdef class Reference:
             subtract_queue(t, block, self.ref.generation, self.queue, checked_size(self.queue, key))
         else:
             subtract_one(t, block, self.ref.generation)
+
+    def __reduce__(self):
+        return reducer(self)
 
     cdef void forget_addresses(self) noexcept:
         remove_span(&self.spans[0])

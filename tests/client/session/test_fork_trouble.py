@@ -12,7 +12,7 @@ import ipcmem
 from ipcmem.client.session import fork, session
 from ipcmem.client.transport.link import Link
 from ipcmem.system import forking
-from tests.support import churn, finish, pattern, receive, suspend, use_up_descriptors, wait_until
+from tests.support import churn, finish, pattern, python, receive, suspend, use_up_descriptors, wait_until
 
 KEPT, WRONG, RAISED, CRASHED = 0, 7, 8, -signal.SIGSEGV
 
@@ -167,3 +167,20 @@ def test_the_child_lets_go_of_the_gpus_device_with_no_descriptor_to_spare(childr
     (device := tmp_path / "dxg").touch()
     _, pipe = children.talk(fork_with_a_gpu_open, str(device.resolve()))
     assert receive(pipe) == (True, [os.devnull] * 2)
+
+
+INTERRUPTED = """
+import _thread, contextlib, os, random, sys, threading  # whose own hooks would take the interrupt
+os.register_at_fork(after_in_child=_thread.interrupt_main)
+from ipcmem.system import forking
+forking._WSL_GPU, forking._OPENED_BY_CUDA = sys.argv[1], (sys.argv[1],)
+parent, fd = os.getpid(), os.open(sys.argv[1], os.O_RDONLY | os.O_CREAT)
+with contextlib.suppress(KeyboardInterrupt):
+    os.fork() and os.wait()
+if os.getpid() != parent:
+    print(forking.is_cuda_lost(), os.readlink(f"/proc/self/fd/{fd}"))
+"""
+
+
+def test_ctrl_c_cannot_keep_the_child_from_letting_go_of_the_gpus_device(tmp_path):
+    assert python(INTERRUPTED, str(tmp_path.resolve() / "dxg")).stdout == f"True {os.devnull}\n"

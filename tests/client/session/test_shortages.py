@@ -12,7 +12,21 @@ from pathlib import Path
 
 import pytest
 
-from tests.support import ROOT, TAKERS, Loads, MiB, finish, pattern, python, receive, use_up_descriptors
+from ipcmem.protocol import GrantCounter
+from tests.support import (
+    ROOT,
+    TAKERS,
+    Loads,
+    MiB,
+    finish,
+    holds,
+    pattern,
+    python,
+    receive,
+    use_up_descriptors,
+    wait_until,
+    write_counter,
+)
 
 
 def ring_once(marker, hide):
@@ -52,6 +66,22 @@ def test_an_exception_from_a_signal_handler_leaves_the_item(client, tmp_path, ho
     finally:
         signal.signal(signal.SIGUSR1, previous)
     assert TAKERS[how](q) == "loaded" and not q.dropped
+
+
+def test_a_handler_that_uninstalls_itself_leaves_an_array_that_waits_for_its_fence(client, host):
+    session, q, buffer = client._session, client.queue(dead_letter=False), host.copy_from(pattern(1))
+    array, counter = buffer.numpy(), session.link.call(GrantCounter())
+    buffer._reference.add_fences((write_counter(session, counter, 1, 0),))
+    q.put(array)
+    previous, main = signal.signal(signal.SIGUSR1, Watchdog().ring), threading.get_ident()
+    threading.Thread(target=lambda: wait_until(q.empty) and signal.pthread_kill(main, signal.SIGUSR1)).start()
+    try:
+        with pytest.raises(TimeoutError):
+            q.get()
+    finally:
+        signal.signal(signal.SIGUSR1, previous)
+        write_counter(session, counter, 1, 1)
+    assert holds(q.get_nowait(), 1)
 
 
 def test_what_the_caller_was_handling_is_no_excuse_for_a_bad_item(client):
