@@ -19,7 +19,6 @@ from tests.support import (
     Loads,
     MiB,
     finish,
-    holds,
     pattern,
     python,
     receive,
@@ -81,7 +80,7 @@ def test_a_handler_that_uninstalls_itself_leaves_an_array_that_waits_for_its_fen
     finally:
         signal.signal(signal.SIGUSR1, previous)
         write_counter(session, counter, 1, 1)
-    assert holds(q.get_nowait(), 1)
+    assert (q.get_nowait() == pattern(1)).all()
 
 
 def test_what_the_caller_was_handling_is_no_excuse_for_a_bad_item(client):
