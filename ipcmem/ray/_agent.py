@@ -23,7 +23,7 @@ from ipcmem.client.client import session_of_client
 from ipcmem.client.memory.pool import Pool, named_pool
 from ipcmem.client.objects import crossing
 from ipcmem.client.objects.contents import Contents
-from ipcmem.client.objects.crossing import Manifest, Name, Piece
+from ipcmem.client.objects.crossing import Chunk, Manifest, Name
 from ipcmem.client.session.session import Session
 from ipcmem.errors import IpcMemError, StaleBuffer
 from ipcmem.ray import _actors
@@ -32,9 +32,9 @@ from ipcmem.ray._spread import Edition, Holding
 from ipcmem.settings.sizes import MiB
 
 IDLE_SECONDS = 60.0
-_PIECES_IN_FLIGHT = 4  # from one node
-_SMALLEST_PIECE, _LARGEST_PIECE = 8 * MiB, 64 * MiB  # each costs Ray some milliseconds, whatever its size
-_FEWEST_PIECES = 8  # in an object, and in an object store
+_CHUNKS_IN_FLIGHT = 4  # from one node
+_SMALLEST_CHUNK, _LARGEST_CHUNK = 8 * MiB, 64 * MiB  # each costs Ray some milliseconds, whatever its size
+_FEWEST_CHUNKS = 8  # in an object, and in an object store
 _COLLECTING_SECONDS = 5.0
 _THREADS = 64  # most of them only wait, for a fence or for memory
 _MOST_CALLS = 10_000
@@ -108,9 +108,9 @@ class Agent:
         asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(_THREADS))
         self._node = _actors.this_node()
         store = next(node for node in ray.nodes() if node["NodeID"] == self._node)["Resources"]["object_store_memory"]
-        self._piece_bytes = min(int(store) // _FEWEST_PIECES, _LARGEST_PIECE)
+        self._chunk_bytes = min(int(store) // _FEWEST_CHUNKS, _LARGEST_CHUNK)
         self._own: Session | None = None
-        self._windows = collections.defaultdict[str, asyncio.Semaphore](lambda: asyncio.Semaphore(_PIECES_IN_FLIGHT))
+        self._windows = collections.defaultdict[str, asyncio.Semaphore](lambda: asyncio.Semaphore(_CHUNKS_IN_FLIGHT))
         self._copies: dict[Site, dict[Name, dict[Target, asyncio.Task[Contents]]]] = {}  # of other nodes' results
         self._last_copy = 0.0
         self._fetching = collections.defaultdict[str, asyncio.Lock](asyncio.Lock)
@@ -139,11 +139,11 @@ class Agent:
 
     @_work
     async def describe(self, location: Location) -> tuple[Manifest, int]:
-        return await asyncio.to_thread(lambda: crossing.describe(_open(location))), self._piece_bytes
+        return await asyncio.to_thread(lambda: crossing.describe(_open(location))), self._chunk_bytes
 
     @_work
-    async def read(self, site: Site, piece: Piece) -> list[crossing.Bytes]:
-        return await asyncio.to_thread(lambda: crossing.read(site.session(), piece))
+    async def read(self, site: Site, chunk: Chunk) -> list[crossing.Bytes]:
+        return await asyncio.to_thread(lambda: crossing.read(site.session(), chunk))
 
     @_work
     async def gone(self, site: Site, messages: list[Name]) -> list[Name]:
@@ -158,21 +158,21 @@ class Agent:
         return await agent_of(site.node).ask(method, *arguments)
 
     async def _fetch(self, location: Location, session: Session, pools: Callable[[], list[Pool]]) -> Contents:
-        """While one piece crosses the network, another is copied into the object store, and a third out of it."""
-        manifest, piece_bytes = await self._ask(location.site, "describe", location)
+        """While one chunk crosses the network, another is copied into the object store, and a third out of it."""
+        manifest, chunk_bytes = await self._ask(location.site, "describe", location)
         until = time.monotonic() + MEMORY_SECONDS
         arrival = await asyncio.to_thread(lambda: crossing.Arrival(session, manifest, pools(), until))
 
-        async def carry(pieces: Iterator[Piece]) -> None:
-            for piece in pieces:
+        async def carry(chunks: Iterator[Chunk]) -> None:
+            for chunk in chunks:
                 async with self._windows[location.site.node]:
                     await asyncio.to_thread(
-                        arrival.write, piece, await self._ask(location.site, "read", location.site, piece)
+                        arrival.write, chunk, await self._ask(location.site, "read", location.site, chunk)
                     )
 
-        wanted = max(math.ceil(sum(manifest.sizes) / _FEWEST_PIECES), _SMALLEST_PIECE)
-        pieces = manifest.pieces(min(wanted, piece_bytes, self._piece_bytes))
-        lanes = [asyncio.create_task(carry(pieces)) for _ in range(_PIECES_IN_FLIGHT)]
+        wanted = max(math.ceil(sum(manifest.sizes) / _FEWEST_CHUNKS), _SMALLEST_CHUNK)
+        chunks = manifest.chunks(min(wanted, chunk_bytes, self._chunk_bytes))
+        lanes = [asyncio.create_task(carry(chunks)) for _ in range(_CHUNKS_IN_FLIGHT)]
         try:
             await asyncio.gather(*lanes)
             return await asyncio.to_thread(arrival.finish)

@@ -21,7 +21,7 @@ from ipcmem.settings.sizes import MiB
 
 _WAIT_SECONDS = 5.0  # at a time, so that the coordinator does not go on waiting for a caller that has died
 _REPLY_SECONDS = 1.0
-_PIECE_BYTES = 32 * MiB
+_CHUNK_BYTES = 32 * MiB
 
 
 def _snapshot(session: Session, obj: object, pool: Pool | None, seconds: float) -> Contents:
@@ -41,8 +41,8 @@ def _snapshot(session: Session, obj: object, pool: Pool | None, seconds: float) 
         manifest = crossing.describe(crossing.open_message(session, contents.message))
         pools = [pool_by_id(session, reference.place[0]) for reference in contents.references]
         arrival = crossing.Arrival(session, manifest, pools, until)
-        for piece in manifest.pieces(_PIECE_BYTES):
-            arrival.write(piece, crossing.read(session, piece))
+        for chunk in manifest.chunks(_CHUNK_BYTES):
+            arrival.write(chunk, crossing.read(session, chunk))
         return arrival.finish()
 
 

@@ -22,7 +22,7 @@ from tests import support
 from tests.ray.ray_support import Wire, client_of, get, in_agent, inside, kill_process, node_id, run, used
 from tests.support import PATIENCE, ROOT, MiB, holds, pattern, python, status_of, wait_until
 
-LARGE = 80 * MiB  # more pieces than are in flight at once
+LARGE = 80 * MiB  # more chunks than are in flight at once
 
 
 @pytest.fixture
@@ -63,7 +63,7 @@ def test_each_node_has_one_copy_of_a_module_for_all_its_workers(nodes, workers, 
     run(workers["a1"], lambda: broadcast(name, model()))
     a1, a2, b1, b2 = (run(worker, infer, name) for worker in workers.values())
     assert a1 == a2 and b1 == b2 and a1[0] == b1[0] == pytest.approx(model()(torch.ones(512)).tolist(), abs=1e-5)
-    assert sum(wire.pieces()) == MiB + 4096 and used(nodes, "a") == used(nodes, "b") < 1.2 * MiB
+    assert sum(wire.chunks()) == MiB + 4096 and used(nodes, "a") == used(nodes, "b") < 1.2 * MiB
 
 
 def test_an_object_that_is_larger_than_the_object_store_passes(nodes, name):

@@ -62,14 +62,14 @@ def test_a_result_crosses_once_and_each_receivers_writes_are_its_own(nodes, work
     wire, result = Wire(nodes, "b"), workers["a1"].make.remote(slowly, 3)
     for name in ("a1", "a2", "a2", "b1", "b2"):
         assert run(workers[name], lambda tensor: facts(tensor.add_(1)), result) == ("cuda", 4, 4)
-    wait_until(lambda: used(nodes, "a", "cuda:0") == used(nodes, "b", "cuda:0") == sum(wire.pieces()) == MiB)
+    wait_until(lambda: used(nodes, "a", "cuda:0") == used(nodes, "b", "cuda:0") == sum(wire.chunks()) == MiB)
 
 
 def test_a_receiver_that_sees_no_gpu_gets_host_tensors(nodes, workers):
     result = workers["a1"].make.remote(slowly, 4)
     assert run(workers["a without"], facts, result) == run(workers["b without"], facts, result) == ("cpu", 4, 4)
     wire = Wire(nodes, "b")
-    assert run(workers["b1"], facts, result) == ("cuda", 4, 4) and wire.pieces() == [MiB]
+    assert run(workers["b1"], facts, result) == ("cuda", 4, 4) and wire.chunks() == [MiB]
 
 
 def test_a_sender_that_is_killed_under_its_kernel_fails_its_receivers(nodes, workers, actor_on):

@@ -12,7 +12,7 @@ import ipcmem
 from tests.ray.ray_support import Wire, client_of, get, in_agent, kill_process, run, used
 from tests.support import KiB, MiB, is_running, status_of, wait_until
 
-LARGE = 80 * MiB  # more pieces than are in flight at once
+LARGE = 80 * MiB  # more chunks than are in flight at once
 
 
 def numbers(seed, size=MiB):
@@ -112,7 +112,7 @@ def test_another_node_gets_one_transfer_for_all_its_receivers(nodes, workers):
     wire, result = Wire(nodes, "b"), workers["a1"].make.remote(numbers, 5, 256 * MiB)  # more than the object store
     assert get([workers[name].run.remote(len, result) for name in ("b1", "b2", "b1")]) == [32 * MiB] * 3
     assert run(workers["b2"], is_right, result, 5, 256 * MiB)
-    assert sum(wire.pieces()) == used(nodes, "b") == 256 * MiB
+    assert sum(wire.chunks()) == used(nodes, "b") == 256 * MiB
     assert not in_agent(nodes, "b", lambda: "torch" in sys.modules)
 
 
@@ -121,7 +121,7 @@ def test_a_view_of_a_large_buffer_crosses_alone(nodes, workers):
     result = workers["a1"].make.remote(
         lambda: ipcmem.connect().pool("host").copy_from(numbers(0, LARGE)).torch()[64:][: MiB // 8]
     )
-    assert run(workers["b1"], is_right, result, 64) and sum(wire.pieces()) == MiB
+    assert run(workers["b1"], is_right, result, 64) and sum(wire.chunks()) == MiB
 
 
 def test_a_result_is_freed_with_its_reference_and_a_receiver_keeps_what_it_has(nodes, workers):

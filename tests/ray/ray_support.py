@@ -54,16 +54,16 @@ def kill_process(pid):
 
 
 def _watch_writes(log, gate):
-    """In an agent. It logs each piece that arrives, and holds all but the first while the gate's file exists."""
+    """In an agent. It logs each chunk that arrives, and holds all but the first while the gate's file exists."""
     write = vars(crossing).setdefault("plain_write", crossing.Arrival.write)
 
-    def watched(arrival, piece, arrays):
+    def watched(arrival, chunk, arrays):
         is_first = not log.exists()
         with log.open("a") as file:
             print(sum(array.size for array in arrays), file=file)
         while not is_first and gate.exists():
             time.sleep(0.01)
-        write(arrival, piece, arrays)
+        write(arrival, chunk, arrays)
 
     crossing.Arrival.write = watched
 
@@ -77,11 +77,11 @@ class Wire:
             self.gate.touch()
         in_agent(nodes, name, _watch_writes, self.log, self.gate)
 
-    def pieces(self):
+    def chunks(self):
         return [int(line) for line in self.log.read_text().split()] if self.log.exists() else []
 
     def await_middle(self):
-        wait_until(lambda: len(self.pieces()) > 1)
+        wait_until(lambda: len(self.chunks()) > 1)
 
     def __enter__(self):
         return self

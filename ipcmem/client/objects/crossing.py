@@ -1,4 +1,4 @@
-"""Copies a message to another daemon, in pieces. Whoever uses this carries the manifest and the pieces across.
+"""Copies a message to another daemon, in chunks. Whoever uses this carries the manifest and the chunks across.
 
 Nothing here loads the object, so the carrier needs neither its classes nor its libraries.
 """
@@ -41,7 +41,7 @@ class Stretch(NamedTuple):
     target: int
 
 
-Piece: TypeAlias = list[Stretch]
+Chunk: TypeAlias = list[Stretch]
 
 
 @dataclass(frozen=True)
@@ -52,18 +52,18 @@ class Manifest:
     stretches: list[Stretch]
     form: tuple[list[tuple[Any, ...]], bytes, int, int, int]  # with the offsets that the copies will have
 
-    def pieces(self, largest: int) -> Iterator[Piece]:
-        piece, room = [], largest
+    def chunks(self, largest: int) -> Iterator[Chunk]:
+        chunk, room = [], largest
         for block, source, size, place, target in self.stretches:
             while size:
                 taken = min(size, room)
-                piece.append(Stretch(block, source, taken, place, target))
+                chunk.append(Stretch(block, source, taken, place, target))
                 source, size, target, room = source + taken, size - taken, target + taken, room - taken
                 if not room:
-                    yield piece
-                    piece, room = [], largest
-        if piece:
-            yield piece
+                    yield chunk
+                    chunk, room = [], largest
+        if chunk:
+            yield chunk
 
 
 def hold(session: Session, name: Name) -> Reference:
@@ -135,28 +135,28 @@ def describe(contents: Contents) -> Manifest:
     )
 
 
-def read(session: Session, piece: Piece) -> list[Bytes]:
+def read(session: Session, chunk: Chunk) -> list[Bytes]:
     """Views of host memory, and copies of a GPU's. A block that has been used again since raises StaleBuffer."""
-    buffers = [make_buffer(hold(session, each.block), each.size, "uint8", each.source) for each in piece]
+    buffers = [make_buffer(hold(session, each.block), each.size, "uint8", each.source) for each in chunk]
     return [buffer.copy_to_host() if buffer.pool.kind == "device" else buffer.numpy() for buffer in buffers]
 
 
 class Arrival:
-    """The copies of a manifest's blocks, one in each of the pools. Several threads may write pieces at once."""
+    """The copies of a manifest's blocks, one in each of the pools. Several threads may write chunks at once."""
 
     def __init__(self, session: Session, manifest: Manifest, pools: list[Pool], until: float) -> None:
         self._session, self._form = session, manifest.form
         self._blocks = placing.allocate_all(list(zip(pools, manifest.sizes, strict=True)), until) if pools else []
 
-    def write(self, piece: Piece, arrays: list[Bytes]) -> None:
-        for stretch, array in zip(piece, arrays, strict=True):
+    def write(self, chunk: Chunk, arrays: list[Bytes]) -> None:
+        for stretch, array in zip(chunk, arrays, strict=True):
             if array.shape != (stretch.size,):
                 raise ValueError(f"a stretch of {stretch.size} bytes arrived with {array.size}")
             target = make_buffer(self._blocks[stretch.place], stretch.size, "uint8", stretch.target)
             copying.fill(target, numpy.describe(array))
 
     def finish(self) -> Contents:
-        """The message, once every piece has been written."""
+        """The message, once every chunk has been written."""
         parcel = parcel_of(self._session, self._blocks, *self._form)
         message = write_message(message_pool(self._session), parcel, 0)
         return open_message(self._session, message.name)

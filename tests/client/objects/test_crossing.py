@@ -33,15 +33,15 @@ def manifest_of(client, obj):
     return contents, crossing.describe(contents)
 
 
-def cross(client, far, obj, piece_bytes=100_000, pool="host"):
-    """The object as the other daemon's clients get it, and how many bytes crossed. The last piece comes first."""
+def cross(client, far, obj, chunk_bytes=100_000, pool="host"):
+    """The object as the other daemon's clients get it, and how many bytes crossed. The last chunk comes first."""
     _contents, manifest = manifest_of(client, obj)
     manifest, pools = pickle.loads(pickle.dumps(manifest)), [far.pool(pool)] * len(manifest.sizes)
-    arrival, pieces = crossing.Arrival(far._session, manifest, pools, 0), list(manifest.pieces(piece_bytes))
-    sizes = [sum(stretch.size for stretch in piece) for piece in pieces]
-    assert set(sizes[:-1]) <= {piece_bytes}
-    for piece in reversed(pieces):
-        arrival.write(piece, crossing.read(client._session, piece))
+    arrival, chunks = crossing.Arrival(far._session, manifest, pools, 0), list(manifest.chunks(chunk_bytes))
+    sizes = [sum(stretch.size for stretch in chunk) for chunk in chunks]
+    assert set(sizes[:-1]) <= {chunk_bytes}
+    for chunk in reversed(chunks):
+        arrival.write(chunk, crossing.read(client._session, chunk))
     return arrival.finish().load(Access.LAST), sum(sizes)
 
 
@@ -68,7 +68,7 @@ def test_everything_that_a_parcel_can_hold_crosses(client, far, host):
     assert np.array_equal(found["shared"][0], pattern(2, 50 * KiB)) and found["shared"][1] == bytes(200 * KiB)
 
 
-def test_a_pickle_that_is_too_large_for_a_message_crosses_in_pieces(client, far):
+def test_a_pickle_that_is_too_large_for_a_message_crosses_in_chunks(client, far):
     data = pattern(1, MiB).tobytes() * 65
     found, crossed = cross(client, far, [data], 8 * MiB)
     assert found == [data] and crossed > len(data)
@@ -103,13 +103,13 @@ def test_views_of_one_block_cross_with_their_overlaps_and_little_else(client, fa
 
 def test_a_block_that_has_been_used_again_is_not_read(client, host):
     contents, manifest = manifest_of(client, pattern(1, 64 * KiB))
-    (piece,) = manifest.pieces(MiB)
+    (chunk,) = manifest.chunks(MiB)
     del contents
     assert_nothing_leaked(client)
     others = churn(host, 64 * KiB)
-    assert piece[0].block[0] in [other._reference.name[0] for other in others]
+    assert chunk[0].block[0] in [other._reference.name[0] for other in others]
     with pytest.raises(ipcmem.StaleBuffer):
-        crossing.read(client._session, piece)
+        crossing.read(client._session, chunk)
 
 
 @pytest.mark.parametrize("kind", ["queue", "topic"])
