@@ -32,7 +32,6 @@ from ipcmem.torch._in_flight import may_be_written_elsewhere
 T = TypeVar("T")
 Layout: TypeAlias = tuple[Any, ...]  # a shape, a dtype and their size
 
-# Swapping a storage's memory takes all its tensors along. Without it, each tensor must be known and be moved.
 CAN_SWAP = hasattr(torch.UntypedStorage, "_swap_data_ptr_")
 
 
@@ -82,9 +81,10 @@ def _gpu_obstacle(storage: Any) -> str | None:
 
 
 class _Move:
-    """One storage, and the tensors over it that are known."""
+    """Of one storage. Each tensor over it gets a new one, so they must all be known."""
 
-    __slots__ = "gpu", "home", "reference", "storage", "target", "twins", "users"
+    __slots__ = "gpu", "home", "old", "reference", "storage", "target", "twins", "users"
+    needs_all_users = True
 
     def __init__(self, storage: Any, users: list[Any], gpu: int, buffer: Buffer, layout: Layout | None) -> None:
         self.storage, self.users, self.gpu, self.reference = storage, users, gpu, reference_of(buffer)
@@ -94,28 +94,37 @@ class _Move:
         self.target = view.untyped_storage()
         if view.get_device() != gpu:
             raise ValueError(f"a tensor on {storage.device} cannot move in place into {buffer.pool.name!r}")
-        if CAN_SWAP:
-            self.twins = []
-        elif layout and len(users) == 1 and view.is_inference() == users[0].is_inference():
+        self._prepare(view, layout)
+
+    def _prepare(self, view: Any, layout: Layout | None) -> None:
+        self.old = self.storage  # which has the old memory after the move
+        if layout and len(self.users) == 1 and view.is_inference() == self.users[0].is_inference():
             self.twins = [view]
         else:
-            self.twins = [_twin(user, self.target) for user in users]
+            self.twins = [_twin(user, self.target) for user in self.users]
 
-    def take_effect(self) -> Any:
-        """Returns the storage that has the pool's memory now."""
-        storage, target = self.storage, self.target
-        is_lent = is_exported(storage)
-        if CAN_SWAP:
-            is_lent |= not storage.resizable() and tensors_over(storage) > len(self.users)  # as after `numpy()`
-            storage._swap_data_ptr_(target)
-            storage, target = target, storage
+    def take_effect(self) -> tuple[Any, bool]:
+        """Returns the storage that has the pool's memory now, and whether another library may view the old."""
         while self.twins:  # `set_` would count as a write, and fail a backward pass that is still to come
             self.users[len(self.twins) - 1].data = self.twins[-1]
             self.twins.pop()
-        tensors.mark_shared(target)
-        if is_lent:
-            target.before_the_move = storage  # another library may still be viewing it
-        return target
+        return self.target, is_exported(self.storage)
+
+
+class _Swap(_Move):
+    """The storage itself gets the pool's memory, and so takes all its tensors along."""
+
+    __slots__ = ()
+    needs_all_users = False
+
+    def _prepare(self, view: Any, layout: Layout | None) -> None:
+        self.old = self.target
+
+    def take_effect(self) -> tuple[Any, bool]:
+        storage = self.storage
+        has_numpy_view = not storage.resizable() and tensors_over(storage) > len(self.users)
+        storage._swap_data_ptr_(self.target)
+        return storage, has_numpy_view or is_exported(storage)
 
 
 class Mover:
@@ -180,7 +189,8 @@ class Mover:
             return None
         users = _with_bases(known)
         is_alone = bool(users) and _python_references(storage) <= _UNHELD and tensors_over(storage) == len(users)
-        if not CAN_SWAP and not is_alone:
+        kind = _Swap if CAN_SWAP else _Move
+        if kind.needs_all_users and not is_alone:
             return f"other tensors use its storage, and torch {torch.__version__} cannot take them along"
         if gpu >= 0:
             if obstacle := _gpu_obstacle(storage):
@@ -191,7 +201,7 @@ class Mover:
         pool = self._pool or built_in_pool(self._session, gpu)
         buffer = make_buffer(allocate_in(pool, size, 0), size, "uint8")
         reference_of(buffer).is_value = not self._asked
-        self._moves.append(_Move(storage, users, gpu, buffer, layout[:2] if layout and layout[2] == size else None))
+        self._moves.append(kind(storage, users, gpu, buffer, layout[:2] if layout and layout[2] == size else None))
         self._found[key] = buffer
         return buffer
 
@@ -226,16 +236,17 @@ class Mover:
         session, moves, arrivals = self._session, self._moves, []
         assert session is not None
         if self._copy(session) and (watcher := session.watcher):  # other streams too may be reading the old memory
-            watcher.keep(
-                [move.target if CAN_SWAP else move.storage for move in moves if move.gpu >= 0], watcher.fence()
-            )
-        for move in () if CAN_SWAP else moves:
-            if tensors_over(move.storage) != len(move.users):
+            watcher.keep([move.old for move in moves if move.gpu >= 0], watcher.fence())
+        for move in moves:
+            if move.needs_all_users and tensors_over(move.storage) != len(move.users):
                 raise Overtaken("another thread took a view of a tensor while it was being moved into a pool")
         for move in moves:
             if fences := move.reference.fences:
                 move.home.add_fences(fences)
-            storage = move.take_effect()
+            storage, is_lent = move.take_effect()
+            tensors.mark_shared(storage)
+            if is_lent:
+                storage.before_the_move = move.old
             if fences and not self._asked:
                 order = self._order(session, move.gpu)
                 arrivals.append(Arrival(session, fences, order.key, storage, move.users))
