@@ -5,11 +5,9 @@ program may have ordered after the tensor's last write and not after the send, c
 can happen the tensor is of a subclass, which lets the CPU wait for the copy if another stream comes to use it.
 """
 
-import sys
 import types
 import weakref
 from collections import deque
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -25,12 +23,12 @@ from ipcmem.system import driver
 class Arrival:
     """One storage on its way. Its fencer keeps this until the copy has run."""
 
-    __slots__ = "__weakref__", "_fences", "_guard", "_session", "_stream", "_users", "storage"
+    __slots__ = "__weakref__", "_fences", "_is_guarded", "_session", "_stream", "_users", "storage"
 
     def __init__(self, session: Session, fences: tuple[int, ...], stream: Key, storage: Any, users: list[Any]) -> None:
         self._session, self._fences, self._stream = session, fences, stream
         self.storage, self._users = weakref.ref(storage), [weakref.ref(user) for user in users]
-        self._guard: _Guard | None = None
+        self._is_guarded = False
         while _pending and _pending[0]() is None:
             _pending.popleft()
         _pending.append(weakref.ref(self))
@@ -41,11 +39,10 @@ class Arrival:
             self.guard()
 
     def guard(self) -> None:
-        if self._guard is None:
-            self._guard = _Guard(self._users)
-            for user in self._guard.tensors():
-                if type(user) is torch.Tensor:
-                    user.__class__ = _Guarded
+        if not self._is_guarded:
+            self._is_guarded = True
+            weakref.finalize(self, _change_class, self._users, _Guarded, torch.Tensor).atexit = False
+            _change_class(self._users, torch.Tensor, _Guarded)
             self.wait_unless_guarded()
 
     def wait_unless_guarded(self) -> None:
@@ -58,25 +55,14 @@ class Arrival:
 
     def wait(self) -> None:
         self._session.fences.wait(self._fences)
-        if self._guard is not None:
-            self._guard.lift()
+        if self._is_guarded:
+            _change_class(self._users, _Guarded, torch.Tensor)
 
 
-class _Guard:
-    def __init__(self, users: "list[weakref.ref[Any]]") -> None:
-        self._users = users
-
-    def tensors(self) -> list[Any]:
-        return [tensor for user in self._users if (tensor := user()) is not None]
-
-    def lift(self) -> None:
-        for tensor in self.tensors():
-            if type(tensor) is _Guarded:
-                tensor.__class__ = torch.Tensor
-
-    def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
-        if not is_finalizing():
-            self.lift()
+def _change_class(users: "list[weakref.ref[Any]]", old: type, new: type) -> None:
+    for user in users:
+        if type(tensor := user()) is old:
+            tensor.__class__ = new
 
 
 _pending: "deque[weakref.ref[Arrival]]" = deque()
