@@ -54,17 +54,19 @@ class ForkServerProcess(_Moving, context.ForkServerProcess):
 
 
 class _Context(context.BaseContext):
+    """As in multiprocessing, a queue or a pool settles the start method, and a pipe leaves it open."""
+
     def get_context(self, method: str | None = None) -> Any:
         return self if method is None else get_context(method)
 
     def Queue(self, maxsize: int = 0) -> Any:
-        return _queues.Queue(maxsize)
+        return _queues.Queue(maxsize, ctx=self.get_context())
 
     def JoinableQueue(self, maxsize: int = 0) -> Any:
-        return _queues.JoinableQueue(maxsize, ctx=self)
+        return _queues.JoinableQueue(maxsize, ctx=self.get_context())
 
     def SimpleQueue(self) -> Any:
-        return _queues.SimpleQueue()
+        return _queues.SimpleQueue(ctx=self.get_context())
 
     def Pipe(self, duplex: bool = True) -> Any:
         ends = connection.Pipe(duplex)
@@ -79,7 +81,12 @@ class _Context(context.BaseContext):
         initargs: Any = (),
         maxtasksperchild: int | None = None,
     ) -> Any:
-        return _pool.Pool(processes, initializer, initargs, maxtasksperchild, context=self)
+        return _pool.Pool(processes, initializer, initargs, maxtasksperchild, context=self.get_context())
+
+
+class DefaultContext(_Context):
+    def get_context(self, method: str | None = None) -> Any:
+        return get_context(method)
 
 
 class ForkContext(_Context, context.ForkContext):

@@ -140,9 +140,12 @@ class _Common:
             self._own_reader = _Reader(self._channel)
         return self._own_reader
 
-    def empty(self) -> bool:
+    def _check_handle(self) -> None:
         if self._closed:
             raise OSError("handle is closed")
+
+    def empty(self) -> bool:
+        self._check_handle()
         return self._channel.empty()
 
     def close(self) -> None:
@@ -253,12 +256,8 @@ class SimpleQueue(_Common, multiprocessing.queues.SimpleQueue):  # type: ignore[
             raise BrokenPipeError("the process that read this queue has ended")
         return False
 
-    def _check_open(self) -> None:
-        if self._closed:
-            raise OSError("handle is closed")
-
     def put(self, obj: object) -> None:
-        self._check_open()
+        self._check_handle()
         message, size = self._pack(obj, math.inf)
         if not self._has_room():
             _poll(self._has_room, math.inf)
@@ -266,7 +265,7 @@ class SimpleQueue(_Common, multiprocessing.queues.SimpleQueue):  # type: ignore[
         self._written += size
 
     def get(self) -> Any:
-        self._check_open()
+        self._check_handle()
         while self._only_reads:
             with contextlib.suppress(queue.Empty):
                 return self._get(time.monotonic() + _ORPHAN_SECONDS)

@@ -10,8 +10,9 @@ from typing import Any
 import torch.multiprocessing as _torch
 
 from ipcmem.client.objects import tensors as _tensors
+from ipcmem.torch._contexts import DefaultContext as _DefaultContext
 from ipcmem.torch._contexts import Process as Process
-from ipcmem.torch._contexts import _Context, get_context
+from ipcmem.torch._contexts import get_context as get_context
 from ipcmem.torch._moving import find_and_move as _find_and_move
 
 __all__ = list(_torch.__all__)
@@ -19,39 +20,16 @@ __all__ = list(_torch.__all__)
 for _name in ("pool", "queue", "reductions", "spawn"):  # so that they can be imported through this module too
     _sys.modules[f"{__name__}.{_name}"] = _importlib.import_module(f"torch.multiprocessing.{_name}")
 
+_default = _DefaultContext()
+Queue = _default.Queue
+JoinableQueue = _default.JoinableQueue
+SimpleQueue = _default.SimpleQueue
+Pipe = _default.Pipe
+Pool = _default.Pool
 
-def Queue(maxsize: int = 0) -> Any:
-    return get_context().Queue(maxsize)
-
-
-def JoinableQueue(maxsize: int = 0) -> Any:
-    return get_context().JoinableQueue(maxsize)
-
-
-def SimpleQueue() -> Any:
-    return get_context().SimpleQueue()
-
-
-def Pipe(duplex: bool = True) -> Any:
-    return _Context().Pipe(duplex)  # as in multiprocessing, it leaves the start method open
-
-
-def Pool(
-    processes: int | None = None, initializer: Any = None, initargs: Any = (), maxtasksperchild: int | None = None
-) -> Any:
-    return get_context().Pool(processes, initializer, initargs, maxtasksperchild)
-
-
-def spawn(*arguments: Any, **options: Any) -> Any:
-    """Takes the arguments of torch.multiprocessing.spawn."""
-    with _tensors.finding_with(_find_and_move):
-        return _torch.spawn(*arguments, **options)
-
-
-def start_processes(*arguments: Any, **options: Any) -> Any:
-    """Takes the arguments of torch.multiprocessing.start_processes."""
-    with _tensors.finding_with(_find_and_move):
-        return _torch.start_processes(*arguments, **options)
+_moving = _tensors.finding_with(_find_and_move)
+spawn = _moving(_torch.spawn)
+start_processes = _moving(_torch.start_processes)
 
 
 def __getattr__(name: str) -> Any:
