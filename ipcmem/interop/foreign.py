@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from ipcmem.interop import cuda_interface, cupy, dlpack, numpy, torch, torch_streams
+from ipcmem.interop import cupy, dlpack, dtypes, numpy, torch, torch_streams
 from ipcmem.interop.libraries import is_instance
-from ipcmem.interop.strided import Strided
+from ipcmem.interop.strided import Strided, packed_strides
 from ipcmem.system import driver
 
 
@@ -25,11 +25,27 @@ def describe(array: Any, stream_on: Callable[[int], int]) -> Strided:
     if hasattr(array, "__dlpack__") and hasattr(array, "__dlpack_device__"):
         return dlpack.describe(array, stream_on)
     if interface := getattr(array, "__cuda_array_interface__", None):
-        return cuda_interface.describe(array, interface)
+        return _from_cuda_interface(array, interface)
     found = np.asarray(memoryview(array) if isinstance(array, bytes) else array)
     if isinstance(array, str) or (found.dtype.hasobject and not found.ndim):
         raise TypeError(f"cannot copy from a {type(array).__name__}: it is neither an array nor a buffer")
     return numpy.describe(found)
+
+
+def _from_cuda_interface(array: Any, interface: dict[str, Any]) -> Strided:
+    """Numba's arrays, for one, have it."""
+    if interface.get("mask") is not None:
+        raise TypeError("cannot copy a masked array: a buffer has no mask")
+    fields = interface.get("descr") if interface["typestr"][1] == "V" else None
+    dtype = dtypes.resolve(fields if fields and fields[0][0] else interface["typestr"])[0]
+    address, shape = int(interface["data"][0] or 0), tuple(interface["shape"])
+    strides = tuple(interface.get("strides") or packed_strides(shape, dtype.itemsize))
+    device = driver.current_device()
+    if address:
+        with driver.context(device):
+            which = driver.api().CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL
+            device = int(driver.call("cuPointerGetAttribute", which, address))
+    return Strided(array, address, shape, strides, dtype, device, interface.get("stream"))
 
 
 def has_current_stream(array: object) -> bool:

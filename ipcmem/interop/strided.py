@@ -1,5 +1,6 @@
 """The place and the layout of an array, whichever library it is from."""
 
+import math
 from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any
@@ -32,10 +33,7 @@ class Strided:
 
     @property
     def nbytes(self) -> int:
-        size = self.dtype.itemsize
-        for extent in self.shape:
-            size *= extent
-        return size
+        return self.dtype.itemsize * math.prod(self.shape)
 
     @property
     def contiguous(self) -> bool:

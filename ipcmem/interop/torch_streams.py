@@ -153,10 +153,3 @@ def handle_of(stream: Any) -> int:
     """A bare `torch.Stream` does not tell it in every release."""
     named = {name: getattr(stream, name) for name in ("stream_id", "device_index", "device_type")}
     return int(sys.modules["torch"].cuda.Stream(**named).cuda_stream)
-
-
-def segments() -> list[tuple[int, int, int]]:
-    """The address, size and stream of each that torch's own allocator has."""
-    cuda = sys.modules["torch"].cuda
-    found = cuda.memory_snapshot() if cuda.get_allocator_backend() == "native" else ()
-    return [(segment["address"], segment["total_size"], segment["stream"]) for segment in found]

@@ -20,7 +20,8 @@ def _allocated_on(address: int) -> int | None:
     if not allocation or allocation not in _streams:
         if len(_streams) > _MOST_ALLOCATIONS:
             _streams.clear()
-        found = (stream for start, size, stream in torch_streams.segments() if start <= address < start + size)
+        segments = torch.cuda.memory_snapshot() if torch.cuda.get_allocator_backend() == "native" else ()
+        found = (each["stream"] for each in segments if 0 <= address - each["address"] < each["total_size"])
         _streams[allocation] = next((stream or driver.LEGACY_STREAM for stream in found), None)
     return _streams.get(allocation)
 

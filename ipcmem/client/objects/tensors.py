@@ -25,12 +25,8 @@ _sending = threading.local()
 _storages: "dict[tuple[int, int], weakref.ref[Any]]" = {}
 
 
-def storage_of(obj: Any) -> Any:
-    return obj.untyped_storage() if hasattr(obj, "untyped_storage") else obj
-
-
 def find_in_pool(obj: Any) -> Buffer | None:
-    storage = storage_of(obj)
+    storage = obj.untyped_storage() if hasattr(obj, "untyped_storage") else obj
     size = storage.nbytes()
     found = locate(storage.data_ptr()) if size else None
     if found is None:
@@ -56,12 +52,6 @@ def ask_to_share(storage: Any) -> bool:
         return False
     storage.shared_through = share_at(storage.data_ptr())
     return True
-
-
-def _known_storage(address: int, size: int) -> Any:
-    alive = _storages.get((address, size))
-    storage = None if alive is None else alive()
-    return storage if storage is not None and storage.data_ptr() == address else None
 
 
 def reduce(obj: Any, find: Finder) -> Any:
@@ -104,7 +94,9 @@ def _load_storage(buffer: Buffer, is_value: bool = False) -> Any:
 def with_shared_storage(tensor: Any, is_value: bool) -> Any:
     """For a new tensor that is all of its storage."""
     storage = tensor.untyped_storage()
-    if (known := _known_storage(storage.data_ptr(), storage.nbytes())) is None:
+    alive = _storages.get((storage.data_ptr(), storage.nbytes()))
+    known = None if alive is None else alive()
+    if known is None or known.data_ptr() != storage.data_ptr():
         mark_shared(storage)
         return tensor
     if not is_value:
