@@ -97,12 +97,21 @@ STORED_NAMES = {
     ".client.objects.shared": "unpack _itself _load",
     ".client.objects.tensors": "_load_storage _load_tensor",
     ".client.session.session": "find",
-    ".interop.numpy": "_restore_masked",
-    ".interop.torch": "rebuild_tensor",
+    ".interop.numpy": "_as_subclass _restore_masked",
+    ".interop.torch": (
+        "rebuild_tensor _restore_sparse _restore_storage _restore_tensor _restore_typed_storage _set_attributes"
+    ),
+}
+STORED_TORCH_NAMES = {
+    ".torch._layers": "_restore_script",
+    ".torch._queues": "Queue SimpleQueue",
 }
 
 
-def test_a_fresh_process_finds_what_stored_pickles_name():
-    names = [f"cipcmem{module}\n{name}\n." for module, names in STORED_NAMES.items() for name in names.split()]
+@pytest.mark.parametrize("stored", [STORED_NAMES, STORED_TORCH_NAMES], ids=["core", "torch"])
+def test_a_fresh_process_finds_what_stored_pickles_name(stored):
+    if stored is STORED_TORCH_NAMES:
+        pytest.importorskip("torch")
+    names = [f"cipcmem{module}\n{name}\n." for module, names in stored.items() for name in names.split()]
     code = "import ipcmem.client, pickle, sys; print(all(callable(pickle.loads(n.encode())) for n in sys.argv[1:]))"
     assert python(code, *names).stdout == "True\n"
