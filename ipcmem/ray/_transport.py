@@ -55,11 +55,6 @@ class Transfer(CommunicatorMetadata):  # type: ignore[misc]
     token: bytes = b""  # a result can go to one actor twice, and an abort means one of those
 
 
-@dataclass
-class Fetch(FetchRequest):  # type: ignore[misc]
-    receiving: "_Receiving | None" = None
-
-
 def _shapes_and_dtypes(tensors: list[Any]) -> list[tuple[Any, Any]]:
     """Equal ones are one object, since Ray pickles this list three times."""
     known: dict[tuple[Any, Any], tuple[Any, Any]] = {}
@@ -77,10 +72,11 @@ def _wrap(session: Session, tensors: list[Any]) -> tuple[Reference, list[str | N
     return message, [gpus[pool] for pool in pools]
 
 
-class _Receiving:
+class Fetch(FetchRequest):  # type: ignore[misc]
     """From the sender's message where that can be. Otherwise this node's agent makes one copy for its receivers."""
 
-    def __init__(self, result: Result, targets: list[Any] | None) -> None:
+    def __init__(self, result: Result, targets: list[Any] | None = None, obj_id: str = "") -> None:
+        super().__init__(obj_id, [])
         if result.error is not None:
             raise copy.copy(result.error)
         self._location, self._targets, self._call = result.location, targets, None
@@ -119,7 +115,7 @@ class _Receiving:
             target.detach().copy_(tensor.detach())
         return self._targets
 
-    def tensors(self, until: float) -> list[Any]:
+    def wait(self, until: float) -> list[Any]:
         """After TimeoutError it can be asked again. No error keeps a block, although Ray may keep the error."""
         try:
             return [] if self._location is None else self._load(self._location, until)
@@ -162,7 +158,7 @@ class _PassedBack(list[Any]):
     def __getitem__(self, index: Any) -> Any:
         left = vars(self._reader).setdefault("left", {})
         if index not in left:
-            left.update(enumerate(_Receiving(self._result, None).tensors(math.inf)))
+            left.update(enumerate(Fetch(self._result).wait(math.inf)))
         return left.pop(index)
 
 
@@ -233,10 +229,10 @@ class Transport(TensorTransportManager):  # type: ignore[misc]
         target_buffers: list[Any] | None = None,
     ) -> list[Any]:
         try:
-            receiving = _Receiving(tensor_transport_metadata, target_buffers)
+            fetch = Fetch(tensor_transport_metadata, target_buffers)
             while communicator_metadata.token not in self._aborted:
                 with contextlib.suppress(TimeoutError):
-                    return receiving.tensors(time.monotonic() + _ABORT_SECONDS)
+                    return fetch.wait(time.monotonic() + _ABORT_SECONDS)
             why = "Ray called the transfer off: if it is only slow, raise RAY_rdt_fetch_fail_timeout_milliseconds"
         except Exception as error:
             why = str(error)
@@ -254,8 +250,7 @@ class Transport(TensorTransportManager):  # type: ignore[misc]
         communicator_metadata: Transfer,
         target_buffers: list[Any] | None = None,
     ) -> Fetch:
-        return Fetch(obj_id, [], _Receiving(tensor_transport_metadata, target_buffers))
+        return Fetch(tensor_transport_metadata, target_buffers, obj_id)
 
     def wait_fetch_complete(self, fetch_request: Fetch, timeout: float = -1) -> list[Any]:
-        assert fetch_request.receiving is not None
-        return fetch_request.receiving.tensors(deadline(None if timeout < 0 else timeout))
+        return fetch_request.wait(deadline(None if timeout < 0 else timeout))
