@@ -23,6 +23,7 @@ from ipcmem.system.forking import last_fork
 log = logging.getLogger("ipcmem")
 
 _ANSWER_SECONDS = 5.0
+_LAST_TRY_SECONDS = 1.0  # at least, since the time may have gone on this process's own finalizers and not the daemon
 _SPARE_RECORDS = 4096  # for what other threads take between our hook and the fork itself
 
 
@@ -50,9 +51,10 @@ def _child_link(session: Session, until: float) -> Link:
 
 
 def _prepare(preparation: _Preparation, session: Session, is_last_try: bool) -> None:
+    until = max(preparation.until, time.monotonic() + _LAST_TRY_SECONDS * is_last_try)
     try:
         if not session.link.is_hung_up():
-            link = preparation.links[session] = _child_link(session, preparation.until)
+            link = preparation.links[session] = _child_link(session, until)
             preparation.heirs.append(Heir(session, link))
             return
     except (IpcMemError, OSError, MemoryError) as error:

@@ -5,6 +5,7 @@ import shutil
 import signal
 import sys
 import threading
+import time
 
 import pytest
 
@@ -12,7 +13,18 @@ import ipcmem
 from ipcmem.client.session import fork, session
 from ipcmem.client.transport.link import Link
 from ipcmem.system import forking
-from tests.support import churn, finish, pattern, python, receive, suspend, use_up_descriptors, wait_until
+from tests.support import (
+    churn,
+    finish,
+    holds,
+    in_a_child,
+    pattern,
+    python,
+    receive,
+    suspend,
+    use_up_descriptors,
+    wait_until,
+)
 
 KEPT, WRONG, RAISED, CRASHED = 0, 7, 8, -signal.SIGSEGV
 
@@ -151,6 +163,21 @@ def test_a_process_that_has_closed_its_sockets_does_not_take_the_daemon_for_dead
     churn(host)
     pipe.send("now")
     assert receive(pipe)
+
+
+def fork_after_a_slow_finalizer(pipe, pool):
+    def out_of_time(session, until):
+        if until <= time.monotonic():  # as the daemon's answer would be, after a finalizer had taken that time
+            raise ipcmem.DaemonUnavailable("did not answer in time")
+        return child_link(session, until)
+
+    child_link, fork._child_link, fork._ANSWER_SECONDS, fork._LAST_TRY_SECONDS = fork._child_link, out_of_time, 0, 60
+    buffer = pool.copy_from(pattern(1))
+    os.waitpid(in_a_child(lambda: pipe.send(holds(buffer, 1) and pool.zeros(1).nbytes == 1)), 0)
+
+
+def test_a_fork_whose_time_went_elsewhere_still_asks_the_daemon(host, children):
+    assert receive(children.talk(fork_after_a_slow_finalizer, host)[1])
 
 
 def fork_with_a_gpu_open(pipe, device):
