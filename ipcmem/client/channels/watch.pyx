@@ -5,7 +5,7 @@ from libc.stdint cimport uint32_t, uint64_t
 from libc.stdlib cimport free, malloc
 from posix.unistd cimport close, write
 from ipcmem.client.channels.channel cimport Channel
-from ipcmem.client.channels.inbox cimport BaseReader
+from ipcmem.client.channels.inbox cimport BaseReader, Inbox
 from ipcmem.client.channels.waiting cimport ITEM, ROOM, Patience, Wish, any_is_ready, await_wishes, end_of, join_end
 from ipcmem.client.channels.waiting cimport leave_end
 from ipcmem.client.references.base_session cimport BaseSession
@@ -75,9 +75,8 @@ cdef class Watch:
         return self.session.dead or any_is_ready(self.wishes, self.count)
 
     cpdef list readers_with_news(self):
-        cdef BaseReader reader
         self.session.check()
-        return [reader for reader in self.readers if reader.inbox().has_news()]
+        return [self.readers[i] for i in range(len(self.readers)) if (<Inbox>self.channels[i]).has_news()]
 
     def await_news(self, double until):
         cdef list found
@@ -88,13 +87,15 @@ cdef class Watch:
 
 
 def watch_readers(list readers):
+    cdef Inbox inbox
     cdef list inboxes = []
     for reader in readers:
         if not isinstance(reader, BaseReader):
             advice = ": subscribe() to it" * hasattr(reader, "subscribe")
             raise TypeError(f"readers must be queues and subscriptions, not {reader!r}{advice}")
-        inboxes.append((<BaseReader>reader).inbox())
-        if (<Channel>inboxes[-1]).session is not (<Channel>inboxes[0]).session:
+        inbox = (<BaseReader>reader).inbox()
+        inboxes.append(inbox)
+        if inbox.session is not (<Channel>inboxes[0]).session:
             raise ValueError(f"readers must be of one daemon, and {reader!r} belongs to another than the first")
     cdef Watch watch = Watch((<Channel>inboxes[0]).session, inboxes)
     watch.readers = readers

@@ -32,6 +32,11 @@ cdef class BasePool:
         """
         cdef BaseBuffer buffer = new_buffer(shape, dtype)
         cdef double until = 0 if type(timeout) is int and timeout == 0 else deadline(timeout)
+        # Taking a free block needs no limit if it cannot ask the daemon.
+        if stream is None and self.session.spare_count and not (self.session.dead or self.session.draining):
+            buffer.reference = self.take(buffer.nbytes)
+            if buffer.reference is not None:
+                return buffer
         cdef Bounds outer = begin_limit(until, GRACE if timeout else LONG_GRACE, None)
         try:
             buffer.reference = self.allocate(buffer.nbytes, timeout)

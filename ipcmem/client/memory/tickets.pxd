@@ -11,6 +11,7 @@ cdef class Tickets:
     cdef uint64_t owner
 
     cdef collect(self, function, target, obj)
+    cdef list own(self)
     cdef int add(self, list others) except -1
     cpdef give_back(self)
 

@@ -47,16 +47,20 @@ cdef class Tickets:
     cdef collect(self, function, target, obj):
         global collecting
         cdef PyObject* outer = collecting
-        collecting, self.owner = <PyObject*>self, incarnation
+        collecting = <PyObject*>self
         try:
             return function(target, obj)
         finally:
             collecting = outer
 
-    cdef int add(self, list others) except -1:
+    # A forked child starts with none.
+    cdef list own(self):
         if self.written is None or self.owner != incarnation:
             self.written, self.owner = [], incarnation
-        self.written.extend(others)
+        return self.written
+
+    cdef int add(self, list others) except -1:
+        self.own().extend(others)
         if len(self.written) > self.most + 64:
             self.written = [(session, data) for session, data in self.written if is_out(session, data)]
             self.most = 2 * len(self.written)
@@ -101,7 +105,7 @@ cdef write_ticket(Reference reference, Sending sending, bint transient):
     if not ticket.word:
         raise OverflowError(f"a buffer cannot have more than {ABSENT - 1} references")
     if collecting:
-        (<Tickets>collecting).add([(session, data)])
+        (<Tickets>collecting).own().append((session, data))
     return data
 
 
