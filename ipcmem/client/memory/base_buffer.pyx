@@ -95,11 +95,11 @@ cdef class BaseBuffer:
         cdef int64_t stride = self.itemsize if self.nbytes else 0
         if self.explicit_strides is not None:
             return self.explicit_strides
-        strides = []
-        for extent in reversed(self.shape):
-            strides.append(stride)
-            stride *= extent
-        return tuple(reversed(strides))
+        cdef tuple strides = ()
+        for i in reversed(range(len(self.shape))):
+            strides = (stride,) + strides
+            stride *= <int64_t>self.shape[i] if stride else 0
+        return strides
 
     @property
     def _reference(self):

@@ -151,7 +151,7 @@ class Buffer(BaseBuffer):
         return interchange.to_dlpack(self._viewed(), stream, max_version, dl_device, copy)
 
     def __dlpack_device__(self) -> tuple[int, int]:
-        return interchange.dlpack_device(self)
+        return interchange.dlpack_device(self.pool)
 
     @property
     def __cuda_array_interface__(self) -> dict[str, Any]:

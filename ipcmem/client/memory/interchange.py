@@ -8,7 +8,7 @@ from ipcmem.client.gpu.streams import follow_stream
 from ipcmem.client.memory import copying
 from ipcmem.client.memory.base_buffer import BaseBuffer, address_of, reference_of
 from ipcmem.client.memory.base_pool import info_of, session_of
-from ipcmem.client.memory.pool import named_pool, pool_of
+from ipcmem.client.memory.pool import Pool, named_pool, pool_of
 from ipcmem.client.references.fencer import Fencer
 from ipcmem.interop import capsule, dtypes
 from ipcmem.interop.dlpack import CPU, CUDA, CUDA_HOST
@@ -17,9 +17,9 @@ from ipcmem.system import driver
 _NO_ORDERING = -1
 
 
-def dlpack_device(buffer: BaseBuffer) -> tuple[int, int]:
+def dlpack_device(pool: Pool) -> tuple[int, int]:
     """Pinned memory goes as CPU memory: torch and CuPy refuse kDLCUDAHost, and torch sees the pinning anyway."""
-    gpu = info_of(pool_of(reference_of(buffer))).device
+    gpu = info_of(pool).device
     return (CPU, 0) if gpu is None else (CUDA, driver.ordinal_of(gpu))
 
 
@@ -42,7 +42,7 @@ def to_dlpack(
     copy: bool | None,
 ) -> object:
     pool = pool_of(reference_of(buffer))
-    code, own = dtypes.to_dlpack(buffer.dtype), dlpack_device(buffer)
+    code, own = dtypes.to_dlpack(buffer.dtype), dlpack_device(pool)
     device = own if dl_device is None else (int(dl_device[0]), int(dl_device[1]))
     in_place = device == own or (pool.kind == "pinned" and device[0] in (CUDA, CUDA_HOST))
     if not in_place and (device != (CPU, 0) or copy is False):
