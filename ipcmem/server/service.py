@@ -171,6 +171,8 @@ class Service:
                 log.info("stopping, as %s asked", member)
                 self._saved.amend(is_stopping=True)
                 return self.stopping.set()
+            case _:
+                raise NotImplementedError(f"no case answers {type(request).__name__}")
 
     async def status(self, encode: bool = False) -> p.Status:
         await self._sweeper.sweep()

@@ -149,7 +149,7 @@ cdef class Channel(Destination):
 
     cpdef bint plan(self, Parcel parcel) except -1:
         """Returns whether `write` has something to copy."""
-        if not parcel.has_private():
+        if not parcel.has_copies():
             return False
         if self.chosen is None and self.pool_id is not None:
             self.chosen = pool_by_id(self.session, self.pool_id)

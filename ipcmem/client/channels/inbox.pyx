@@ -1,4 +1,4 @@
-"""Taking items from a queue in shared memory, loading them, and settling what becomes of them."""
+"""Taking items from a queue, loading them, and settling them. The public `get` and `put` come last."""
 
 cimport cython
 from cpython.exc cimport PyErr_CheckSignals
@@ -296,6 +296,33 @@ cdef class Inbox(Channel):
         return not self.qsize()
 
 
+@cython.no_gc_clear
+cdef class TopicInbox(Inbox):
+    """A subscriber's queue, which ends with this object."""
+
+    def __init__(self, Reference reference, str label, Channel topic, bint writable):
+        self.access = COMMON if writable else READ
+        Inbox.__init__(self, reference, label, None, False, topic)
+
+    def __del__(self):
+        self.end()
+
+    def end(self):
+        """Deletes the queue, unless this process is a forked child.
+
+        It frees at once the items that this process can read. The sweep deals with the others.
+        """
+        cdef Delivery delivery
+        if not self.queue or self.session.dead or self.session.owner != incarnation or not self.is_ours:
+            return
+        if self.reference.error is not None or load(&self.queue.state) == DELETED:
+            return
+        shut_down(self.session.t, self.queue)
+        while (delivery := self.try_take(ALONE)) is not None:
+            delivery.discard()
+        delete_queue(self.session.t, self.queue, self.size)
+
+
 cdef class BaseReader:
     """A queue or a subscription, as the program has it."""
 
@@ -328,30 +355,3 @@ cdef class BaseQueue(BaseReader):
 
 def inbox_of(BaseReader reader not None):
     return reader.inbox()
-
-
-@cython.no_gc_clear
-cdef class TopicInbox(Inbox):
-    """A subscriber's queue, which ends with this object."""
-
-    def __init__(self, Reference reference, str label, Channel topic, bint writable):
-        self.access = COMMON if writable else READ
-        Inbox.__init__(self, reference, label, None, False, topic)
-
-    def __del__(self):
-        self.end()
-
-    def end(self):
-        """Deletes the queue, unless this process is a forked child.
-
-        It frees at once the items that this process can read. The sweep deals with the others.
-        """
-        cdef Delivery delivery
-        if not self.queue or self.session.dead or self.session.owner != incarnation or not self.is_ours:
-            return
-        if self.reference.error is not None or load(&self.queue.state) == DELETED:
-            return
-        shut_down(self.session.t, self.queue)
-        while (delivery := self.try_take(ALONE)) is not None:
-            delivery.discard()
-        delete_queue(self.session.t, self.queue, self.size)

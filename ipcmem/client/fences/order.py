@@ -15,7 +15,7 @@ from ipcmem.system import driver
 
 CAPTURING = "cannot copy a GPU array from a stream that is capturing a graph: end the capture first"
 
-Copier: TypeAlias = Callable[[Fencer, int, list[Any]], int]  # queues copies on a stream, and returns their fence
+RunCopies: TypeAlias = Callable[[Fencer, int, list[Any]], int]  # queues them on a stream, and returns the fence
 
 
 class Fencing(Protocol):
@@ -100,7 +100,7 @@ class TorchsStreams(Order):
     def can_copy_on(self, gpu: int) -> bool:
         return not capture_in_progress()
 
-    def copy(self, gpu: int, run_on: Copier, copies: list[Any]) -> None:
+    def copy(self, gpu: int, run_on: RunCopies, copies: list[Any]) -> None:
         """The current stream waits for the others and copies, and they then wait for it."""
         stream = torch.current_stream(gpu)
         lease = self._fencing.lease(stream, gpu)
@@ -153,7 +153,7 @@ class OneStream(Order):
             raise RuntimeError(CAPTURING)
         return gpu == self._gpu
 
-    def copy(self, gpu: int, run_on: Copier, copies: list[Any]) -> None:
+    def copy(self, gpu: int, run_on: RunCopies, copies: list[Any]) -> None:
         self._sent = (run_on(self._lease.fencer, self._stream, copies),)
 
 

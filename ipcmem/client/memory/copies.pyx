@@ -1,4 +1,4 @@
-"""A copy, and how it is made: on the host by several threads, and on a GPU in few launches of the kernel in copy.ptx."""
+"""A copy, and how it is made: on the host by several threads, and on a GPU in few launches of copy.ptx."""
 
 cimport cython
 from cpython.bytes cimport PyBytes_AS_STRING, PyBytes_FromStringAndSize

@@ -9,9 +9,10 @@ from ipcmem.client.memory.base_buffer cimport BaseBuffer, copy_as_array, load_to
 from ipcmem.client.memory.base_buffer cimport unfinished_tensor
 from ipcmem.client.memory.copies cimport copy_bytes
 from ipcmem.client.objects.owning cimport PrivateBytes, make_own
-from ipcmem.client.objects.payload cimport BUFFER, BYTES, CUPY, ELEMENT_ALIGNMENT, INLINE_LIMIT, KIND_BITS, NUMPY
-from ipcmem.client.objects.payload cimport PARAMETER, PICKLE_MARK, REFERENCE, REQUIRES_GRAD, SHARED_ROW, SHARED_STORAGE
-from ipcmem.client.objects.payload cimport TORCH, PyMarshal_ReadObjectFromString, appended
+from ipcmem.client.objects.payload cimport BUFFER, BYTES, CUPY, DTYPE, ELEMENT_ALIGNMENT, INLINE_LIMIT, KIND, KIND_BITS
+from ipcmem.client.objects.payload cimport NUMPY, OFFSET, PARAMETER, PICKLE_MARK, PLACE, READONLY, REFERENCE
+from ipcmem.client.objects.payload cimport REQUIRES_GRAD, SHAPE, SHARED_ROW, SHARED_STORAGE, STORAGE, STRIDES, TORCH
+from ipcmem.client.objects.payload cimport PyMarshal_ReadObjectFromString, appended
 from ipcmem.client.references.mapping cimport Mapping
 from ipcmem.client.references.reference cimport Siblings, broken_reference, reference_to
 from ipcmem.ledger.layout cimport LENT, LENT_TO_WRITE, MESSAGE, Entry, Message, entries_of, size_of
@@ -87,7 +88,7 @@ cdef class Contents:
             return loads(PyMemoryView_FromMemory(<char*>body, self.sizes.body_size, PyBUF_READ))
         file = PickleFile.__new__(PickleFile)
         file.data, file.left = body, self.sizes.body_size
-        unpickler = _Unpickler(file, buffers=[built[i] for i, row in enumerate(self.rows) if row[0] == <int>BYTES])
+        unpickler = _Unpickler(file, buffers=[built[i] for i, row in enumerate(self.rows) if row[KIND] == <int>BYTES])
         unpickler.parts = built
         return unpickler.load()
 
@@ -100,9 +101,11 @@ cdef class Contents:
 
     # Whether the row is a value whose bytes this reader must leave alone, although it may write to it.
     cdef bint needs_own(self, tuple row, Access access) except -1:
-        if len(row) <= SHARED_ROW or access >= READ or <Py_ssize_t>row[1] < 0 or row[6] or <int>row[0] & SHARED_STORAGE:
+        if len(row) <= SHARED_ROW or access >= READ or <Py_ssize_t>row[PLACE] < 0:
             return False
-        cdef Reference reference = self.references[row[1]]
+        if row[READONLY] or <int>row[KIND] & SHARED_STORAGE:
+            return False
+        cdef Reference reference = self.references[row[PLACE]]
         reference.check()
         return access != LAST or reference.lending() != 0
 
@@ -113,7 +116,7 @@ cdef class Contents:
         for row in self.rows:
             if self.needs_own(row, access):
                 own = {} if own is None else own
-                own[row[1]] = self.references[row[1]]
+                own[row[PLACE]] = self.references[row[PLACE]]
         if own is not None:
             make_own(own, access != APART)
             self.own = own
@@ -126,37 +129,37 @@ cdef class Contents:
         cdef int kind
         cdef BaseBuffer buffer
         cdef Reference reference
-        cdef bint readonly = access == READ, is_value
+        cdef bint readonly = access == READ, is_value, protected
         cdef Py_ssize_t place
         cdef list built = [], unfinished = None
         cdef dict storages = None, own = self.own_bytes(access)
         for row in self.rows:
-            kind, place, is_value = <int>row[0] & KIND_BITS, row[1], len(row) > SHARED_ROW
+            kind, place, is_value = <int>row[KIND] & KIND_BITS, row[PLACE], len(row) > SHARED_ROW
             if kind == REFERENCE:
                 built.append(readonly if place < 0 else self.references[place])
                 continue
             if place < 0:
                 built.append(self.rider(row, data, access))
                 continue
-            if kind == TORCH and row[7] is not None and storages is None:
+            if kind == TORCH and row[STORAGE] is not None and storages is None:
                 storages = {}
             memory = self.references[place] if own is None or place not in own else own[place]
             if type(memory) is PrivateBytes:
                 built.append(private_part(row, memory, storages))
                 continue
-            reference = memory
-            buffer = make_buffer(reference, row[2], row[3], row[4], row[5], readonly or row[6])
+            reference, protected = memory, readonly or row[READONLY]
+            buffer = make_buffer(reference, row[SHAPE], row[DTYPE], row[OFFSET], row[STRIDES], protected)
             if is_value and reference.error is None:
                 reference.is_value = access != COMMON
                 if access >= READ:
                     reference.lend(LENT if readonly else LENT_TO_WRITE)
             if kind == TORCH:
                 tensor, unfinished = unfinished_tensor(buffer), appended(unfinished, buffer)
-                if row[7] is not None:
+                if row[STORAGE] is not None:
                     share_storage(tensor, row, reference, buffer.readonly, storages)
-                if <int>row[0] & SHARED_STORAGE:
+                if <int>row[KIND] & SHARED_STORAGE:
                     tensor = tensors.with_shared_storage(tensor, is_value)
-                built.append(with_flags(tensor, row[0]))
+                built.append(with_flags(tensor, row[KIND]))
             elif kind == BUFFER or kind == NUMPY:
                 built.append(buffer if kind == BUFFER else buffer.as_numpy())
             else:
@@ -164,26 +167,27 @@ cdef class Contents:
                     interop_cupy.view(copying.for_kernels(buffer)) if kind == CUPY else memoryview(buffer.as_numpy())
                 )
         for buffer in () if unfinished is None else unfinished:
-            buffer.reference.expose(buffer.readonly)
+            buffer.reference.expose(buffer.readonly)  # which waits for the sender's fences
         return built
 
     cdef rider(self, tuple row, const char* data, Access access):
-        cdef uint64_t start = row[7][0], size = row[7][1]
-        cdef bint is_numpy = <int>row[0] & KIND_BITS == NUMPY, readonly = is_numpy and (access == READ or row[6])
+        cdef uint64_t start = row[STORAGE][0], size = row[STORAGE][1]
+        cdef bint is_numpy = <int>row[KIND] & KIND_BITS == NUMPY
+        cdef bint readonly = is_numpy and (access == READ or row[READONLY])
         if size > INLINE_LIMIT or start > self.sizes.inline_size or start + size > self.sizes.inline_size:
             raise StaleBuffer("this message has been overwritten")
         if access == COMMON and not <uintptr_t>(data + start) % ELEMENT_ALIGNMENT:
             array = self.rider_in_place(row, data + start, readonly)
         else:
-            array = copy_as_array(data + start, size, row[2], row[3], row[4], row[5], readonly)
-        return array if is_numpy else with_flags(interop_torch.from_numpy(array), row[0])
+            array = copy_as_array(data + start, size, row[SHAPE], row[DTYPE], row[OFFSET], row[STRIDES], readonly)
+        return array if is_numpy else with_flags(interop_torch.from_numpy(array), row[KIND])
 
     cdef rider_in_place(self, tuple row, const char* start, bint readonly):
         cdef Reference block = self.owner if self.sizes.spilled < 0 else self.references[self.sizes.spilled]
         cdef Reference viewed = block.twin(())
         viewed.message = block.message
-        cdef int64_t offset = start - block.host_bytes() + <int64_t>row[4]
-        array = make_buffer(viewed, row[2], row[3], offset, row[5]).as_numpy()
+        cdef int64_t offset = start - block.host_bytes() + <int64_t>row[OFFSET]
+        array = make_buffer(viewed, row[SHAPE], row[DTYPE], offset, row[STRIDES]).as_numpy()
         if readonly:
             array.setflags(write=False)
         return array
@@ -197,7 +201,7 @@ cdef class Contents:
     @property
     def has_values(self):
         """Whether readers could write to some in its blocks."""
-        return any([len(row) > SHARED_ROW and row[1] >= 0 and not row[6] for row in self.rows])
+        return any([len(row) > SHARED_ROW and row[PLACE] >= 0 and not row[READONLY] for row in self.rows])
 
     @property
     def message(self):
@@ -206,7 +210,7 @@ cdef class Contents:
 
     def names_whole_block(self, tuple row):
         """As that of a `Shared` does, whose arrays are in a table of its own."""
-        return <int>row[0] == REFERENCE
+        return <int>row[KIND] == REFERENCE
 
     def form(self):
         """All but the blocks, as `parcel_of` takes it."""
@@ -220,15 +224,14 @@ cdef class Contents:
         if self.sizes.inline_size + self.sizes.body_size >= 1 << 16 or len(self.rows) >= 256:
             return False
         for row in self.rows:
-            kind = <int>row[0] & KIND_BITS
+            kind = <int>row[KIND] & KIND_BITS
             if kind == TORCH and "torch" not in sys.modules or kind == CUPY and "cupy" not in sys.modules:
                 return False
-            if kind == REFERENCE and row[1] < 0:  # a `Shared`, whose arrays are not in this table
+            if kind == REFERENCE and row[PLACE] < 0:  # a `Shared`, whose arrays are not in this table
                 return False
-            if kind > REFERENCE and row[1] >= 0 and not self.references[row[1]].is_mapped(access == READ or row[6]):
-                return False
-            if row[1] >= 0 and self.references[row[1]].error is None and self.needs_own(row, access):
-                return False
+            if kind > REFERENCE and row[PLACE] >= 0 and (reference := self.references[row[PLACE]]).error is None:
+                if not reference.is_mapped(access == READ or row[READONLY]) or self.needs_own(row, access):
+                    return False
         return True
 
 
@@ -305,19 +308,19 @@ cdef inline with_flags(tensor, int flags):
 
 
 cdef private_part(tuple row, PrivateBytes memory, dict storages):
-    cdef int kind = <int>row[0] & KIND_BITS
-    array = numpy.ndarray(row[2], look_up_dtype(row[3])[0], memory, row[4], row[5])
+    cdef int kind = <int>row[KIND] & KIND_BITS
+    array = numpy.ndarray(row[SHAPE], look_up_dtype(row[DTYPE])[0], memory, row[OFFSET], row[STRIDES])
     if kind != TORCH:
         return array if kind == NUMPY else memoryview(array)
     tensor = interop_torch.from_numpy(array)
-    if row[7] is not None:
+    if row[STORAGE] is not None:
         share_storage(tensor, row, memory, False, storages)
-    return with_flags(tensor, row[0])
+    return with_flags(tensor, row[KIND])
 
 
 # Tensors that name the same range of a block as their storage get one.
 cdef int share_storage(tensor, tuple row, memory, bint readonly, dict storages) except -1:
-    start, size = row[7]
+    start, size = row[STORAGE]
     key = memory, start, size, readonly
     if key not in storages:
         if type(memory) is PrivateBytes:
@@ -325,7 +328,7 @@ cdef int share_storage(tensor, tuple row, memory, bint readonly, dict storages) 
         else:
             whole = unfinished_tensor(make_buffer(memory, size, "uint8", start, None, readonly))
         storages[key] = whole.untyped_storage()
-    offset, misaligned = divmod(row[4] - start, tensor.element_size())
+    offset, misaligned = divmod(row[OFFSET] - start, tensor.element_size())
     if not misaligned:
         tensor.set_(storages[key], offset, tensor.shape, tensor.stride())
     return 0

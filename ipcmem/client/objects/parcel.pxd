@@ -18,7 +18,7 @@ cdef class Parcel:
     cdef readonly list references
     cdef dict places  # of the references
     cdef list parts  # rows of the table, and `Part`s until they have their place
-    cdef list private, pooled_tensors, pieces, riders
+    cdef list to_copy, pooled_tensors, pieces, riders
     cdef dict seen  # by id: the object, so that its id stays its own, and its index
     cdef list body  # in chunks; none if the object is itself the only part
     cdef Payload sizes
@@ -37,7 +37,7 @@ cdef class Parcel:
     cdef add_reference(self, obj, int kind)
     cdef admit(self, Part part)
     cdef Py_ssize_t place_of(self, Reference reference) except -1
-    cdef bint has_private(self) noexcept
+    cdef bint has_copies(self) noexcept
     cpdef bint plan(self, BasePool chosen, bint together=*, bint stay=*, uint64_t room=*) except -1
     cdef choose_order(self)
     cdef BasePool destination(self, Piece piece, BasePool chosen)

@@ -98,11 +98,11 @@ class _MultiprocessingPickler(_Pickler):
 @cython.final
 @cython.freelist(8)
 cdef class Parcel:
-    """Pickles the object at once. Before it can travel, `place` must have copied its values.
+    """Takes the object apart at once. Before it can travel, `place` must have copied its values.
 
-    In a `snapshot`, every array but a `Buffer` is one. With a `mover`, the object is pickled as multiprocessing would,
-    and that decides what becomes of tensors. `writable` is that of `Client.share`. The references that are `given` are
-    of values that nobody else has, so they need no copy.
+    In a `snapshot`, every array but a `Buffer` is a value. With a `mover`, the object is pickled as multiprocessing
+    would, and that decides what becomes of tensors. `writable` is that of `Client.share`. The references that are
+    `given` are of values that nobody else has, so they need no copy.
     """
 
     def __cinit__(
@@ -115,29 +115,29 @@ cdef class Parcel:
             self.order = session.fences.order_on(stream)
             self.is_named = self.order is not None
         if kind > SPECIAL and (mover is None or kind == TORCH) and self.add_part(obj, kind) is not None:
-            return
+            return  # a lone array has no body
         self.seen, self.body = {}, []
         if mover is not None and not has_rival() and is_builtin(obj):
-            self.write(dumps(obj))
+            self.write(dumps(obj))  # nothing in it needs our hooks
             return
         elif mover is not None:
             pickler = _MultiprocessingPickler(self)
         elif type(obj) is dict and self.add_flat(obj):
-            return
+            return  # it went through marshal
         else:
-            pickler = _Pickler(self, 5, buffer_callback=self.offer)
+            pickler = _Pickler(self, 5, buffer_callback=self.add_pickle_buffer)
         pickler.parcel, self.tickets = self, Tickets.__new__(Tickets)
         self.tickets.is_unsent = True
         self.tickets.collect(dump, pickler, obj)
         self.seen = None
 
-    # The pickler hands a large `bytes` over as it is, so that is copied only once.
+    # We are the pickler's file. It hands a large `bytes` over as it is, so that is copied only once.
     def write(self, chunk):
         cdef bytes kept = chunk if type(chunk) is bytes else bytes(chunk)
         self.body.append(kept)
         self.sizes.body_size += len(kept)
 
-    def offer(self, buffer):
+    def add_pickle_buffer(self, buffer):
         """Returns whether the pickler's buffer stays in the pickle."""
         cdef Part part = bytes_part(buffer.raw())
         if part.nbytes:
@@ -211,10 +211,11 @@ cdef class Parcel:
             ))
         return len(self.parts) - 1
 
+    # Decides whether an array is a value, which is copied, or is shared and goes by reference.
     cdef admit(self, Part part):
         cdef Reference found = part.find_in_pool(self.session)
         if found is None or self.snapshot or (found.is_value and found not in self.given):
-            self.private, part.is_value = appended(self.private, part), self.writable is not True
+            self.to_copy, part.is_value = appended(self.to_copy, part), self.writable is not True
             part.on_streams = part.device >= 0 or (part.nbytes > 0 and is_page_locked(part.address))
             self.awaits_download |= part.on_streams and part.device < 0
             if part.kind == TORCH and part.nbytes and found is None:
@@ -240,24 +241,24 @@ cdef class Parcel:
             self.references.append(reference)
         return place
 
-    cdef bint has_private(self) noexcept:
-        return self.private is not None or self.sizes.body_size > MESSAGE_LIMIT
+    cdef bint has_copies(self) noexcept:
+        return self.to_copy is not None or self.sizes.body_size > MESSAGE_LIMIT
 
     cpdef bint plan(self, BasePool chosen, bint together=False, bint stay=False, uint64_t room=0) except -1:
-        """Decides where each private array goes, and returns whether `place` has work to do.
+        """Decides where each value goes, and returns whether `place` has work to do.
 
-        With `together` they share one, and none rides along. With `stay`, `chosen` takes no array off its GPU. The
-        pickle and the small arrays get a block too if they need more than `room`, or by default than a message has.
+        With `together` they share one block, and none rides along. With `stay`, `chosen` takes no array off its GPU.
+        The pickle and the small arrays get a block too if they need more than `room`, or by default than a message has.
         """
         cdef Piece piece
         room = room or MESSAGE_LIMIT
         if self.pieces is not None:
             return len(self.pieces) > 0 or self.awaits_download
-        if self.private is None and self.sizes.body_size <= room:
+        if self.to_copy is None and self.sizes.body_size <= room:
             return False
         cdef list pieces = [], riders = []
         cdef uint64_t inline_size = 0
-        for piece in () if self.private is None else pieces_to_copy(self.private, together):
+        for piece in () if self.to_copy is None else pieces_to_copy(self.to_copy, together):
             if (
                 piece.device < 0 and piece.nbytes <= INLINE_LIMIT and len(piece.members) == 1 and not together
                 and (chosen is None or chosen.is_host) and self.writable is not True and not piece.has(BYTES)
@@ -361,7 +362,7 @@ cdef class Parcel:
         memcpy(target + sizeof(Payload), <char*>self.table, self.sizes.table_size)
         if self.sizes.spilled < 0:
             self.write_data(target + sizeof(Payload) + self.sizes.table_size)
-        self.parts = self.private = self.riders = self.body = None
+        self.parts = self.to_copy = self.riders = self.body = None
         if self.tickets is not None:
             self.tickets.is_unsent = False
         return 0

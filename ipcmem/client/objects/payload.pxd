@@ -1,9 +1,6 @@
 # A parcel as bytes: a `Payload`, a table of the parts, the small arrays that ride along, and the body.
 # Stored values have this form, so any change needs a new `protocol.FORMAT`.
 #
-# A row of the table is (kind, place, shape, dtype, offset, strides, readonly, storage), where the place is one in the
-# parcel's list of references, or -1 for an array that rides along. The row of a value has a ninth item.
-#
 # The body is a pickle. But setting up a pickler costs more than the rest of a hop, so a lone array has no body, and
 # the usual table and a flat dict of scalars and arrays go through marshal. A pickle's first byte tells the two apart.
 
@@ -12,6 +9,11 @@ from libc.stdint cimport int64_t, uint64_t
 cdef extern from "marshal.h":
     object PyMarshal_ReadObjectFromString(const char*, Py_ssize_t)
     bytes PyMarshal_WriteObjectToString(object, int)
+
+# A row of the table is a tuple of these. The place is one in the parcel's list of references, or -1 for an array that
+# rides along. The row of a value is longer than a `SHARED_ROW`.
+cdef enum:
+    KIND, PLACE, SHAPE, DTYPE, OFFSET, STRIDES, READONLY, STORAGE, SHARED_ROW
 
 cdef enum:
     # The kinds.
@@ -30,7 +32,6 @@ cdef enum:
     PARAMETER = 16
     SHARED_STORAGE = 32  # with torch's meaning
 
-    SHARED_ROW = 8  # items
     INLINE_LIMIT = 4096
     MARSHAL_VERSION = 2  # the same in every Python 3, and without the cost of tracking references
     PICKLE_MARK = 0x80

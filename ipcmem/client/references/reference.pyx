@@ -72,15 +72,15 @@ cdef class Reference:
         cdef Fencer fencer = self.fencer(), watcher = self.session.watcher
         cdef bint many = self.siblings is not None and watcher is not None
         cdef bint is_filling = self.filler is not None and outcome_of(self.session.t, self.filled) != PASSED
-        if fencer is None and not is_filling:
+        if fencer is None and not is_filling:  # no GPU work can touch it
             self.subtract()
             erase_record(self.session.t, self.ref.record)
             self.session.return_record(self.ref.record)
         elif Py_IsFinalizing():  # CUDA may be half shut down; the daemon reaps the record
             return
-        elif fencer is None:
+        elif fencer is None:  # only our copy into it can
             self.filler.drop_after(&self.ref, self.filled)
-        elif fencer is self.narrow and not is_filling:
+        elif fencer is self.narrow and not is_filling:  # only its one stream can
             fencer.drop_after(&self.ref, fencer.fence())
         else:
             watcher.drop_after(&self.ref, watcher.promise() if many else watcher.fence())
@@ -246,7 +246,7 @@ cdef class Reference:
     cpdef bint is_mapped(self, bint readonly):
         return self.error is not None or 2 * <uint64_t>self.block().segment + readonly in self.session.mappings
 
-    # Every access to the bytes comes through here.
+    # Every access to the bytes comes through here, and waits for the sender's fences.
     cpdef Mapping expose(self, bint readonly, bint indexed=True):
         cdef Mapping mapping = self.map(readonly, indexed)
         cdef bint waits
