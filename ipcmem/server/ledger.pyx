@@ -210,7 +210,7 @@ cdef class Ledger:
             return (<char*>entries_of(message))[:checked_list(message, key) * sizeof(Entry)]
         cdef QueueHeader* queue = <QueueHeader*>self.container(index, QUEUE)
         if not queue:
-            return b""
+            return PyBytes_FromStringAndSize(NULL, 0)  # Cython 3.3.0 fails on a module whose only bytes are b""
         cdef uint64_t i, cell, count = 0, size = checked_size(queue, key)
         cdef bytes room = PyBytes_FromStringAndSize(NULL, (size + 1) * sizeof(Entry))
         cdef Entry* entries = <Entry*><char*>room

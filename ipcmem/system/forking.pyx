@@ -71,7 +71,8 @@ def _disown_gpu():
     """Runs no Python code, so Ctrl-C cannot cut it short."""
     global cuda_lost
     cuda_lost = cuda_lost or cuda_began()
-    if not cuda_lost or not (descriptors := list(gpu_descriptors())):
+    descriptors = list(gpu_descriptors()) if cuda_lost else []
+    if not descriptors:
         return
     os.close(descriptors[0])  # there may be no other to spare
     null = os.open(os.devnull, os.O_RDWR)

@@ -59,7 +59,7 @@ cdef void explain_fault(uintptr_t address) noexcept nogil:
     while place and address - place.start >= place.size:
         place = place.next
     if place and private_cas(&speech, SILENT, SPEAKING):
-        write(2, place.why, strlen(place.why))
+        _ = write(2, place.why, strlen(place.why))
         private_cas(&speech, SPEAKING, SPOKEN)
     while place and private_add(&speech, 0) == SPEAKING:
         sched_yield()
