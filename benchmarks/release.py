@@ -28,7 +28,7 @@ import ipcmem
 
 VARIABLE = "IPCMEM_RELEASE"
 _READERS, _READS, _SETS = 4, 9, 5
-_LACKS_VALUES = "writable" not in inspect.signature(ipcmem.Queue.claim).parameters  # as 0.1 does
+_LACKS_VALUES = "writable" not in inspect.signature(ipcmem.Client.share).parameters  # as 0.1 does
 
 
 class Turn:
