@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import gc
+import mmap
 import os
 import resource
 import subprocess
@@ -18,7 +19,7 @@ import ipcmem
 from ipcmem import protocol
 from ipcmem.client.transport.link import Link
 from ipcmem.settings.address import Address
-from ipcmem.settings.sizes import KiB, MiB
+from ipcmem.settings.sizes import GiB, KiB, MiB
 from ipcmem.system import driver
 
 
@@ -95,6 +96,30 @@ def pids_of(daemon):
 def _gpu_mebibytes():
     query = ["nvidia-smi", "--query-gpu=memory.used", "--format=csv,noheader,nounits"]
     return sum(map(int, subprocess.check_output(query, text=True).split()))
+
+
+def new(client):
+    """Taking 1 GiB that the pool does not have, and writing a byte to each page."""
+    pool = client.pool("host")
+
+    def milliseconds(make):
+        pool.trim()
+        started = time.perf_counter()
+        (array := make())[:: mmap.PAGESIZE] = 1
+        elapsed = (time.perf_counter() - started) * 1e3
+        assert array[-mmap.PAGESIZE] == 1
+        return elapsed
+
+    def standard():
+        with open(os.memfd_create("peer"), "wb") as file:  # what shared_memory maps, without its name
+            file.truncate(GiB)
+            return np.frombuffer(mmap.mmap(file.fileno(), GiB, flags=mmap.MAP_SHARED | mmap.MAP_POPULATE), "uint8")
+
+    took = interleave(
+        5, ours=lambda: milliseconds(lambda: pool.empty(GiB).numpy()), peer=lambda: milliseconds(standard)
+    )
+    path, peer = "1 GiB of new host memory", "mmap with MAP_POPULATE"
+    yield Row(path, took["ours"], peer, took["peer"], "ms", took["peer"] / took["ours"], at_least=2)
 
 
 def daemon(_client):

@@ -25,7 +25,7 @@ def _posix_fd() -> Any:
     return driver.api().CUmemAllocationHandleType.CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR
 
 
-def _whole_granules(size: int, ordinal: int) -> int:
+def whole_granules(size: int, ordinal: int) -> int:
     minimum = driver.api().CUmemAllocationGranularity_flags.CU_MEM_ALLOC_GRANULARITY_MINIMUM
     granule = int(driver.call("cuMemGetAllocationGranularity", _properties(ordinal), minimum))
     return -(-size // granule) * granule
@@ -40,14 +40,31 @@ def access(ordinal: int, readonly: bool = False) -> Any:
     return description
 
 
+def new_handle(size: int, ordinal: int) -> Any:
+    return driver.call("cuMemCreate", size, _properties(ordinal), 0)
+
+
+def map_handle(handle: Any, address: int, size: int, ordinal: int, readonly: bool, undo: contextlib.ExitStack) -> None:
+    """At addresses that are reserved. It releases the handle, since the mapping alone keeps the memory."""
+    try:
+        driver.call("cuMemMap", address, size, 0, handle, 0)
+        undo.callback(driver.call, "cuMemUnmap", address, size)
+    finally:
+        driver.call("cuMemRelease", handle)
+    driver.call("cuMemSetAccess", address, size, [access(ordinal, readonly)], 1)
+    for peer in driver.peers_of(ordinal):
+        with contextlib.suppress(IpcMemError):  # a GPU has only so many peers, and this one may be full
+            driver.call("cuMemSetAccess", address, size, [access(peer, readonly)], 1)
+
+
 class Virtual(Backing):
     def check(self) -> None:
         needed = "VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED", "HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED"
         driver.require(self.ordinal, *needed)
 
     def create(self, size: int) -> Memory:
-        size = _whole_granules(size, self.ordinal)
-        handle = driver.call("cuMemCreate", size, _properties(self.ordinal), 0)
+        size = whole_granules(size, self.ordinal)
+        handle = new_handle(size, self.ordinal)
         try:
             fd = int(driver.call("cuMemExportToShareableHandle", handle, _posix_fd(), 0))
         finally:
@@ -59,18 +76,10 @@ class Virtual(Backing):
         ordinal = driver.ordinal_of(str(segment.pool.device))
         size = int.from_bytes(segment.descriptor, "big")
         with driver.context(ordinal), contextlib.ExitStack() as undo:
+            address = int(driver.call("cuMemAddressReserve", size, 0, 0, 0))
+            undo.callback(driver.call, "cuMemAddressFree", address, size)
             handle = driver.call("cuMemImportFromShareableHandle", fd, _posix_fd())
-            try:
-                address = int(driver.call("cuMemAddressReserve", size, 0, 0, 0))
-                undo.callback(driver.call, "cuMemAddressFree", address, size)
-                driver.call("cuMemMap", address, size, 0, handle, 0)
-            finally:
-                driver.call("cuMemRelease", handle)  # the mapping alone keeps the memory
-            undo.callback(driver.call, "cuMemUnmap", address, size)
-            driver.call("cuMemSetAccess", address, size, [access(ordinal, readonly)], 1)
-            for peer in driver.peers_of(ordinal):
-                with contextlib.suppress(IpcMemError):  # a GPU has only so many peers, and this one may be full
-                    driver.call("cuMemSetAccess", address, size, [access(peer, readonly)], 1)
+            map_handle(handle, address, size, ordinal, readonly, undo)
             steps = undo.pop_all()
 
         def unmap() -> None:

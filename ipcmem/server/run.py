@@ -11,7 +11,7 @@ from collections.abc import Callable, Coroutine
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-from ipcmem.backing import memfd
+from ipcmem.backing import pages
 from ipcmem.daemon import holder
 from ipcmem.errors import IpcMemError
 from ipcmem.server import config, log, restart
@@ -103,7 +103,7 @@ class Server:
         self._listeners = Listeners(self._store, options)
         sockets = self._listeners.open()
         saved.daemon = Daemon(options, time.monotonic(), self._listeners.directory, LEDGER_BYTES)
-        ledger_fd = linux.sealed_memfd("ipcmem-ledger", memfd.whole_pages(LEDGER_BYTES))
+        ledger_fd = linux.sealed_memfd("ipcmem-ledger", pages.whole_pages(LEDGER_BYTES))
         self._store.keep("ledger", ledger_fd, is_own=True)
         self._set_up(saved, ledger_fd)
         await self._configure(options)

@@ -7,7 +7,7 @@ import random
 import weakref
 from types import SimpleNamespace
 
-from ipcmem.backing import memfd
+from ipcmem.backing import pages
 from ipcmem.client.memory.base_pool import BasePool, take_from
 from ipcmem.client.references.base_session import BaseSession
 from ipcmem.server.allocator.arena import IDLE_SECONDS, Arena
@@ -23,7 +23,7 @@ class Simulation:
     """With `holes` it stands for a host pool, and without for a pinned or device pool."""
 
     def __init__(self, capacity=64 * GiB, holes=False, keep=0, reserve=False):
-        self._fd = fd = linux.sealed_memfd("ledger", memfd.whole_pages(LEDGER_BYTES))
+        self._fd = fd = linux.sealed_memfd("ledger", pages.whole_pages(LEDGER_BYTES))
         weakref.finalize(self, os.close, fd)
         ledger, session = Ledger(fd), BaseSession(fd, bytes(16), b"nowhere")
         session.add_pages(range(64))

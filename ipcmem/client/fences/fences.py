@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from ipcmem import protocol
-from ipcmem.backing import memfd
+from ipcmem.backing import memfd, pages
 from ipcmem.client.fences import order, tending
 from ipcmem.client.gpu import own_streams, torch_captures
 from ipcmem.client.gpu.contexts import active_devices, capture_in_progress, declare_capture
@@ -42,7 +42,7 @@ class Fences:
         index = self._link.call(protocol.GrantCounter())
         page, offset = divmod(index * protocol.COUNTER_BYTES, mmap.PAGESIZE)
         # A mapping of its own, kept for good: the driver may do as it likes with a range that it has pinned.
-        region = memfd.map_file(self._link.ledger_fd, mmap.PAGESIZE, offset=page * mmap.PAGESIZE)
+        region = pages.map_file(self._link.ledger_fd, mmap.PAGESIZE, offset=page * mmap.PAGESIZE)
         return self._add_fencer(index, memfd.pin(region.address, mmap.PAGESIZE, gpu) + offset)
 
     def _add_fencer(self, index: int, address: int) -> Fencer:

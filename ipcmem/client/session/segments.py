@@ -2,13 +2,15 @@
 
 import atexit
 import contextlib
+import contextvars
 import logging
 import os
 import threading
 import time
+from collections.abc import Iterator
 
 from ipcmem import protocol
-from ipcmem.backing import BACKINGS, memfd
+from ipcmem.backing import BACKINGS, memfd, pages
 from ipcmem.backing.base import Region
 from ipcmem.client.fences.fences import Fences
 from ipcmem.client.gpu.contexts import capture_in_progress
@@ -31,6 +33,21 @@ _unmapping = threading.RLock()
 atexit.register(_unmapping.acquire, timeout=5)
 os.register_at_fork(after_in_child=_unmapping._at_fork_reinit)  # type: ignore[attr-defined]
 
+_is_lazy = contextvars.ContextVar("is_lazy", default=False)
+
+
+@contextlib.contextmanager
+def mapping_lazily() -> Iterator[None]:
+    """Meanwhile a segment is neither populated nor pinned. A pinned one is at its next `expose`.
+
+    So a reader can copy from one segment while it prepares the next.
+    """
+    token = _is_lazy.set(True)
+    try:
+        yield
+    finally:
+        _is_lazy.reset(token)
+
 
 class SegmentMapping(Mapping):
     def __init__(self, segment: int, region: Region, grant: protocol.SegmentGrant, readonly: bool) -> None:
@@ -41,6 +58,12 @@ class SegmentMapping(Mapping):
         self.pinned_on, self.is_mempool = 0, grant.pool.backing == "mempool"
         self.second: Region | None = None  # see `Segments.land`
         self.pinnable = self.kind == "pinned" and region.gpu is None
+        self._is_populated = region.gpu is not None or grant.has_holes
+
+    def populate(self) -> None:
+        if not self._is_populated:
+            pages.populate(self.address, self.size)
+            self._is_populated = True
 
     def register(self, address: int, gpu: int) -> int:
         """Returns where kernels find it. The address is noted first, since Ctrl-C can hide that the driver took it.
@@ -161,11 +184,14 @@ class Segments:
                 raise
             mapping.device_address = region.address
         self._mappings.update(dict.fromkeys((key,) if backing.maps_readonly else (key, key ^ 1), mapping))
+        if not _is_lazy.get():
+            mapping.populate()
 
     def pin(self, mapping: SegmentMapping) -> None:
         with self._turn(mapping.segment):
-            if mapping.pinnable:
+            if mapping.pinnable and not _is_lazy.get():
                 self._fences.begin(gpu := driver.current_device())
+                mapping.populate()
                 try:
                     mapping.device_address = mapping.device_address or mapping.register(mapping.address, gpu)
                 except IpcMemError as error:
@@ -187,7 +213,7 @@ class Segments:
                 if grant.has_holes:
                     mapping.has_holes = True
                     return
-                mapping.second = memfd.map_file(fd, grant.size)
+                mapping.second = pages.map_file(fd, grant.size)
             finally:
                 os.close(fd)
             try:

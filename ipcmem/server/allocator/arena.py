@@ -22,7 +22,7 @@ IDLE_SECONDS = 30.0
 # The sizes up to each of these, and those above, have segments of their own.
 _TIERS = [size_class(128 * KiB), size_class(4 * MiB)]
 _SMALLEST_SEGMENT = 8 * MiB
-_LARGEST_STEP = 256 * MiB
+LARGEST_STEP = 256 * MiB
 _LARGEST_IN_LINE = 32 * MiB
 _LARGEST_BATCH = 4096
 _GROUP_BLOCKS = 64
@@ -272,7 +272,7 @@ class Arena:
         block = self._block_size(number)
         least = min(max(self.capacity // 32, 2 * MiB), _SMALLEST_SEGMENT) if self._has_shared else _SMALLEST_SEGMENT
         wish = max(self._count(number) * block // 4, need.coming + block - 1, self.size // 32)
-        step = min(max(min(wish, _LARGEST_STEP, self._budget - self.size), least), self.bound - self.size)
+        step = min(max(min(wish, LARGEST_STEP, self._budget - self.size), least), self.bound - self.size)
         return Growth(max(step // block, 1) * block, self._block_size(need.exact))
 
     def _merge(self, need: Need, surveys: dict[Segment, Survey], now: float, cut: bool, anywhere: bool = False) -> bool:

@@ -2,10 +2,11 @@
 
 import asyncio
 import time
+from collections.abc import Iterable
 
-from ipcmem.errors import PoolExhausted
+from ipcmem.errors import PoolExhausted, PoolNotFound
 from ipcmem.protocol import MakeRoom, Room
-from ipcmem.server.allocator.arena import Need
+from ipcmem.server.allocator.arena import LARGEST_STEP, Need
 from ipcmem.server.ledger import class_size
 from ipcmem.server.memory.pool import Pool
 from ipcmem.server.memory.pools import Pools
@@ -17,6 +18,7 @@ from ipcmem.server.sweep.sweeper import Sweeper
 from ipcmem.settings.sizes import MiB, format_size
 
 _WORTH_A_WAIT = 16 * MiB
+_SIDE_BY_SIDE = 4
 
 
 class Grower:
@@ -117,16 +119,29 @@ class Grower:
         left = sum(size * blocks for size, blocks in demands)
         if left > pool.info.capacity or any(size > pool.info.largest_buffer for size, _ in demands):
             return
+        large: list[Need] = []
+        small: list[Need] = []
         for size, wanted in sorted(demands, reverse=True):
             number = pool.arena.need(size, time.monotonic()).exact
-            while wanted > 0:
-                need = Need(number, number, wanted, left)
+            for blocks in [1] * wanted if size >= LARGEST_STEP else [wanted]:
+                (large if size >= LARGEST_STEP else small).append(Need(number, number, blocks, left))
+                left -= blocks * size
+        # Each large block gets a segment of its own, and the kernel fills several files faster than one.
+        turns = iter(large)
+        if all(await asyncio.gather(*(self._stock_in_turn(pool, turns) for _ in large[:_SIDE_BY_SIDE]))):
+            await self._stock_in_turn(pool, small)
+
+    async def _stock_in_turn(self, pool: Pool, needs: Iterable[Need]) -> bool:
+        """Returns False at a shortage, or if the pool has been removed."""
+        for need in needs:
+            while need.blocks > 0:
                 try:
+                    self._pools.registry.get(pool.info.id)
                     made = pool.arena.carve(need, time.monotonic()) or await self._provide(pool, need, urgent=False)
-                except PoolExhausted:
-                    return
+                except (PoolExhausted, PoolNotFound):
+                    return False
                 if not made:
-                    return
-                left, wanted = left - made * size, wanted - made
+                    return False
+                need = need._replace(blocks=need.blocks - made, coming=need.coming - made * class_size(need.exact))
                 await asyncio.sleep(0)  # other clients' turn
-                self._pools.registry.get(pool_id)
+        return True

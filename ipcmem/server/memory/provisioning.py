@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from ipcmem.backing import memfd
+from ipcmem.backing import pages
 from ipcmem.backing.base import Memory, Region
 from ipcmem.errors import PoolExhausted, ProtocolError, StaleBuffer
 from ipcmem.protocol import MESSAGE_POOL, GrantSegment, SegmentGrant
@@ -147,7 +147,7 @@ class Provisioner:
 
     def _enter(self, number: int, made: _Backed) -> None:
         if made.pool.info.name == MESSAGE_POOL:
-            made.region = memfd.map_file(made.memory.fd, made.size)
+            made.region = pages.map_file(made.memory.fd, made.size)
             self._ledger.add_message_segment(made.pool.info.id, number, made.region.address, made.size)
         made.numbers.add(number)
         self._active[number] = made
