@@ -16,6 +16,8 @@ from ipcmem.interop import torch as interop_torch
 cdef enum:
     MOST_WITHOUT_KERNEL = 768  # copies in all; somewhat more could fill the stream, and would wait as well
     RAREST_TRY = 64  # in batches
+    WORTH_THE_ENGINE = 256 << 10
+    WORTH_OVERLAPPING = 128 << 20  # on their way to the host
 
 
 @cython.final
@@ -42,7 +44,8 @@ cdef class Copier:
             self.kernel = copying.kernel(self.device, needed and is_wide)
         return self.kernel and (needed or len(copies) > 1)
 
-    cdef int queue(self, void* stream, list copies, bint by_kernel) except -1:
+    # A kernel that waits for the bus takes the GPU from the other streams, which a copy engine leaves to them.
+    cdef int queue(self, void* stream, list copies, bint by_kernel, bint is_wide) except -1:
         cdef Copy copy
         cdef Launch launch
         begin_launch(&launch, self.kernel, <uintptr_t>stream)
@@ -51,7 +54,7 @@ cdef class Copier:
                 break
             if copy.shape is not None:
                 add_array(&launch, copy.source, copy.target, copy.shape, copy.strides, copy.itemsize)
-            elif by_kernel:
+            elif by_kernel and (is_wide or copy.target_device >= 0 or copy.nbytes < WORTH_THE_ENGINE):
                 add_range(&launch, copy.source, copy.target, copy.nbytes)
             else:
                 with nogil:
@@ -78,7 +81,7 @@ cdef class Copier:
         enter_context(self.device)
         try:
             check_copy(follow_contexts(<void*>stream) if is_wide else 0)
-            self.queue(<void*>stream, copies, by_kernel)
+            self.queue(<void*>stream, copies, by_kernel, is_wide)
             if is_wide:
                 check_copy(lead_contexts(self.device, <void*>stream))
                 self.guard_sources(copies)
@@ -115,22 +118,40 @@ cdef uintptr_t address_for_gpu(BaseSession session, Mapping mapping, Block* bloc
     return mapping.device_address or mapping.landing
 
 
+cdef int start_copies(BaseSession session, dict by_gpu, order) except -1:
+    cdef Copier copier
+    for device, batch in by_gpu.items():
+        if device not in session.copiers:
+            session.fences.begin(device)
+            session.copiers[device] = Copier(device)
+        copier = session.copiers[device]
+        if order is None:
+            copier.run_between_all(session, batch)
+        else:
+            order.copy(device, copier.run_on, batch)
+    return 0
+
+
 cpdef bint copy_into_pool(BaseSession session, list copies, order=None) except -1:
     """Returns whether some are left to the GPU. Their references then carry a fence; the others are complete.
 
     Without an `order`, they follow every stream. The host's sources must be ready to read.
     """
     cdef Copy copy
-    cdef Copier copier
     cdef Mapping mapping
     cdef Block* block
     cdef uintptr_t address
+    cdef uint64_t unstarted = 0
+    cdef bint is_queued = False
     cdef dict by_gpu = {}, ordered = {}
     cdef list slow = [], on_host = []
     for copy in copies:
         if not copy.nbytes:
             continue
         block = copy.reference.block()
+        if unstarted >= WORTH_OVERLAPPING and not copy.reference.is_mapped(False):
+            start_copies(session, by_gpu, order)  # which then run while this segment is mapped and pinned
+            by_gpu, unstarted = {}, 0
         mapping = session.mapping(block.segment, False)
         copy.target, copy.target_device = mapping.address + block.offset + copy.start, mapping.device
         if copy.device >= 0 and copy.device not in ordered:
@@ -141,18 +162,11 @@ cpdef bint copy_into_pool(BaseSession session, list copies, order=None) except -
         elif ordered.get(copy.device) and (address := address_for_gpu(session, mapping, block, copy.device)):
             copy.target = address + block.offset + copy.start
             by_gpu.setdefault(copy.device, []).append(copy)
+            unstarted, is_queued = unstarted + copy.nbytes * (mapping.device < 0), True
         else:
             slow.append(copy)
     copy_on_host(on_host)
     if slow:
         copying.copy_and_wait(order or session.fences.every_stream(), slow)
-    for device, batch in by_gpu.items():
-        if device not in session.copiers:
-            session.fences.begin(device)
-            session.copiers[device] = Copier(device)
-        copier = session.copiers[device]
-        if order is None:
-            copier.run_between_all(session, batch)
-        else:
-            order.copy(device, copier.run_on, batch)
-    return bool(by_gpu)
+    start_copies(session, by_gpu, order)
+    return is_queued

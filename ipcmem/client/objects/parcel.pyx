@@ -14,7 +14,7 @@ from ipcmem.client.memory.copies cimport copy_bytes
 from ipcmem.client.memory.tickets cimport reduce_buffer
 from ipcmem.client.objects.builtin cimport is_builtin, is_scalar
 from ipcmem.client.objects.parts cimport bytes_part, described_part, kind_of_type, numpy_part, overlapping
-from ipcmem.client.objects.parts cimport pieces_to_copy, take_blocks, take_one_block, torch_part, whole_layout
+from ipcmem.client.objects.parts cimport pieces_to_copy, take_blocks, take_common_blocks, torch_part, whole_layout
 from ipcmem.client.objects.payload cimport BUFFER, BYTES, CUPY, ELEMENT_ALIGNMENT, INLINE_LIMIT, MARSHAL_VERSION, NUMPY
 from ipcmem.client.objects.payload cimport REFERENCE, SHARED_STORAGE, SPECIAL, TORCH, PyMarshal_WriteObjectToString
 from ipcmem.client.objects.payload cimport appended
@@ -247,7 +247,7 @@ cdef class Parcel:
     cpdef bint plan(self, BasePool chosen, bint together=False, bint stay=False, uint64_t room=0) except -1:
         """Decides where each value goes, and returns whether `place` has work to do.
 
-        With `together` they share one block, and none rides along. With `stay`, `chosen` takes no array off its GPU.
+        With `together` they share blocks, and none rides along. With `stay`, `chosen` takes no array off its GPU.
         The pickle and the small arrays get a block too if they need more than `room`, or by default than a message has.
         """
         cdef Piece piece
@@ -305,7 +305,7 @@ cdef class Parcel:
             return
         self.session.check()
         try:
-            if not (take_one_block(pieces) if self.together else take_blocks(pieces)):
+            if not (take_common_blocks(pieces) if self.together else take_blocks(pieces)):
                 placing.allocate(self.session, pieces, until, self.together)
             if (<Piece>pieces[-1]).members is None:
                 spilled, pieces = pieces[-1], pieces[:-1]

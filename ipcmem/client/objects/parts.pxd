@@ -57,4 +57,5 @@ cdef class Piece(Copy):
 cdef list overlapping(list parts, bint one_block, bint in_place)
 cdef list pieces_to_copy(list parts, bint one_block)
 cdef bint take_blocks(list pieces) except -1
-cdef bint take_one_block(list pieces) except -1
+cpdef list common_blocks(list pieces)
+cdef bint take_common_blocks(list pieces) except -1

@@ -19,7 +19,7 @@ from ipcmem.ledger.layout cimport ALIGNMENT
 
 import numpy
 import sys
-from ipcmem.client.objects import arrays
+from ipcmem.client.objects import arrays, spans
 from ipcmem.interop import cupy as interop_cupy, dtypes, torch as interop_torch
 from ipcmem.interop.strided import Strided, packed_strides
 
@@ -28,6 +28,7 @@ cnp.import_array()
 cdef dict kinds = {}  # by type
 cdef dict torch_dtypes = {}  # to what `look_up_dtype` gives
 cdef tuple BYTE = look_up_dtype("uint8")
+cdef int64_t SPANS_FROM = 2 * spans.LEAST_BYTES
 
 cdef enum:
     MOST_UNTANGLED = 64
@@ -364,16 +365,38 @@ cpdef int64_t aligned(int64_t end) noexcept:
     return (end + ALIGNMENT - 1) // ALIGNMENT * ALIGNMENT
 
 
-# One block for them all. False if none is free, or if they are not all arrays for one pool.
-cdef bint take_one_block(list pieces) except -1:
+cpdef list common_blocks(list pieces):
+    """Lays out pieces of one pool end to end, and returns the size and the pieces of each block that they share."""
+    cdef Piece piece
+    cdef int64_t base, end = 0
+    cdef list members, blocks = []
+    for piece in pieces:
+        piece.start = aligned(end)
+        end = piece.start + piece.padding + piece.nbytes
+    info = piece.pool.info
+    if len(pieces) == 1 or end < SPANS_FROM:
+        return [(end, pieces)]
+    cuts = spans.cuts([each.start for each in pieces] + [end], info.largest_buffer, info.capacity)
+    for first, last in zip(cuts, cuts[1:]):
+        members = pieces[first:last]
+        base = members[0].start
+        for piece in members:
+            piece.start -= base
+        blocks.append((piece.start + piece.padding + piece.nbytes, members))
+    return blocks
+
+
+# False if any is lacking, or if they are not all arrays for one pool.
+cdef bint take_common_blocks(list pieces) except -1:
     cdef Piece piece, first = pieces[0]
-    cdef int64_t end = 0
+    cdef Reference reference
     for piece in pieces:
         if piece.pool is not first.pool or piece.members is None:
             return False
-        piece.start = aligned(end)
-        end = piece.start + piece.padding + piece.nbytes
-    cdef Reference reference = first.pool.take(end)
-    for piece in pieces:
-        piece.reference = reference
-    return reference is not None
+    for size, members in common_blocks(pieces):
+        reference = first.pool.take(size)
+        for piece in pieces if reference is None else members:
+            piece.reference = reference
+        if reference is None:
+            return False
+    return True

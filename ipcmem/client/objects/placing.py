@@ -1,14 +1,14 @@
-"""Finds blocks for a parcel's copies when they are not all free, or are to share one."""
+"""Finds blocks for a parcel's copies when they are not all free, or are to share some."""
 
 import random
 import time
 from collections import Counter
-from dataclasses import dataclass, field
+from typing import TypeAlias
 
 from ipcmem import protocol
 from ipcmem.client.memory.base_pool import allocate_in, block_size, info_of, session_of, take_from
 from ipcmem.client.memory.pool import Complaint, Pool, built_in_pool, message_pool, refuse
-from ipcmem.client.objects.parts import Piece, aligned
+from ipcmem.client.objects.parts import Piece, common_blocks
 from ipcmem.client.references.reference import Reference
 from ipcmem.client.session.session import Session
 from ipcmem.errors import NeverFits, PoolExhausted
@@ -19,11 +19,7 @@ _SMALL_BYTES = 256 * KiB
 _SLICE_SECONDS = 1.0
 
 
-@dataclass
-class _Block:
-    pool: Pool
-    size: int = 0
-    pieces: list[tuple[Piece, int]] = field(default_factory=list)  # each with its start
+_Block: TypeAlias = tuple[int, list[Piece]]  # its size, and its pieces
 
 
 def pool_for_pickle(session: Session, chosen: Pool | None, size: int) -> Pool:
@@ -52,26 +48,21 @@ def _lay_out(pieces: list[Piece], together: bool) -> list[_Block]:
         totals[piece.pool] += block_size(piece.size)
     tight = {pool for pool, total in totals.items() if total > pool.capacity * 7 // 8}
     blocks: list[_Block] = []
-    common: dict[Pool, _Block] = {}
+    common: dict[Pool, list[Piece]] = {}
     for piece in pieces:
-        pool, size = piece.pool, piece.size
-        shares = not piece.is_pickle and (together or (pool in tight and size < _SMALL_BYTES))
-        block = common.get(pool) if shares else None
-        start = 0 if block is None else aligned(block.size)
-        if block is None or start + size > info_of(pool).largest_buffer:
-            blocks.append(block := _Block(pool))
-            start = 0
-            if shares:
-                common[pool] = block
-        block.pieces.append((piece, start))
-        block.size = start + size
-    return blocks
+        if not piece.is_pickle and (together or (piece.pool in tight and piece.size < _SMALL_BYTES)):
+            common.setdefault(piece.pool, []).append(piece)
+        else:
+            piece.start = 0
+            blocks.append((piece.size, [piece]))
+    return [block for sharing in common.values() for block in common_blocks(sharing)] + blocks
 
 
 def _assign(blocks: list[_Block], until: float) -> None:
-    for block, reference in zip(blocks, allocate_all([(b.pool, b.size) for b in blocks], until), strict=True):
-        for piece, start in block.pieces:
-            piece.reference, piece.start = reference, start
+    references = allocate_all([(pieces[0].pool, size) for size, pieces in blocks], until)
+    for (_, pieces), reference in zip(blocks, references, strict=True):
+        for piece in pieces:
+            piece.reference = reference
 
 
 def _block_sizes(pool: Pool, sizes: list[tuple[Pool, int]]) -> list[int]:
