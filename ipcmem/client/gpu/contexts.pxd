@@ -9,6 +9,7 @@ cdef enum:
     LEGACY_STREAM = 1
     PER_THREAD_STREAM = 2
     NOT_READY = 600
+    RELAXED_CAPTURE = 2  # the mode in which a thread's calls ruin no other thread's capture
 
 ctypedef unsigned Dim
 
@@ -33,6 +34,8 @@ cdef struct Driver:
     int (*exchange_capture_mode)(int*) noexcept nogil
     int (*query_event)(void*) noexcept nogil
     int (*query_stream)(void*) noexcept nogil
+    int (*await_event)(void*) noexcept nogil
+    int (*await_stream)(void*) noexcept nogil
     int (*stream_id)(void*, uint64_t*) noexcept nogil
     int (*stream_create)(void**, unsigned) noexcept nogil
     int (*load_module)(void**, const void*) noexcept nogil

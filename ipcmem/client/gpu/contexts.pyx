@@ -94,6 +94,8 @@ cdef bint find_driver() noexcept:
     (<void**>&cu.exchange_capture_mode)[0] = dlsym(library, "cuThreadExchangeStreamCaptureMode")
     (<void**>&cu.query_event)[0] = dlsym(library, "cuEventQuery")
     (<void**>&cu.query_stream)[0] = dlsym(library, "cuStreamQuery")
+    (<void**>&cu.await_event)[0] = dlsym(library, "cuEventSynchronize")
+    (<void**>&cu.await_stream)[0] = dlsym(library, "cuStreamSynchronize")
     (<void**>&cu.stream_id)[0] = dlsym(library, "cuStreamGetId")
     (<void**>&cu.stream_create)[0] = dlsym(library, "cuStreamCreate")
     (<void**>&cu.load_module)[0] = dlsym(library, "cuModuleLoadData")

@@ -2,8 +2,8 @@
 
 from libc.stdint cimport uint64_t, uintptr_t
 from posix.time cimport nanosleep, timespec
-from ipcmem.client.gpu.contexts cimport EVENT_DISABLE_TIMING, MAX_DEVICES, NOT_READY, capture_seen, contexts, cu
-from ipcmem.client.gpu.contexts cimport device_count, find_contexts, in_stream_callback, is_capturing
+from ipcmem.client.gpu.contexts cimport EVENT_DISABLE_TIMING, MAX_DEVICES, NOT_READY, RELAXED_CAPTURE, capture_seen
+from ipcmem.client.gpu.contexts cimport contexts, cu, device_count, find_contexts, in_stream_callback, is_capturing
 from ipcmem.system.clib cimport monotonic
 
 from ipcmem.errors import CudaUnavailable
@@ -13,7 +13,6 @@ cdef double SETTLE_SECONDS = 200e-6  # for an idle GPU to pass an event
 cdef timespec QUIET = timespec(0, 1_000_000)  # for a launch that another thread has begun to reach the driver
 
 cdef enum:
-    RELAXED = 2  # the mode in which a thread's queries ruin no other thread's capture
     STREAM_NON_BLOCKING = 1
 
 
@@ -38,7 +37,7 @@ cdef int record_context(int device, void** event) noexcept:
 
 
 cdef int query_event(void* event) noexcept:
-    cdef int result, mode = RELAXED
+    cdef int result, mode = RELAXED_CAPTURE
     cu.exchange_capture_mode(&mode)
     result = cu.query_event(event)
     cu.exchange_capture_mode(&mode)
@@ -110,7 +109,7 @@ def is_pending(uintptr_t event):
 
 def query_stream(int device, uintptr_t stream):
     """0 if it is idle, and otherwise a CUresult. It must not be capturing."""
-    cdef int result, mode = RELAXED
+    cdef int result, mode = RELAXED_CAPTURE
     enter_context(device)
     cu.exchange_capture_mode(&mode)
     result = cu.query_stream(<void*>stream)

@@ -13,6 +13,7 @@ from ipcmem.client.gpu.contexts import is_page_locked
 from ipcmem.client.gpu.streams import is_idle, load_if_idle
 from ipcmem.client.memory.base_buffer import BaseBuffer, address_of, make_buffer, reference_of
 from ipcmem.client.memory.copies import Copy, gather
+from ipcmem.client.memory.uploads import upload
 from ipcmem.client.session.session import Session
 from ipcmem.errors import CudaUnavailable, IpcMemError
 from ipcmem.interop import foreign, numpy, torch
@@ -126,6 +127,8 @@ def pack(target: int, target_gpu: int, array: Strided, order: Order | None = Non
     with driver.context(gpu):
         if stream > driver.PER_THREAD_STREAM and driver.call("cuStreamIsCapturing", stream):
             raise RuntimeError(CAPTURING)
+        if array.device is None:
+            return upload(gpu, stream, [(target, array.address, array.nbytes)])
         try:
             if target_gpu < 0:
                 _download(target, array, gpu, stream)
@@ -149,19 +152,17 @@ def fill(buffer: BaseBuffer, array: Strided, order: Order | None = None) -> None
         pack(address_of(buffer), reference_of(buffer).expose(False).device, array, order)
 
 
-def _copy_ranges(gpu: int, stream: int, copies: list[Copy]) -> None:
-    with driver.context(gpu):
-        try:
-            for copy in copies:
-                driver.call("cuMemcpyAsync", copy.target, copy.source, copy.nbytes, stream)
-        finally:
-            driver.call("cuStreamSynchronize", stream)
-
-
 def copy_on_gpus(copies: list[Copy]) -> None:
     """Each within one GPU, of bytes that no work is writing, so they follow no stream."""
     for gpu in {copy.device for copy in copies}:
-        _copy_ranges(gpu, own_streams.free(gpu), [copy for copy in copies if copy.device == gpu])
+        stream = own_streams.free(gpu)
+        with driver.context(gpu):
+            try:
+                for copy in copies:
+                    if copy.device == gpu:
+                        driver.call("cuMemcpyAsync", copy.target, copy.source, copy.nbytes, stream)
+            finally:
+                driver.call("cuStreamSynchronize", stream)
 
 
 def _array_of(copy: Copy) -> Strided:
@@ -175,19 +176,19 @@ def pack_on_host(copy: Copy) -> None:
 
 def copy_and_wait(order: Order, copies: list[Copy]) -> None:
     """What `copier` leaves: from the host to a GPU, strided on the host, between GPUs, or beside a capture."""
-    uploads: dict[int, list[Copy]] = {}
+    uploads: dict[int, list[tuple[int, int, int]]] = {}
     if any(copy.device >= 0 for copy in copies):
         order.finish()
     for copy in copies:
         if copy.device < 0 and copy.shape is None:
-            uploads.setdefault(copy.target_device, []).append(copy)
+            uploads.setdefault(copy.target_device, []).append((copy.target, copy.source, copy.nbytes))
             continue
         array = _array_of(copy)
         if copy.device >= 0:
             array.device, array.stream = copy.device, order.source_stream(copy.device, copy.owner)
         pack(copy.target, copy.target_device, array, order)
     for gpu, batch in uploads.items():
-        _copy_ranges(gpu, order.free_stream(gpu), batch)
+        upload(gpu, order.free_stream(gpu), batch)
 
 
 def clear(buffer: BaseBuffer, order: Order | None = None) -> None:
