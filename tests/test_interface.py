@@ -71,9 +71,12 @@ def test_each_class_has_exactly_its_released_and_documented_members(name):
 
 def test_the_torch_module_is_the_documented_one():
     pytest.importorskip("torch")
-    assert sorted(ipcmem.torch.__all__) == ["DataLoader", "load_module", "share_memory_", "share_module"]
+    assert sorted(ipcmem.torch.__all__) == ["DataLoader", "Mirror", "load_module", "share_memory_", "share_module"]
     assert sorted(documented("ipcmem.torch")) == ipcmem.torch.__all__
     check_signatures(ipcmem.torch, "ipcmem.torch")
+    members = [member for member in dir(ipcmem.torch.Mirror) if not member.startswith("_")]
+    assert members == ["asleep", "module", "refresh", "sleep", "version", "wake"] == sorted(documented("Mirror"))
+    check_signatures(ipcmem.torch.Mirror, "Mirror")
 
 
 def test_the_ray_module_is_the_documented_one():

@@ -67,7 +67,7 @@ class Store(MutableMapping[str, Any]):
         check_name(name, "value")
         with memory_limit(timeout):
             until, parcel = deadline(timeout), Parcel(session, obj, stream, snapshot=True)
-            # One block per pool, so that a reader maps it at once and every array of it can be written to.
+            # In few blocks, so that a reader maps them at once and every array can be written to.
             parcel.plan(chosen_pool(session, pool), together=True)
             parcel.place(until)
             message = write_message(message_pool(session), parcel, timeout)
@@ -215,6 +215,11 @@ class Store(MutableMapping[str, Any]):
 
     def __repr__(self) -> str:
         return f"<ipcmem.Store of {self._session.link.address}>"
+
+
+def next_version(store: Store, name: str, newer_than: int, timeout: float | None) -> tuple[int, Any]:
+    """As one step of `watch`."""
+    return store._next(name, False, timeout, newer_than)
 
 
 def _present(store: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:

@@ -50,17 +50,17 @@ def _is_foreign(code: Any) -> bool:
     return not (getattr(getattr(code, "hook", code), "__module__", None) or "").startswith("torch.")
 
 
-def _with_loading_code(layers: dict[str, Any]) -> list[str]:
-    """torch's own sets attributes and nothing more, so it need not run."""
+def loading_layers(layers: dict[str, Any]) -> tuple[str, ...]:
+    """The prefixes of those with loading code. torch's own sets attributes and nothing more, so it need not run."""
     classes = set(map(type, layers.values()))
     classes = {cls for cls in classes if any(_is_foreign(getattr(cls, name)) for name in _LOADING_METHODS)}
-    return [
+    return tuple(
         prefix
         for prefix, layer in layers.items()
         if type(layer) in classes
         or any(map(_is_foreign, layer._load_state_dict_pre_hooks.values()))
         or any(map(_is_foreign, layer._load_state_dict_post_hooks.values()))
-    ]
+    )
 
 
 def _names(layers: dict[str, Any], tensors: dict[str, Any]) -> dict[int, str]:
@@ -104,7 +104,7 @@ def describe(module: Any, parts: Parts) -> Contents:
     held, in_state = set(pickler.storages), set()
 
     state: bytes | str | None = None
-    if _with_loading_code(layers):
+    if loading_layers(layers):
         try:
             state, in_state = pickler.dumps(module.state_dict()), set(pickler.storages)
         except Exception as error:
@@ -208,7 +208,7 @@ def _code_problems(layers: dict[str, Any], outlines: dict[str, _Outline], parts:
                 yield f"{prefix}{key} differs, and cannot be restored because it does not pickle"
 
 
-def _refuse(problems: Iterable[str]) -> None:
+def refuse(problems: Iterable[str]) -> None:
     if found := list(problems):
         raise Mismatch(*found)
 
@@ -237,18 +237,26 @@ def _run_loading_code(module: Any, state: Any, parts: Parts, undo: contextlib.Ex
         tensor.data = data  # assigning to `.data` is no operator, so the guard does not see it
 
 
-def fill(module: Any, contents: Contents, parts: Parts, writable: bool) -> None:
+def check_layers(module: Any, contents: Contents, parts: Parts) -> dict[str, _Outline]:
+    """The checks that read no tensor. Returns the outlines."""
     if isinstance(contents.state, str):
         raise Mismatch(f"its state dict could not be pickled ({contents.state})")
     outlines = {prefix: _Outline(*fields) for prefix, fields in pickle.loads(contents.outlines).items()}
     layers, tensors = _layers.layers_of(module), _layers.without_wrappers(parts.tensors)
-    loaders = tuple(_with_loading_code(layers))
-    _refuse([*_tensor_problems(layers, tensors, loaders), *_layer_problems(layers, outlines)])
+    refuse([*_tensor_problems(layers, tensors, loading_layers(layers)), *_layer_problems(layers, outlines)])
+    return outlines
+
+
+def fill(module: Any, contents: Contents, parts: Parts, writable: bool, is_update: bool = False) -> None:
+    """An update is of a module that has matched before, so its settings are restored and not compared."""
+    outlines = check_layers(module, contents, parts)
+    layers, tensors = _layers.layers_of(module), _layers.without_wrappers(parts.tensors)
+    loaders = loading_layers(layers)
     attributes = Unpickler(contents.attributes, parts, layers).load()
     for prefix, layer in layers.items():
         there = attributes[prefix]
-        if not prefix.startswith(loaders):
-            _refuse(_setting_problems(prefix, layer, there))
+        if not is_update and not prefix.startswith(loaders):
+            refuse(_setting_problems(prefix, layer, there))
         if there.get("track_running_stats") and there.get("training") and not (writable or layer.training):
             raise Mismatch(
                 f"{_label(prefix)} was shared in training mode, and would write to its read-only buffers: "
@@ -263,13 +271,14 @@ def fill(module: Any, contents: Contents, parts: Parts, writable: bool) -> None:
             _replace(prefix, layer, outlines[prefix], attributes[prefix], tensors)
         if loaders:
             # It may keep state where no attribute shows it. What it does to the attributes is overwritten again.
-            state = module.state_dict() if contents.state is None else Unpickler(contents.state, parts, layers).load()
+            stored = contents.state
+            state = Unpickler(stored, parts, layers).load() if isinstance(stored, bytes) else module.state_dict()
             _run_loading_code(module, state, parts, undo)
-            _refuse(_layer_problems(layers := _layers.layers_of(module), outlines))
+            refuse(_layer_problems(layers := _layers.layers_of(module), outlines))
             attributes = Unpickler(contents.attributes, parts, layers).load()
             for prefix, layer in layers.items():
                 _replace(prefix, layer, outlines[prefix], attributes[prefix], tensors)
-        _refuse(_code_problems(layers, outlines, parts))
+        refuse(_code_problems(layers, outlines, parts))
         undo.pop_all()
 
 
@@ -277,7 +286,7 @@ def fill_with_tensors_alone(module: Any, parts: Parts, writable: bool) -> None:
     """For a value that has nothing else. The module stands in for the shared one, if tensors are all its state."""
     layers, own = _layers.layers_of(module), Parts(_layers.tensors_of(module))
     tensors = _layers.without_wrappers(parts.tensors)
-    _refuse(_tensor_problems(layers, tensors, ()))
+    refuse(_tensor_problems(layers, tensors, ()))
     unknown = [key for key in module.state_dict() if key not in own.tensors]
     pickler = Pickler(Parts(own.tensors), layers)
     for prefix, layer in layers.items():
@@ -287,7 +296,7 @@ def fill_with_tensors_alone(module: Any, parts: Parts, writable: bool) -> None:
                 pickler.dumps(value)
             if pickler.has_other_tensors and not is_recomputed:
                 unknown.append(prefix + key)
-    _refuse(f"{name} was left out by an earlier release, so share it again" for name in unknown)
+    refuse(f"{name} was left out by an earlier release, so share it again" for name in unknown)
     contents = describe(module, own)
     own.tensors = {name: tensors.get(name.replace("_orig_mod.", "")) for name in own.tensors} | tensors
     fill(module, contents, own, writable)

@@ -1,19 +1,27 @@
 """A module's weights, once in memory for any number of processes."""
 
+import contextlib
 import functools
 import warnings
 import weakref
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import torch
 
 from ipcmem.client import Client, Pool
-from ipcmem.client.references.reference import locate
 from ipcmem.torch import _filling
 from ipcmem.torch._layers import complete, layers_of, tensors_of
 from ipcmem.torch._parts import Parts, Pickler, Unpickler
+from ipcmem.torch._undoing import is_ours
 
 _OPTIONAL_KEYS = {"handles", "storages", "private", "contents"}  # values of earlier releases have at most the first
+
+
+class Stored(NamedTuple):
+    parts: Parts
+    skeleton: bytes | str  # the module's pickle, or why it has none
+    contents: _filling.Contents | None
 
 
 class _FlattenUnlessShared:
@@ -24,7 +32,7 @@ class _FlattenUnlessShared:
 
     def __call__(self) -> None:
         rnn = self._rnn()
-        if rnn is not None and not any(locate(weight.data_ptr()) for weight in rnn.parameters()):
+        if rnn is not None and not any(map(is_ours, rnn.parameters())):
             type(rnn).flatten_parameters(rnn)
 
     def __reduce__(self) -> Any:
@@ -32,7 +40,7 @@ class _FlattenUnlessShared:
         return functools.partial, (type(rnn).flatten_parameters, rnn)
 
 
-def _keep_shared(module: Any) -> Any:
+def keep_weights(module: Any) -> Any:
     for rnn in layers_of(module).values():
         if isinstance(rnn, torch.nn.RNNBase):
             rnn.flatten_parameters = _FlattenUnlessShared(rnn)
@@ -85,28 +93,44 @@ def load_module(
     """
     if module is not None and not isinstance(module, torch.nn.Module):
         raise TypeError(f"load_module loads into a torch.nn.Module, not a {type(module).__name__}")
-    shared = client.store.wait(name, timeout, writable=writable)
-    if not isinstance(shared, dict) or shared.keys() - _OPTIONAL_KEYS != {"tensors", "skeleton"}:
+    stored = read_stored(client.store.wait(name, timeout, writable=writable))
+    if stored is None:
         raise TypeError(f'"{name}" was not stored by share_module')
-    skeleton, contents = shared.pop("skeleton"), shared.pop("contents", None)
-    parts = Parts(**shared)
+    with refusing(name):
+        return build(name, stored, module, writable)
+
+
+def read_stored(value: Any) -> Stored | None:
+    """None if it is not what `stored_form` gives."""
+    if not isinstance(value, dict) or value.keys() - _OPTIONAL_KEYS != {"tensors", "skeleton"}:
+        return None
+    skeleton, contents = value.pop("skeleton"), value.pop("contents", None)
+    return Stored(Parts(**value), skeleton, contents and _filling.Contents(**contents))
+
+
+@contextlib.contextmanager
+def refusing(name: str) -> Iterator[None]:
+    try:
+        yield
+    except _filling.Mismatch as mismatch:
+        raise ValueError(f'the module does not match "{name}": {"; ".join(mismatch.args[:5])}') from None
+
+
+def build(name: str, stored: Stored, module: Any, writable: bool, is_update: bool = False) -> Any:
+    """The stored module on the tensors of its parts, or `module` once it is the same."""
+    parts, skeleton, contents = stored
     if module is None:
         if isinstance(skeleton, str):
             raise TypeError(f'"{name}" could not be pickled ({skeleton}): build the module, and pass it in')
-        return _keep_shared(complete(Unpickler(skeleton, parts, {}).load()))
-
-    try:
-        if contents is not None:
-            _filling.fill(module, _filling.Contents(**contents), parts, writable)
-        elif isinstance(skeleton, bytes):
-            whole = _keep_shared(complete(Unpickler(skeleton, parts, layers_of(module)).load()))
-            _filling.fill(module, _filling.describe(whole, parts), parts, writable)
-        else:
-            if module.training:
-                warnings.warn(
-                    f'"{name}" was stored without its mode, so the module stays in training mode', stacklevel=2
-                )
-            _filling.fill_with_tensors_alone(module, parts, writable)
-    except _filling.Mismatch as mismatch:
-        raise ValueError(f'the module does not match "{name}": {"; ".join(mismatch.args[:5])}') from None
-    return _keep_shared(module)
+        return keep_weights(complete(Unpickler(skeleton, parts, {}).load()))
+    if contents is None and isinstance(skeleton, bytes):
+        contents = _filling.describe(
+            keep_weights(complete(Unpickler(skeleton, parts, layers_of(module)).load())), parts
+        )
+    if contents is not None:
+        _filling.fill(module, contents, parts, writable, is_update)
+    else:
+        if module.training:
+            warnings.warn(f'"{name}" was stored without its mode, so the module stays in training mode', stacklevel=3)
+        _filling.fill_with_tensors_alone(module, parts, writable)
+    return keep_weights(module)

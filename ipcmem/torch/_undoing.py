@@ -12,6 +12,7 @@ from torch.utils._pytree import tree_map_only
 from ipcmem.client.references.reference import locate
 from ipcmem.interop.torch import is_strided
 from ipcmem.torch import _layers
+from ipcmem.torch._ranges import is_in_a_range
 
 
 def _put_back(kept: Any, contents: Any) -> None:
@@ -49,12 +50,13 @@ def _restore_extra_state(layer: Any, state: Any) -> None:
         layer.set_extra_state(state)  # may be the very call that failed
 
 
-def _is_shared(tensor: Any) -> bool:
-    return is_strided(tensor) and locate(tensor.data_ptr()) is not None
+def is_ours(tensor: Any) -> bool:
+    """Whether it lies in a pool or in a mirror."""
+    return is_strided(tensor) and (locate(tensor.data_ptr()) is not None or is_in_a_range(tensor.data_ptr()))
 
 
 class GuardedWrites(TorchDispatchMode):  # type: ignore[misc]
-    """Drops each write to shared memory, which has the right values already. Notes any other in `undo`."""
+    """Drops each write to our memory, which has the right values already. Notes any other in `undo`."""
 
     def __init__(self, undo: contextlib.ExitStack) -> None:
         super().__init__()
@@ -65,13 +67,13 @@ class GuardedWrites(TorchDispatchMode):  # type: ignore[misc]
         return False  # or torch imports its compiler, which takes seconds
 
     def _target(self, tensor: Any) -> Any:
-        if _is_shared(tensor):
+        if is_ours(tensor):
             return tensor.clone()
         self._undo.callback(_restore_values, tensor, tensor.clone())
         return tensor
 
     def __torch_dispatch__(self, operator: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if operator is torch.ops.aten.copy_.default and _is_shared(args[0]):
+        if operator is torch.ops.aten.copy_.default and is_ours(args[0]):
             return args[0]  # as for every weight, so it is worth sparing the clone
         args, kwargs = list(args), dict(kwargs or {})
         for place, argument in enumerate(operator._schema.arguments):

@@ -1,3 +1,6 @@
+class Vacancy:
+    def __init__(self, address: int, size: int) -> None: ...
+
 class Mapping:
     address: int
     size: int

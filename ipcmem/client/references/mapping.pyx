@@ -41,6 +41,9 @@ cdef const char* LOST_IN_FORK = (
     b"ipcmem: this process used a view of a buffer that could not be handed over as it was forked. "
     b"Send the buffer through a queue.\n"
 )
+cdef const char* ASLEEP = (
+    b"ipcmem: this process used a view of the weights of a Mirror that is asleep. Call its wake() first.\n"
+)
 
 cdef enum:
     SILENT
@@ -104,6 +107,20 @@ cdef Forbidden* forbid(Forbidden* place, uintptr_t start, size_t size, const cha
         private_cas(&place.size, place.size, size)  # last, and after a barrier
         handle_faults()
     return place
+
+
+@cython.no_gc
+cdef class Vacancy:
+    """For as long as it lives, a fault at these addresses is put down to a sleeping mirror."""
+
+    cdef Forbidden* forbidden
+
+    def __cinit__(self, uintptr_t address, size_t size):
+        self.forbidden = forbid(NULL, address, size, ASLEEP)
+
+    def __dealloc__(self):
+        if self.forbidden:
+            self.forbidden.size = 0
 
 
 @cython.no_gc

@@ -1,0 +1,130 @@
+"""A mirror's own tensors: laying them out in one range of addresses, and copying into them."""
+
+from collections.abc import Iterable
+from typing import Any, NamedTuple, TypeAlias
+
+import torch
+
+from ipcmem.client.memory.uploads import upload
+from ipcmem.client.references.reference import locate
+from ipcmem.interop.torch import current_stream
+from ipcmem.torch._ranges import DeviceRange, HostRange, Range
+
+_ALIGNMENT = 512  # as torch's allocator gives, so that libraries choose the same kernels
+
+Pair: TypeAlias = tuple[Any, Any]  # a tensor of the mirror's, and what to copy into it
+
+
+def _is_plain(tensor: Any) -> bool:
+    """Whether it is elements at strides, which a sparse or quantized one, or a wrapper around others, is not."""
+    if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+        return False
+    return tensor.layout is torch.strided and not (tensor.is_quantized or tensor.is_nested)
+
+
+def _extent(tensor: Any) -> int:
+    """In elements, from its first to the one after its last."""
+    return 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+
+
+def _aligned(size: int) -> int:
+    return -(-size // _ALIGNMENT) * _ALIGNMENT
+
+
+class _Slot(NamedTuple):
+    original: Any
+    layout: Any  # a tensor with the offset and the strides that its twin gets
+    dtype: Any
+
+
+def _slot(tensor: Any, dtype: Any) -> _Slot:
+    is_expanded = any(size > 1 and not stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return _Slot(tensor, torch.empty(tensor.shape, device="meta") if is_expanded else tensor, dtype)
+
+
+def _bounds(slots: list[_Slot]) -> tuple[int, int]:
+    """Of tensors over one storage, in bytes."""
+    low = min(layout.storage_offset() * dtype.itemsize for _, layout, dtype in slots)
+    high = max((layout.storage_offset() + _extent(layout)) * dtype.itemsize for _, layout, dtype in slots)
+    return low - low % max(slot.dtype.itemsize for slot in slots), high
+
+
+def _like(original: Any, data: Any) -> Any:
+    if type(data) is not type(original):
+        data = torch.Tensor._make_subclass(type(original), data)
+    vars(data).update(vars(original) | vars(data))
+    return data.requires_grad_(original.requires_grad and (data.is_floating_point() or data.is_complex()))
+
+
+def make_twins(originals: dict[str, Any], dtypes: dict[str, Any], device: Any) -> tuple[Range, dict[str, Any]]:
+    """Tensors with the shapes and strides of these, and no values yet, in a new range. Those that were tied still are.
+
+    One that is not plain gets its memory from torch instead.
+    """
+    twins: dict[int, Any] = {}
+    groups: dict[Any, list[_Slot]] = {}
+    for name, tensor in {id(tensor): (name, tensor) for name, tensor in originals.items()}.values():
+        dtype = dtypes.get(name, tensor.dtype)
+        if _is_plain(tensor) and tensor.numel():
+            slot, cast = _slot(tensor, dtype), None if dtype == tensor.dtype else (tensor.dtype, dtype)
+            groups.setdefault((slot.layout.untyped_storage()._cdata, cast), []).append(slot)
+        elif tensor.is_meta:
+            twins[id(tensor)] = _like(tensor, torch.empty_like(tensor, dtype=dtype, device=device))
+        else:
+            twins[id(tensor)] = _like(tensor, tensor.detach().to(device, dtype, copy=True))
+
+    bounds = [_bounds(slots) for slots in groups.values()]
+    size = max(sum(_aligned(high - low) for low, high in bounds), 1)
+    memory = HostRange(size) if device.type == "cpu" else DeviceRange(size, device.index)
+    memory.fill()
+    whole, start = memory.storage(), 0
+    for slots, (low, high) in zip(groups.values(), bounds, strict=True):
+        storage = whole[start : start + high - low]  # one of their own, or `torch.save` would take the whole range
+        start += _aligned(high - low)
+        for original, layout, dtype in slots:
+            place = layout.storage_offset() - low // dtype.itemsize, layout.shape, layout.stride()
+            twins[id(original)] = _like(original, torch.empty(0, dtype=dtype, device=device).set_(storage, *place))
+    return memory, {name: twins[id(tensor)] for name, tensor in originals.items()}
+
+
+def address_of(tensor: Any) -> int:
+    """0 for one that has no place in a range."""
+    return int(tensor.data_ptr()) if _is_plain(tensor) else 0
+
+
+def identity_of(tensor: Any) -> object:
+    """The same for two views of one weight, also on the meta device."""
+    if not isinstance(tensor, torch.Tensor) or not _is_plain(tensor):
+        return id(tensor)
+    return tensor.untyped_storage()._cdata, tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype
+
+
+def _is_same_range(target: Any, source: Any) -> bool:
+    """Whether a copy of the bytes as they lie would do."""
+    if not (_is_plain(target) and _is_plain(source)) or source.is_conj() or source.is_neg():
+        return False
+    return bool(
+        target.dtype == source.dtype and target.stride() == source.stride() and _extent(target) == target.numel()
+    )
+
+
+def copy_all(pairs: Iterable[Pair], device: Any) -> None:
+    """As `load_state_dict` would, on the current stream. It waits only for host memory that is not pinned."""
+    pageable, on_device = [], []
+    for target, source in pairs:
+        if device.type == "cpu":
+            target.copy_(source)
+        elif not source.is_cpu:
+            on_device.append((target, source))
+        # `expose` pins a segment at its first use, while the GPU copies from those before it.
+        elif (found := locate(address_of(source))) and found[0].expose(True).device_address:
+            target.copy_(source, non_blocking=True)
+        elif source.numel() and _is_same_range(target, source):
+            pageable.append((target.data_ptr(), source.data_ptr(), source.nbytes))
+            torch.autograd.graph.increment_version(target)
+        else:
+            target.copy_(source)
+    if on_device:
+        torch._foreach_copy_(*zip(*on_device, strict=True))
+    if pageable:
+        upload(device.index, current_stream(device.index), pageable)
