@@ -17,6 +17,7 @@ import chart
 import drop_in
 import gpu_hops
 import memory
+import models
 import on_ray
 import pickling
 import pipelines
@@ -64,7 +65,10 @@ BENCHMARKS = {
     "release-host": (release.hops("host"), ["release", "torch"]),
     "release-device": (release.hops("device"), ["release", "gpu", "torch"]),
     "release-shared": (release.shared, ["release"]),
-    "weights": (training.weights, ["gpu", "torch", "safetensors"]),
+    "new-memory": (memory.new, []),
+    "mirror": (models.mirror, ["gpu", "torch"]),
+    "model-file": (models.file, ["gpu", "torch", "safetensors"]),
+    "checkpoint": (models.checkpoint, ["gpu", "torch"]),
     "loader-jpeg": (training.jpeg_loader, ["gpu", "torch", "PIL", "skimage"]),
     "loader": (training.loader, ["gpu", "torch"]),
     "ray-host": (on_ray.isolated("host"), ["torch", "ray", "namespace"]),

@@ -1,15 +1,12 @@
-"""Attaching to shared weights, and loading batches."""
+"""Loading batches."""
 
 import io
 import os
-import tempfile
 import time
-from pathlib import Path
 
 import numpy as np
 from harness import Row, in_a_fresh_process, interleave
 
-LAYERS, WIDTH = 72, 2048  # 1.13 GiB of float32
 WORKERS = 8
 # A batch's shape and dtype, how many make an epoch, and the least ratio to torch's loader.
 LOADS = [
@@ -18,55 +15,6 @@ LOADS = [
     ((64, 3, 224, 224), "uint8", 200, 1),
     ((256, 3, 224, 224), "float32", 48, 2),
 ]
-
-
-def _model():
-    import torch
-
-    return torch.nn.Sequential(*(torch.nn.Linear(WIDTH, WIDTH) for _ in range(LAYERS)))
-
-
-def _time_weights(client, checkpoint, results):
-    """CUDA is up beforehand on both sides. Each round attaches to a new copy, so nothing is mapped yet."""
-    import safetensors.torch
-    import torch
-
-    from ipcmem.torch import load_module, share_module
-
-    torch.ones(1, device="cuda").sum().item()
-    original = _model()
-    safetensors.torch.save_file(original.state_dict(), checkpoint)
-    original.cuda()
-
-    def milliseconds(load):
-        started = time.perf_counter()
-        model = load()
-        torch.cuda.synchronize()
-        elapsed = (time.perf_counter() - started) * 1e3
-        assert all(torch.equal(a, b) for a, b in zip(model.parameters(), original.parameters(), strict=True))
-        return elapsed
-
-    def from_disk():
-        with torch.device("meta"):
-            model = _model()
-        model.load_state_dict(safetensors.torch.load_file(checkpoint, device="cuda:0"), assign=True)
-        return model
-
-    def attach():
-        client.store.clear()
-        torch.cuda.synchronize()
-        client.pool("cuda:0").trim()
-        share_module(client, "model", original)  # maps it for writing; a reader's mapping is a separate import
-        return milliseconds(lambda: load_module(client, "model"))
-
-    results.put(interleave(rounds=5, ours=attach, disk=lambda: milliseconds(from_disk)))
-
-
-def weights(client):
-    with tempfile.TemporaryDirectory() as directory:
-        took = in_a_fresh_process(_time_weights, client, Path(directory, "model.safetensors"))
-    path, peer = "attach to a 1.13 GiB model on the GPU", "safetensors, warm cache"
-    yield Row(path, took["ours"], peer, took["disk"], "ms", took["disk"] / took["ours"], at_least=10)
 
 
 class Images:

@@ -76,6 +76,28 @@ def test_split_network(device):
     assert "24 of 24 outputs equal those of one process" in output
 
 
+@pytest.mark.timeout(420)
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=gpu)])
+def test_taking_turns(device, request):
+    offline = ["--from-config"] * (device != "cpu" or request.config.getoption("--offline"))
+    output = example("taking_turns.py", "--device", device, *offline, needs=["torch", "transformers"])
+    assert output.startswith("9 of 9 answers equal the originals'")
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=gpu)])
+def test_following_worker(device):
+    output = example("following_worker.py", "--device", device, needs=["torch"])
+    assert output == "10 of 10 answers equal the trainer's, from 10 different models\n"
+
+
+@pytest.mark.timeout(420)
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=gpu)])
+def test_resuming_trainer(device):
+    output = example("resuming_trainer.py", "--device", device, "--seed", 1, needs=["torch", "safetensors"])
+    assert output.startswith("61 of 61 losses equal the undisturbed run's, after 4 kills")
+    assert output.endswith("the last has the undisturbed run's state: True\n")
+
+
 @gpu
 @pytest.mark.timeout(420)
 def test_ray_weights():
@@ -89,7 +111,7 @@ def test_ray_weights():
 
 
 def blocks():
-    for page in ("README.md", "docs/guide.md", "docs/moving.md"):
+    for page in ("README.md", "docs/guide.md", "docs/models.md", "docs/moving.md"):
         for number, code in enumerate(re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)):
             yield pytest.param(code, id=f"{page}-{number}", marks=[gpu] * ('"cuda' in code))
 
