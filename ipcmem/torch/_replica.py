@@ -22,6 +22,12 @@ def state_keys(module: Any, weights: dict[str, Any]) -> dict[str, StateKey]:
     }
 
 
+def _firsts(keys: dict[str, Any]) -> dict[str, str]:
+    """For each name that has the key of an earlier one, the first such."""
+    first: dict[object, str] = {}
+    return {name: other for name, key in keys.items() if (other := first.setdefault(key, name)) != name}
+
+
 class Replica:
     """`weights` has the parameters and buffers, and any storage of extra state or under a view of a weight."""
 
@@ -30,6 +36,7 @@ class Replica:
         self.memory, self.weights = make_twins(originals, dtypes, device)
         self.addresses = {name: address_of(tensor) for name, tensor in self.weights.items()}
         self.identities = {name: identity_of(tensor) for name, tensor in self.weights.items()}
+        self.equals, self.ties = _firsts(self.identities), _firsts({k: v for k, v in self.addresses.items() if v})
         self.others: list[Any] = []  # the storages of the tensors in its attributes, which are not in the range
         self.is_new = True
         self.loaded = 0  # the version that its attributes are from, or 0 for none

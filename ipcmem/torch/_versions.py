@@ -37,7 +37,7 @@ class Version(ABC):
     def load(self, replica: Replica, is_blank: bool) -> None:
         for sources in (self.kept, self.sources) if is_blank else (self.sources,):
             # Of tied weights the last counts, as in `load_state_dict`.
-            pairs = {replica.identities[name]: (replica.weights[name], source) for name, source in sources.items()}
+            pairs = {replica.equals.get(name, name): (replica.weights[name], each) for name, each in sources.items()}
             copy_all(pairs.values(), replica.device)
         self._load_the_rest(replica)
 
@@ -92,10 +92,8 @@ class WholeModule(Version):
             self._check_layers(replica.module)
 
     def _tie_problems(self, replica: Replica) -> Iterator[str]:
-        first: dict[int, str] = {}
-        for name, address in replica.addresses.items():
-            other = first.setdefault(address, name) if address else name
-            if other != name and address_of(self.sources[other]) != address_of(self.sources[name]):
+        for name, other in replica.ties.items():
+            if address_of(self.sources[other]) != address_of(self.sources[name]):
                 yield f"{name} is tied to {other} here, and not there"
 
     def _load_the_rest(self, replica: Replica) -> None:

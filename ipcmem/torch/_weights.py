@@ -11,6 +11,7 @@ from ipcmem.interop.torch import current_stream
 from ipcmem.torch._ranges import DeviceRange, HostRange, Range
 
 _ALIGNMENT = 512  # as torch's allocator gives, so that libraries choose the same kernels
+_WORTH_A_LAUNCH = 1 << 19  # elements; torch's copy of many tensors at once is a third slower for each byte
 
 Pair: TypeAlias = tuple[Any, Any]  # a tensor of the mirror's, and what to copy into it
 
@@ -110,12 +111,12 @@ def _is_same_range(target: Any, source: Any) -> bool:
 
 def copy_all(pairs: Iterable[Pair], device: Any) -> None:
     """As `load_state_dict` would, on the current stream. It waits only for host memory that is not pinned."""
-    pageable, on_device = [], []
+    pageable, small, is_on_host = [], [], device.type == "cpu"
     for target, source in pairs:
-        if device.type == "cpu":
+        if is_on_host or (not source.is_cpu and source.numel() >= _WORTH_A_LAUNCH):
             target.copy_(source)
         elif not source.is_cpu:
-            on_device.append((target, source))
+            small.append((target, source))
         # `expose` pins a segment at its first use, while the GPU copies from those before it.
         elif (found := locate(address_of(source))) and found[0].expose(True).device_address:
             target.copy_(source, non_blocking=True)
@@ -124,7 +125,7 @@ def copy_all(pairs: Iterable[Pair], device: Any) -> None:
             torch.autograd.graph.increment_version(target)
         else:
             target.copy_(source)
-    if on_device:
-        torch._foreach_copy_(*zip(*on_device, strict=True))
+    if small:
+        torch._foreach_copy_(*zip(*small, strict=True))
     if pageable:
         upload(device.index, current_stream(device.index), pageable)
