@@ -118,7 +118,7 @@ def blocks():
 
 @pytest.mark.parametrize("code", list(blocks()))
 def test_a_documented_block_prints_what_its_comments_say(code, short_path, tmp_path):
-    for library in ("torch", "jax"):
+    for library in ("torch", "jax", "safetensors"):
         if library in code and importlib.util.find_spec(library) is None:
             pytest.skip(f"needs {library}")
     (tmp_path / "block.py").write_text(code)
