@@ -10,7 +10,7 @@ from libc.stdint cimport uint64_t, uintptr_t
 from libc.string cimport memcpy
 from posix.unistd cimport pread
 from ipcmem.client.gpu.contexts cimport EVENT_DISABLE_TIMING, MAX_DEVICES, RELAXED_CAPTURE, contexts, cu, find_contexts
-from ipcmem.client.gpu.contexts cimport is_page_locked
+from ipcmem.client.gpu.contexts cimport PER_THREAD_STREAM, is_page_locked
 from ipcmem.client.memory.copies cimport check_copy
 from ipcmem.system.clib cimport private_add, pthread_join, pthread_t, start_thread
 
@@ -144,7 +144,7 @@ cdef int copy_staged(int gpu, void* stream, list ranges, list places) except -1:
 def upload(int gpu, uintptr_t stream, list ranges):
     """Copies each (target, source, size) after the stream's work, and waits for that.
 
-    If another upload has the slots, or there are none to be had, the driver copies in its own way.
+    The driver copies in its own way if there are no slots to be had, or on the stream that each thread has to itself.
     """
     global is_in_use
     cdef bint has_taken = False
@@ -155,7 +155,7 @@ def upload(int gpu, uintptr_t stream, list ranges):
     with driver.context(gpu), contextlib.ExitStack() as files:
         try:
             find_contexts()
-            if sum([each[2] for each in ranges]) >= WORTH_STAGING:
+            if stream != PER_THREAD_STREAM and sum([each[2] for each in ranges]) >= WORTH_STAGING:
                 pageable = [each for each in ranges if not is_page_locked(each[1])]
             size = sum([each[2] for each in pageable])
             if size >= WORTH_STAGING and not is_in_use:
