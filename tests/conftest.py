@@ -113,7 +113,7 @@ def private_runtime_directory():
 @pytest.fixture(autouse=True)
 def forget_earlier_gpu_work():
     """After a graph capture, or work on another library's stream, a process's tensors would move no more."""
-    captures.torch_has_captured = torch_streams.has_unseen_work = False
+    captures.count, torch_streams.has_unseen_work = 0, False
 
 
 @pytest.fixture

@@ -247,6 +247,13 @@ def check_layers(module: Any, contents: Contents, parts: Parts) -> dict[str, _Ou
     return outlines
 
 
+def check_update(module: Any, contents: Contents, parts: Parts) -> None:
+    """The checks of an update that need no loading code to run. `parts` has the module's own tensors."""
+    layers, outlines = _layers.layers_of(module), check_layers(module, contents, parts)
+    loaders = loading_layers(layers)
+    refuse(_code_problems(layers, {key: each for key, each in outlines.items() if not key.startswith(loaders)}, parts))
+
+
 def fill(module: Any, contents: Contents, parts: Parts, writable: bool, is_update: bool = False) -> None:
     """An update is of a module that has matched before, so its settings are restored and not compared."""
     outlines = check_layers(module, contents, parts)

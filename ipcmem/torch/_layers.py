@@ -87,9 +87,15 @@ def _is_data(value: Any) -> bool:
 
 
 def holds_tensors(value: Any) -> bool:
+    return next(tensors_in(value), None) is not None
+
+
+def tensors_in(value: Any) -> Iterator[Any]:
     if isinstance(value, dict | list | tuple):
-        return any(map(holds_tensors, value.values() if isinstance(value, dict) else value))
-    return isinstance(value, torch.Tensor)
+        for each in value.values() if isinstance(value, dict) else value:
+            yield from tensors_in(each)
+    elif isinstance(value, torch.Tensor):
+        yield value
 
 
 def attributes_of(layer: Any) -> dict[str, Any]:

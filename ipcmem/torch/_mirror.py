@@ -1,7 +1,9 @@
 """One process's own copy of a stored model, at addresses that never change."""
 
 import contextlib
+import os
 import threading
+import weakref
 from collections.abc import Iterator
 from typing import Any, NoReturn
 
@@ -16,6 +18,23 @@ from ipcmem.system import driver
 from ipcmem.torch import _sleeping
 from ipcmem.torch._modules import refusing
 from ipcmem.torch._versions import Version, version_of
+
+_locks: weakref.WeakSet[Any] = weakref.WeakSet()
+_forking = threading.local()
+
+
+def _hold_all() -> None:
+    """So that a forked child finds each mirror between two steps."""
+    _forking.held = contextlib.ExitStack()
+    for lock in sorted(_locks, key=id):
+        _forking.held.enter_context(lock)
+
+
+def _let_go() -> None:
+    _forking.held.close()
+
+
+os.register_at_fork(before=_hold_all, after_in_parent=_let_go, after_in_child=_let_go)
 
 
 def _device(device: object) -> Any:
@@ -43,8 +62,8 @@ class Mirror:
         if module is not None and not isinstance(module, torch.nn.Module):
             raise TypeError(f"a Mirror loads into a torch.nn.Module, not a {type(module).__name__}")
         self._store, self._name, self._device = client.store, name, _device(device)
-        self._lock = threading.RLock()
-        self._bars: contextlib.ExitStack | None = None
+        self._lock, self._is_asleep = threading.RLock(), False
+        _locks.add(self._lock)
         self._version = self._newer(0, timeout)
         with self._changing("make"):
             self._replica = self._version.replicate(module, self._device)
@@ -60,7 +79,7 @@ class Mirror:
 
     @property
     def asleep(self) -> bool:
-        return self._bars is not None
+        return self._is_asleep
 
     def _newer(self, number: int, timeout: float | None) -> Version:
         with mapping_lazily():
@@ -73,31 +92,35 @@ class Mirror:
             raise RuntimeError(f"cannot {verb} a Mirror during a CUDA graph capture")
         on_device = torch.cuda.device(self._device) if is_on_gpu else contextlib.nullcontext()
         with self._lock, on_device, torch.inference_mode(False), torch.no_grad(), refusing(self._name):
+            torch.clear_autocast_cache()  # which has casts of the weights as they were
             yield
+
+    def _fall_asleep(self) -> None:
+        self._is_asleep = True
+        _sleeping.set_barred(self.module, self._replica.in_range(), True)
+        self._replica.memory.vacate()
 
     def sleep(self) -> None:
         """Gives the weights' memory back, after the work that is queued. What this process wrote to them is lost."""
         with self._changing("put to sleep"):
-            if self._bars is None:
+            if not self._is_asleep:
                 self._replica.reclaim_slots()
-                self._bars = _sleeping.bar(self.module, self._replica.in_range())
-            self._replica.memory.vacate()
+            self._fall_asleep()
 
     def wake(self) -> None:
         """Brings its version back, at the same addresses and on the current stream. If it raises, it sleeps on."""
         with self._changing("wake"):
-            if self._bars is None:
+            if not self._is_asleep:
                 return
-            self._replica.memory.fill()
             try:
-                self._bars.close()
+                self._replica.memory.fill()
+                _sleeping.set_barred(self.module, self._replica.in_range(), False)
                 self._replica.reclaim_slots()
                 self._version.load(self._replica, is_blank=True)
+                self._is_asleep = False
             except BaseException:
-                self._bars = _sleeping.bar(self.module, self._replica.in_range())
-                self._replica.memory.vacate()
+                self._fall_asleep()
                 raise
-            self._bars = None
 
     def refresh(self, timeout: float | None = 0) -> bool:
         """Copies a newer version in place, on the current stream. Returns False if none came in time.
@@ -112,14 +135,16 @@ class Mirror:
             if newer.number <= self.version:  # another thread was quicker
                 return False
             newer.succeed(self._version, self._replica)
-            if self._bars is None:
-                self._replica.reclaim_slots()
-                try:
-                    newer.load(self._replica, is_blank=False)
-                except BaseException:  # half of each version would be no model at all
-                    self._version.load(self._replica, is_blank=False)
-                    raise
-            self._version = newer
+            if self._is_asleep:
+                self._version = newer
+                return True
+            self._replica.reclaim_slots()
+            try:
+                newer.load(self._replica, is_blank=False)
+                self._version = newer
+            except BaseException:  # half of each version would be no model at all
+                self._version.load(self._replica, is_blank=False)
+                raise
         return True
 
     def __reduce__(self) -> NoReturn:

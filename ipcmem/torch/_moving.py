@@ -40,7 +40,7 @@ class Overtaken(RuntimeError):
 
 
 # A captured CUDA graph keeps the addresses that it saw, and torch does not say which.
-torch_captures.torch_has_captured |= torch.cuda.is_initialized() and any(
+torch_captures.count += torch.cuda.is_initialized() and any(
     issubclass(type(obj), torch.cuda.CUDAGraph) for obj in gc.get_objects()
 )
 torch_captures.watch_torch()
@@ -71,7 +71,7 @@ def _with_bases(known: list[Any]) -> list[Any]:
 
 
 def _gpu_obstacle(storage: Any) -> str | None:
-    if torch_captures.torch_has_captured or capture_in_progress():
+    if torch_captures.count or capture_in_progress():
         return "this process has captured a CUDA graph, which would keep the old address"
     if not torch._C._has_Standard_Deleter(storage._cdata):
         return "torch does not own its memory, or has already shared it with another process"

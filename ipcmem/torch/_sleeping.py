@@ -1,6 +1,5 @@
 """Makes a module raise, and not fault, while its weights have no memory."""
 
-import contextlib
 import functools
 import sys
 from typing import Any, NoReturn
@@ -10,6 +9,7 @@ import torch
 from ipcmem.torch import _layers
 
 _ASLEEP = "this module's Mirror is asleep, so its weights have no memory: call wake() first"
+_HOOK = -1  # torch numbers hooks from 0
 
 # The properties and methods that read no element, and give no view.
 _HARMLESS = {
@@ -35,6 +35,7 @@ def _allow_if_harmless(_cls: type, function: Any, _types: Any, args: Any = (), k
 def _asleep(cls: type) -> type:
     members = {
         "__slots__": (),
+        "_class_when_awake": cls,
         "__torch_function__": classmethod(_allow_if_harmless),
         "__reduce_ex__": _refuse,
         "__deepcopy__": _refuse,
@@ -43,23 +44,24 @@ def _asleep(cls: type) -> type:
     return type(f"Sleeping{cls.__name__}", (cls,), members)
 
 
-def _set_classes(layers: list[Any], classes: list[tuple[Any, type]]) -> None:
-    """Compiled code checks a weight's class only if the dict that holds it has changed."""
-    for tensor, cls in classes:
-        tensor.__class__ = cls
-    for layer in layers:
+def set_barred(module: Any, weights: list[Any], is_barred: bool) -> None:
+    """Barred, a call of the module raises, and so does any operation on one of the weights.
+
+    If Ctrl-C cuts it short, the next call mends that.
+    """
+    for tensor in weights:
+        awake: type = getattr(type(tensor), "_class_when_awake", type(tensor))
+        if is_barred and type(tensor) is awake:
+            torch.autograd.graph.increment_version(tensor)  # so that a pending backward pass raises too
+        tensor.__class__ = _asleep(awake) if is_barred else awake
+    # Compiled code checks a weight's class only if the dict that holds it has changed. Ctrl-C cannot split this change.
+    for layer in _layers.layers_of(module).values():
         for slots in layer._parameters, layer._buffers:
             if isinstance(slots, dict) and slots:
-                slots.update([slots.popitem()])
-
-
-def bar(module: Any, weights: list[Any]) -> contextlib.ExitStack:
-    """Until the result is closed, a call of the module raises, and so does any operation on one of the weights."""
-    layers = list(_layers.layers_of(module).values())
+                slots.update(map(type(slots).popitem, [slots]))
     refuse = torch.compiler.disable(_refuse) if "torch._dynamo" in sys.modules else _refuse
-    with contextlib.ExitStack() as undo:
-        undo.callback(_set_classes, layers, [(tensor, type(tensor)) for tensor in weights])
-        _set_classes(layers, [(tensor, _asleep(tensor.__class__)) for tensor in weights])
-        for layer in {module, *filter(_layers.is_script, module.modules())}:  # TorchScript does not look at classes
-            undo.enter_context(torch.nn.Module.register_forward_pre_hook(layer, refuse, prepend=True))
-        return undo.pop_all()
+    for layer in {module, *filter(_layers.is_script, module.modules())}:  # TorchScript does not look at classes
+        layer._forward_pre_hooks.pop(_HOOK, None)
+        if is_barred:
+            layer._forward_pre_hooks[_HOOK] = refuse
+            layer._forward_pre_hooks.move_to_end(_HOOK, last=False)

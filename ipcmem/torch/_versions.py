@@ -9,10 +9,11 @@ from typing import Any
 
 import torch
 
+from ipcmem.interop.torch import is_strided
 from ipcmem.torch import _filling, _layers, _modules
 from ipcmem.torch._parts import Parts
 from ipcmem.torch._replica import Replica, StateKey, state_keys
-from ipcmem.torch._weights import address_of, copy_all, identity_of
+from ipcmem.torch._weights import address_of, copy_all, identity_of, tie_between
 
 
 class Version(ABC):
@@ -37,7 +38,7 @@ class Version(ABC):
     def load(self, replica: Replica, is_blank: bool) -> None:
         for sources in (self.kept, self.sources) if is_blank else (self.sources,):
             # Of tied weights the last counts, as in `load_state_dict`.
-            pairs = {replica.equals.get(name, name): (replica.weights[name], each) for name, each in sources.items()}
+            pairs = {replica.first_names[name]: (replica.weights[name], each) for name, each in sources.items()}
             copy_all(pairs.values(), replica.device)
         self._load_the_rest(replica)
 
@@ -56,6 +57,29 @@ def _modes(module: Any) -> dict[str, bool]:
     return {} if module is None else {prefix: layer.training for prefix, layer in _layers.layers_of(module).items()}
 
 
+def _can_be_kept(own: Any, twin: Any) -> bool:
+    """Whether a parameter can take its twin's memory, so that an optimizer that has it trains the mirror."""
+    is_alike = isinstance(own, torch.nn.Parameter) and type(own) is type(twin) and own.layout is torch.strided
+    return is_alike and bool(address_of(twin)) and own.shape == twin.shape
+
+
+def _check_attributes(module: Any, weights: dict[str, Any]) -> None:
+    """A state dict has no values for a tensor in an attribute, and a view there would not move with its weight."""
+    objects = set(map(id, weights.values()))
+    storages = {each.untyped_storage()._cdata for each in weights.values() if is_strided(each)}
+    for prefix, layer in _layers.layers_of(module).items():
+        hooks = layer._forward_pre_hooks.values()  # those of weight_norm, spectral_norm and prune compute an attribute
+        computed = {getattr(hook, "name", None) or getattr(hook, "_tensor_name", None) for hook in hooks}
+        for key, value in _layers.attributes_of(layer).items():
+            for tensor in () if key in computed else _layers.tensors_in(value):
+                is_view = is_strided(tensor) and tensor.untyped_storage()._cdata in storages
+                if id(tensor) not in objects and (is_view or tensor.is_meta):
+                    raise ValueError(
+                        f"{prefix}{key} is {'a view of a weight' if is_view else 'on the meta device'}, and a state "
+                        "dict cannot restore an attribute. Store the module with share_module"
+                    )
+
+
 class WholeModule(Version):
     """What `share_module` stores."""
 
@@ -71,15 +95,17 @@ class WholeModule(Version):
                 self._storage_names[key] = f"storage {count} ({f'under {owner}' if owner else 'of extra state'})"
         self.sources = {name: parts.storages[key] for key, name in self._storage_names.items()} | tensors
 
-    def _check_layers(self, module: Any) -> None:
+    def replicate(self, module: Any, device: Any) -> Replica:
         if module is not None and self._stored.contents is not None:
             _filling.check_layers(module, self._stored.contents, self._stored.parts)
-
-    def replicate(self, module: Any, device: Any) -> Replica:
-        self._check_layers(module)
         own = {} if module is None else _layers.without_wrappers(_layers.tensors_of(module))
         replica = Replica(module, self.sources, {name: tensor.dtype for name, tensor in own.items()}, device)
-        self.load(replica, True)
+        kept = {name: tensor for name, tensor in own.items() if _can_be_kept(tensor, replica.weights.get(name))}
+        for name, tensor in kept.items():
+            replica.weights[name].requires_grad_(tensor.requires_grad)
+            vars(tensor).update(vars(replica.weights[name]))
+        with replica.adopting(kept):
+            self.load(replica, True)
         with contextlib.suppress(Exception):  # it has no state dict, so none will match it
             replica.note_keys(state_keys(replica.module, replica.weights))
         return replica
@@ -88,19 +114,25 @@ class WholeModule(Version):
         _filling.refuse(_shape_problems(replica.weights, self.sources))
         _filling.refuse(f"{name} is not shared" for name in replica.weights if name not in self.sources)
         _filling.refuse(self._tie_problems(replica))
-        if self._contents != replica.contents:
-            self._check_layers(replica.module)
+        if self._contents != replica.contents and self._stored.contents is not None:
+            _filling.check_update(replica.module, self._stored.contents, Parts(self._tensors_of(replica)))
+
+    def _tensors_of(self, replica: Replica) -> dict[str, Any]:
+        """Under the names that the stored ones have."""
+        keys = _layers.without_wrappers({key: key for key in self._stored.parts.tensors})
+        return {key: replica.weights[name] for name, key in keys.items()}
 
     def _tie_problems(self, replica: Replica) -> Iterator[str]:
-        for name, other in replica.ties.items():
-            if address_of(self.sources[other]) != address_of(self.sources[name]):
+        for (name, other), tie in replica.ties.items():
+            if tie_between(self.sources[name], self.sources[other]) != tie:
                 yield f"{name} is tied to {other} here, and not there"
 
     def _load_the_rest(self, replica: Replica) -> None:
         """Most versions differ in their weights alone, and leave the layers as the program has them."""
         parts = self._stored.parts
         is_same = self._contents == replica.contents and not (parts.private or parts.handles)
-        if not (replica.loaded == self.number or (is_same and not replica.has_loading_code)):
+        is_current = replica.loaded == self.number or (is_same and not replica.has_loading_code)
+        if not (replica.pass_on_changes() and is_current):
             replica.loaded, replica.contents = 0, None
             self._build(replica)
         replica.loaded, replica.contents = self.number, self._contents
@@ -108,11 +140,11 @@ class WholeModule(Version):
     def _build(self, replica: Replica) -> None:
         """A layer starts in training mode only if the stored one and the built one both are. It then keeps its mode."""
         parts, modes = self._stored.parts, _modes(replica.module)
+        if not replica.is_new:
+            replica.keep_for_graphs()
         storages = {key: replica.weights[name] for key, name in self._storage_names.items()}
         storages |= zip(parts.private, self._copy_others(replica), strict=True)
-        keys = _layers.without_wrappers({key: key for key in parts.tensors})
-        own = Parts({key: replica.weights[name] for name, key in keys.items()}, parts.handles, storages)
-        stored = self._stored._replace(parts=own)
+        stored = self._stored._replace(parts=Parts(self._tensors_of(replica), parts.handles, storages))
         replica.module = _modules.build(self.name, stored, replica.module, True, is_update=not replica.is_new)
         for prefix, layer in _layers.layers_of(replica.module).items():
             if prefix in modes and not (replica.is_new and modes[prefix]):
@@ -163,16 +195,12 @@ class StateDict(Version):
                     "real buffers, as accelerate.init_empty_weights() does, or store it with share_module"
                 )
             self.kept[name] = own[name].detach().to("cpu", copy=True)
+        _check_attributes(module, own)
         replica = Replica(module, own, {}, device)
         replica.note_keys(keys)
         replica.note_slots()
-        with contextlib.ExitStack() as undo:
-            for name, tensor in {id(tensor): (name, tensor) for name, tensor in own.items()}.values():
-                _exchange(tensor, replica.weights[name])
-                undo.callback(_exchange, tensor, replica.weights[name])
-            replica.weights = own
+        with replica.adopting(own):
             self.load(replica, True)
-            undo.pop_all()
         _modules.keep_weights(module)
         return replica
 
@@ -193,14 +221,6 @@ class StateDict(Version):
                 state[key] = replica.weights[name].detach() if is_weight else copy.deepcopy(self._entries[name])
             with replica.copying_assignments():
                 replica.module.load_state_dict(state)
-
-
-def _exchange(left: Any, right: Any) -> None:
-    """Each object gets the other's memory, so that whatever refers to a weight still does."""
-    if left.is_meta or right.is_meta or left.is_inference() or right.is_inference():
-        torch._C._swap_tensor_impl(left, right)
-    else:
-        left.grad, left.data, right.data = None, right.data, left.data
 
 
 def version_of(name: str, number: int, value: Any) -> Version:

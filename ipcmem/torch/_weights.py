@@ -100,6 +100,31 @@ def identity_of(tensor: Any) -> object:
     return tensor.untyped_storage()._cdata, tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype
 
 
+def overlaps(tensors: dict[str, Any]) -> dict[str, str]:
+    """For each that begins within an earlier one, the name of that."""
+    found, first, end = {}, "", 0
+    for address, name in sorted(((address_of(each), name) for name, each in tensors.items()), key=lambda pair: pair[0]):
+        if address < end:
+            found[name] = first
+        if address and (last := address + _extent(tensors[name]) * tensors[name].itemsize) > end:
+            first, end = name, last
+    return found
+
+
+def tie_between(one: Any, other: Any) -> object:
+    """The same for two pairs of tensors that have the same elements in common."""
+    distance, strides = (address_of(one) - address_of(other)) / one.itemsize, (one.stride(), other.stride())
+    return "equal" if (distance, one.shape, strides[0]) == (0, other.shape, strides[1]) else (distance, strides)
+
+
+def exchange(left: Any, right: Any) -> None:
+    """Each object gets the other's memory, so that whatever refers to a weight still does."""
+    if left.is_meta or right.is_meta or left.is_inference() or right.is_inference():
+        torch._C._swap_tensor_impl(left, right)
+    else:
+        left.grad, left.data, right.data = None, right.data, left.data
+
+
 def _is_same_range(target: Any, source: Any) -> bool:
     """Whether a copy of the bytes as they lie would do."""
     if not (_is_plain(target) and _is_plain(source)) or source.is_conj() or source.is_neg():
@@ -111,12 +136,13 @@ def _is_same_range(target: Any, source: Any) -> bool:
 
 def copy_all(pairs: Iterable[Pair], device: Any) -> None:
     """As `load_state_dict` would, on the current stream. It waits only for host memory that is not pinned."""
-    pageable, small, is_on_host = [], [], device.type == "cpu"
+    pageable, is_on_host = [], device.type == "cpu"
+    small: dict[Any, list[Pair]] = {}  # by dtypes, since some releases of torch take the first pair's for all
     for target, source in pairs:
         if is_on_host or (not source.is_cpu and source.numel() >= _WORTH_A_LAUNCH):
             target.copy_(source)
         elif not source.is_cpu:
-            small.append((target, source))
+            small.setdefault((target.dtype, source.dtype), []).append((target, source))
         # `expose` pins a segment at its first use, while the GPU copies from those before it.
         elif (found := locate(address_of(source))) and found[0].expose(True).device_address:
             target.copy_(source, non_blocking=True)
@@ -125,7 +151,7 @@ def copy_all(pairs: Iterable[Pair], device: Any) -> None:
             torch.autograd.graph.increment_version(target)
         else:
             target.copy_(source)
-    if small:
-        torch._foreach_copy_(*zip(*small, strict=True))
+    for alike in small.values():
+        torch._foreach_copy_(*zip(*alike, strict=True))
     if pageable:
         upload(device.index, current_stream(device.index), pageable)

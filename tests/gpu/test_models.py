@@ -73,6 +73,36 @@ def test_a_captured_graph_is_right_after_each_step(client, pool):
     check_after_each_step(client, pool, captured, True)
 
 
+class Cached(nn.Linear):
+    def forward(self, x):
+        if not hasattr(self, "table"):
+            self.table = torch.arange(1024.0, device=x.device)
+        return super().forward(x) + self.table
+
+
+def test_a_cache_that_a_graph_reads_outlives_a_refresh_that_drops_it(client):
+    with torch.no_grad():
+        share_module(client, "model", Cached(8, 1024))
+        mirror, x = Mirror(client, "model"), torch.rand(8, device="cuda")
+        replay = captured(mirror.module, x)
+        (model := Cached(8, 1024)).step = 1
+        share_module(client, "model", model)
+        assert mirror.refresh() and not hasattr(mirror.module, "table")
+        others = [torch.full((1024,), 7.0, device="cuda") for _ in range(64)]  # would take its memory
+        assert torch.equal(replay(), model.cuda()(x)) and (others[-1] == 7).all()
+
+
+def test_weights_of_mixed_dtypes_are_cast_within_the_gpu(client):
+    def make():
+        return nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 8), nn.Linear(8, 8))
+
+    client.store["model"] = state = make().cuda().state_dict()
+    module = make()
+    module[0].bfloat16(), module[2].double()
+    for name, weight in Mirror(client, "model", module).module.state_dict().items():
+        assert torch.equal(weight, state[name].to(weight.dtype))
+
+
 def run_compiled(client, mode):
     from torch._dynamo.utils import counters
 

@@ -1,13 +1,17 @@
 """Mirrors, by the same tests on the CPU and on a GPU. `tests/gpu/test_models.py` has what needs one."""
 
+import contextlib
 import copy
 import io
+import itertools
 import os
 import pickle
 import re
 import resource
 import signal
+import sys
 import threading
+import time
 from pathlib import Path
 
 import pytest
@@ -472,13 +476,175 @@ def test_weights_that_the_program_has_replaced_are_noticed(client, publish, wher
     mirror.module.scale = cache = mirror.module.scale.clone()
     model = publish()
     assert mirror.refresh() and agrees(mirror, model, where) and mirror.module.scale is cache
-    for change in (nn.Module.double, lambda module: setattr(module.head, "bias", nn.Parameter(module.head.bias + 1))):
+    mirror.module.head = nn.Sequential(mirror.module.head)
+    nn.utils.parametrize.register_parametrization(mirror.module.norm, "weight", nn.Identity())
+    publish(model := Model())
+    assert mirror.refresh() and agrees(mirror, model, where)
+    for change in (
+        nn.Module.double,
+        lambda module: setattr(module.head, "bias", nn.Parameter(module.head.bias + 1)),
+        lambda module: setattr(module, "norm", copy.deepcopy(module.norm)),
+        lambda module: delattr(module.head, "bias"),
+    ):
         mirror = Mirror(client, "model", on_meta(), device=where)
         change(mirror.module)
         publish()
         for step in (mirror.refresh, mirror.sleep):
             with pytest.raises(RuntimeError, match="no longer in its Mirror's memory"):
                 step()
+
+
+def test_a_refresh_under_autocast_leaves_no_old_cast(client, publish, where):
+    publish()
+    mirror = Mirror(client, "model", on_meta(), device=where)
+    model, tokens = publish().to(where), TOKENS.to(where)
+    with torch.no_grad(), torch.autocast(where):
+        mirror.module(tokens)
+        assert mirror.refresh() and torch.equal(mirror.module(tokens), model(tokens))
+
+
+@pytest.mark.parametrize("make", [Model, on_meta])
+def test_a_module_keeps_its_parameters_for_an_optimizer_that_has_them(client, publish, where, make):
+    model, module = publish(), make()
+    module.norm.requires_grad_(False)
+    optimizer = torch.optim.SGD(module.parameters(), 0.1)
+    mirror = Mirror(client, "model", module, device=where)
+    module(TOKENS.to(where)).sum().backward()
+    optimizer.step()
+    assert not agrees(mirror, model, where) and module.norm.weight.grad is None
+
+
+def test_a_backward_pass_across_a_sleep_raises(client, publish, where):
+    publish()
+    mirror = Mirror(client, "model", on_meta(), device=where)
+    loss = mirror.module(TOKENS.to(where)).sum()
+    mirror.sleep()
+    with pytest.raises(RuntimeError, match=r"modified by an inplace operation|asleep"):
+        loss.backward()
+
+
+class Caching(nn.Linear):
+    """It replaces one buffer with a cast, and the other with a longer one."""
+
+    def __init__(self, has_loading_code=False):
+        super().__init__(4, 4)
+        self.register_buffer("mean", torch.rand(4, dtype=torch.float64), persistent=False)
+        self.grow(1)
+        if has_loading_code:
+            self.register_load_state_dict_post_hook(ignore)
+
+    def grow(self, length):
+        self.length = length
+        self.register_buffer("places", torch.arange(length, device=self.weight.device)[:, None], persistent=False)
+
+    def forward(self, x):
+        if len(x) > self.length:
+            self.grow(len(x))
+        self.mean = self.mean.to(x)
+        return super().forward(x - self.mean) + self.places[: len(x)]
+
+
+def ignore(*_):
+    pass
+
+
+@pytest.mark.parametrize("has_loading_code", [False, True])
+def test_buffers_that_a_layer_replaces_stay_right(client, publish, where, has_loading_code):
+    x, module = torch.rand(3, 4, device=where), Caching(has_loading_code)
+    model = publish(copy.deepcopy(module))
+    mirror, mean = Mirror(client, "model", module, device=where), model.mean
+    for is_asleep in (False, True, False):
+        with torch.inference_mode():
+            assert torch.allclose(module(x), model.to(where)(x))
+        if is_asleep:
+            mirror.sleep()
+        model = publish(Caching(has_loading_code))
+        if "weight" in client.store["model"]:  # a state dict, which has no mean
+            model.mean = mean
+        assert mirror.refresh()
+        mirror.wake()
+    assert torch.allclose(module(x), model.to(where)(x))
+
+
+def test_a_state_dict_is_refused_for_attributes_that_it_would_leave_wrong(client):
+    client.store["model"] = nn.Linear(2, 2).state_dict()
+    for make, complaint in (
+        (lambda layer: [layer.weight.detach().t()], "extra is a view of a weight"),
+        (lambda _: torch.eye(2, device="meta"), "extra is on the meta device"),
+    ):
+        module = nn.Linear(2, 2)
+        module.extra = make(module)
+        with pytest.raises(ValueError, match=complaint):
+            Mirror(client, "model", module, device="cpu")
+
+
+@pytest.mark.parametrize("is_asleep", [False, True])
+def test_a_version_with_another_overlap_or_a_new_hook_is_refused_before_any_copy(client, is_asleep):
+    def published(start=2, is_hooked=False):
+        model = nn.Linear(4, 4)
+        model.part = nn.Parameter(torch.rand(2, 4) if start is None else model.weight.detach()[start : start + 2])
+        if is_hooked:
+            model.register_forward_hook(ignore)
+        share_module(client, "model", model)
+        return model
+
+    published()
+    mirror, model = Mirror(client, "model", device="cpu"), published()
+    assert mirror.refresh()
+    if is_asleep:
+        mirror.sleep()
+    for changes, complaint in ({"start": None}, "tied"), ({"start": 1}, "tied"), ({"is_hooked": True}, "forward hook"):
+        published(**changes)
+        with pytest.raises(ValueError, match=complaint):
+            mirror.refresh()
+    mirror.wake()
+    assert torch.equal(mirror.module.weight, model.weight)
+
+
+@pytest.mark.parametrize("step", ["sleep", "wake"])
+def test_ctrl_c_at_any_line_of_a_sleep_or_a_wake_is_mended_by_the_next(client, step):
+    def interrupt(frame, event, _):
+        if event == "line" and next(lines) == chosen:
+            raise KeyboardInterrupt
+        return interrupt if frame.f_code.co_name in (step, "set_barred", "_fall_asleep") else None
+
+    share_module(client, "model", model := Model())
+    mirror = Mirror(client, "model", device="cpu")
+    for chosen in itertools.count():
+        lines = itertools.count()
+        if step == "wake":
+            mirror.sleep()
+        with contextlib.suppress(KeyboardInterrupt), torch.enable_grad():
+            sys.settrace(interrupt)
+            getattr(mirror, step)()
+        sys.settrace(None)
+        mirror.wake()
+        assert agrees(mirror, model) and not mirror.asleep
+        if next(lines) <= chosen:
+            break
+    assert chosen > 40
+
+
+def test_a_child_that_is_forked_beside_another_threads_step_finds_the_mirror_whole(client, publish, monkeypatch):
+    def slowly(pairs, device):
+        monkeypatch.undo()
+        has_begun.set()
+        time.sleep(0.2)
+        _versions.copy_all(pairs, device)
+
+    def check():
+        torch.set_num_threads(1)
+        signal.alarm(30)
+        assert agrees(mirror, model) and not mirror.refresh()
+        mirror.sleep()
+
+    publish()
+    mirror, has_begun, model = Mirror(client, "model", on_meta(), device="cpu"), threading.Event(), publish()
+    monkeypatch.setattr(_versions, "copy_all", slowly)
+    (thread := threading.Thread(target=mirror.refresh)).start()
+    assert has_begun.wait(30)
+    assert succeeds(in_a_child(check))
+    thread.join()
 
 
 def test_it_works_under_inference_mode(client, publish, where):

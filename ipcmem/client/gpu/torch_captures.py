@@ -6,7 +6,7 @@ from typing import Any
 
 from ipcmem.client.gpu.contexts import declare_capture, note_own_capture
 
-torch_has_captured = False
+count = 0  # of those that have begun
 _is_watching = False
 
 
@@ -20,8 +20,8 @@ def watch_torch() -> None:
 
     @functools.wraps(begin)
     def capture_begin(*arguments: Any, **options: Any) -> Any:
-        global torch_has_captured
-        torch_has_captured = True
+        global count
+        count += 1
         declare_capture(1)
         try:
             result = begin(*arguments, **options)
