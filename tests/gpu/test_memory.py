@@ -11,7 +11,7 @@ import pytest
 import ipcmem
 from ipcmem.backing import memfd, virtual
 from ipcmem.client.gpu import own_streams
-from ipcmem.system import driver
+from ipcmem.system import driver, mapped_files
 from tests.gpu import kernels
 from tests.support import (
     ROOT,
@@ -212,22 +212,24 @@ def test_ctrl_c_while_pinning_leaves_the_driver_in_step(client, device, torch, m
         driver.call("cuMemHostUnregister", addresses[0])
 
 
-@pytest.mark.parametrize("step", ["cuMemsetD8Async", "cuMemcpyAsync"])
+@pytest.mark.parametrize("step", ["zeros", "copy_from"])
 def test_ctrl_c_leaves_no_write_to_a_new_buffer_under_way(device, monkeypatch, step):
     from cuda.core import Stream
 
     call, other = driver.call, device.zeros(KiB)
     slow = kernels.fill_late(other, 1, seconds=0.5, stream=Stream.from_handle(own_streams.free(0)))
 
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
     def interrupted(function, *arguments):
         result = call(function, *arguments)
-        if function == step:
-            raise KeyboardInterrupt
-        return result
+        return interrupt() if function == "cuMemsetD8Async" else result
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(driver, "call", interrupted)
-        device.zeros(KiB) if step == "cuMemsetD8Async" else device.copy_from(pattern(1, KiB))
+        patch.setattr(mapped_files, "places_of", interrupt)
+        device.zeros(KiB) if step == "zeros" else device.copy_from(np.zeros(256 * MiB, "uint8"))
     assert not kernels.is_busy(slow)
 
 

@@ -376,7 +376,7 @@ cpdef list common_blocks(list pieces):
     info = piece.pool.info
     if len(pieces) == 1 or end < SPANS_FROM:
         return [(end, pieces)]
-    cuts = spans.cuts([each.start for each in pieces] + [end], info.largest_buffer, info.capacity)
+    cuts = spans.cuts(tuple([each.start for each in pieces] + [end]), info.largest_buffer, info.capacity)
     for first, last in zip(cuts, cuts[1:]):
         members = pieces[first:last]
         base = members[0].start

@@ -1,5 +1,6 @@
 """Where to cut a large value into blocks. They are made side by side, and waste less than one that is rounded up."""
 
+import functools
 from bisect import bisect_left, bisect_right
 from itertools import pairwise
 
@@ -10,7 +11,7 @@ LEAST_BYTES = 256 * MiB  # from which a block gets a segment that is exactly its
 _MOST_BLOCKS = 16
 
 
-def _cuts(starts: list[int], least: int, largest: int) -> list[int]:
+def _cuts(starts: tuple[int, ...], least: int, largest: int) -> list[int]:
     """Each block ends where it is fullest, after one to three times `least` bytes, or else as soon as it can."""
     cuts, count = [0], len(starts) - 1
     last = bisect_right(starts, starts[-1] - min(least, LEAST_BYTES)) - 1  # that leaves enough for another block
@@ -24,7 +25,8 @@ def _cuts(starts: list[int], least: int, largest: int) -> list[int]:
     return cuts
 
 
-def cuts(starts: list[int], largest: int, capacity: int) -> list[int]:
+@functools.lru_cache(4)  # a checkpoint has the layout of the one before
+def cuts(starts: tuple[int, ...], largest: int, capacity: int) -> list[int]:
     """From where the pieces would start in one block, and its end: the index of each block's first, and their count."""
     total = starts[-1]
     spread = _cuts(starts, max(total // _MOST_BLOCKS, LEAST_BYTES), largest)

@@ -19,7 +19,7 @@ ROOMY = 1 << 42
 
 def blocks(sizes, largest=ROOMY, capacity=ROOMY):
     starts = [0, *accumulate(sizes)]
-    cuts = spans.cuts(starts, largest, capacity)
+    cuts = spans.cuts(tuple(starts), largest, capacity)
     assert cuts[0] == 0 and cuts[-1] == len(sizes) and all(first < end for first, end in pairwise(cuts))
     return [starts[end] - starts[first] for first, end in pairwise(cuts)]
 
