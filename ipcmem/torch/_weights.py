@@ -39,8 +39,10 @@ class _Slot(NamedTuple):
 
 
 def _slot(tensor: Any, dtype: Any) -> _Slot:
+    """One whose elements are not simply its bytes gets memory of its own."""
     is_expanded = any(size > 1 and not stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-    return _Slot(tensor, torch.empty(tensor.shape, device="meta") if is_expanded else tensor, dtype)
+    is_apart = is_expanded or tensor.is_conj() or tensor.is_neg()
+    return _Slot(tensor, torch.empty(tensor.shape, device="meta") if is_apart else tensor, dtype)
 
 
 def _bounds(slots: list[_Slot]) -> tuple[int, int]:

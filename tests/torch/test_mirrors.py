@@ -189,6 +189,7 @@ class Layouts(nn.Module):
         }.items():
             self.register_buffer(name, tensor)
         self.register_buffer("expanded", torch.rand(4).expand(3, 4))
+        self.register_buffer("conjugate", self.complex.conj())
 
 
 @pytest.mark.parametrize("pool", ["host", pytest.param("pinned", marks=gpu), pytest.param("cuda:0", marks=gpu)])
