@@ -11,6 +11,7 @@ import time
 from pathlib import Path
 
 from harness import GiB, Row, in_a_fresh_process, interleave, join_all, spawn
+from tensors import milliseconds
 
 from ipcmem.system import driver
 
@@ -53,17 +54,6 @@ def _nbytes(model):
     return sum(weight.nbytes for weight in model.parameters())
 
 
-def _milliseconds(step):
-    """Until the GPU has finished."""
-    import torch
-
-    torch.cuda.synchronize()
-    started = time.perf_counter()
-    step()
-    torch.cuda.synchronize()
-    return (time.perf_counter() - started) * 1e3
-
-
 def _floors(nbytes):
     """Functions that time a flat copy up, down, and on the GPU."""
     import torch
@@ -71,9 +61,9 @@ def _floors(nbytes):
     first, second = (torch.empty(nbytes, dtype=torch.uint8, device="cuda") for _ in range(2))
     pinned = int(driver.call("cuMemHostAlloc", nbytes, 0))
     return (
-        lambda: _milliseconds(lambda: driver.call("cuMemcpyAsync", first.data_ptr(), pinned, nbytes, 0)),
-        lambda: _milliseconds(lambda: driver.call("cuMemcpyAsync", pinned, first.data_ptr(), nbytes, 0)),
-        lambda: _milliseconds(lambda: second.copy_(first)),
+        lambda: milliseconds(lambda: driver.call("cuMemcpyAsync", first.data_ptr(), pinned, nbytes, 0)),
+        lambda: milliseconds(lambda: driver.call("cuMemcpyAsync", pinned, first.data_ptr(), nbytes, 0)),
+        lambda: milliseconds(lambda: second.copy_(first)),
     )
 
 
@@ -98,7 +88,7 @@ def _saver():
     with saver.region(enable_cpu_backup=True):
         model = _model()
     saver.retain_cpu_backup = True
-    return {"pause": lambda: model and _milliseconds(saver.pause), "resume": lambda: _milliseconds(saver.resume)}
+    return {"pause": lambda: model and milliseconds(saver.pause), "resume": lambda: milliseconds(saver.resume)}
 
 
 def _new_mirror(client, pipe):
@@ -110,7 +100,7 @@ def _new_mirror(client, pipe):
     pipe.send(None)
     pipe.recv()
     made = []
-    took = _milliseconds(lambda: made.append(Mirror(client, "pinned")))
+    took = milliseconds(lambda: made.append(Mirror(client, "pinned")))
     pipe.send((took, made[0].module[-1].weight.sum().item()))
 
 
@@ -130,32 +120,32 @@ def _time_mirror(client, newcomers, results):
     for pipe in newcomers:
         took.setdefault("floor for new", []).append(up())
         pipe.send(None)
-        milliseconds, total = pipe.recv()
+        elapsed, total = pipe.recv()
         assert total == model[-1].weight.sum().item()
-        took.setdefault("new", []).append(milliseconds)
+        took.setdefault("new", []).append(elapsed)
         time.sleep(2)  # while it ends
     took = {name: statistics.median(figures) for name, figures in took.items()}
     mirrors, freed = {name: Mirror(client, name) for name in ("pinned", "device")}, []
 
     def sleep():
         before = torch.cuda.mem_get_info()[0]
-        milliseconds = _milliseconds(mirrors["pinned"].sleep)
+        elapsed = milliseconds(mirrors["pinned"].sleep)
         freed.append((torch.cuda.mem_get_info()[0] - before) / nbytes)
-        return milliseconds
+        return elapsed
 
     def refresh(name, pool):
         model[1][1].weight.add_(1)
         share_module(client, name, model, pool=pool)
-        milliseconds = _milliseconds(mirrors[name].refresh)
+        elapsed = milliseconds(mirrors[name].refresh)
         _check(mirrors[name].module.state_dict(), model.state_dict())
-        return milliseconds
+        return elapsed
 
     peer = _saver() if importlib.util.find_spec("torch_memory_saver") else {}
     took |= interleave(
         ROUNDS,
         floor=up,
         sleep=sleep,
-        wake=lambda: _milliseconds(mirrors["pinned"].wake),
+        wake=lambda: milliseconds(mirrors["pinned"].wake),
         pinned=lambda: refresh("pinned", "pinned"),
         flat=on_gpu,
         device=lambda: refresh("device", "cuda"),
@@ -203,16 +193,16 @@ def _time_file(client, path, results):
 
     def ours():
         fresh("file")
-        milliseconds = _milliseconds(lambda: client.store.put("file", safetensors.torch.load_file(path), pool="cuda"))
+        elapsed = milliseconds(lambda: client.store.put("file", safetensors.torch.load_file(path), pool="cuda"))
         _check(client.store["file"], state)
-        return milliseconds
+        return elapsed
 
     def peer(load):
         """torch's allocator keeps the memory from round to round."""
         loaded = {}
-        milliseconds = _milliseconds(lambda: loaded.update(load()))
+        elapsed = milliseconds(lambda: loaded.update(load()))
         _check(loaded, state)
-        return milliseconds
+        return elapsed
 
     def instant():
         import instanttensor
@@ -224,9 +214,9 @@ def _time_file(client, path, results):
         fresh("module")
         share_module(client, "module", model)  # maps it for writing; a reader's mapping is a separate import
         loaded = []
-        milliseconds = _milliseconds(lambda: loaded.append(load_module(client, "module")))
+        elapsed = milliseconds(lambda: loaded.append(load_module(client, "module")))
         _check(loaded[0].state_dict(), state)
-        return milliseconds
+        return elapsed
 
     rivals = {"safetensors": lambda: peer(lambda: safetensors.torch.load_file(path, device="cuda:0"))}
     if importlib.util.find_spec("instanttensor"):
@@ -265,7 +255,7 @@ def _time_checkpoint(client, results):
         client.store.clear()
         while pinned.stats().reserved:
             pinned.trim()
-        return _milliseconds(save)
+        return milliseconds(save)
 
     def step():
         """As a trainer would, with the optimizer's step last."""
@@ -279,19 +269,19 @@ def _time_checkpoint(client, results):
 
     def later():
         wanted = model[1][1].weight.clone()
-        milliseconds = _milliseconds(step)
+        elapsed = milliseconds(step)
         _check(client.store["checkpoint"], state | {"1.1.weight": wanted})
-        return milliseconds
+        return elapsed
 
     took = interleave(3, first=first, first_floor=down)
     stager = BlockingAsyncStager(cache_staged_state_dict=True)  # the part of async_save that holds training up
-    took["first stage"] = _milliseconds(lambda: stager.stage(state))
+    took["first stage"] = milliseconds(lambda: stager.stage(state))
     took |= interleave(
         ROUNDS,
         floor=down,
         later=later,
-        alone=lambda: _milliseconds(lambda: _forward(model, tokens)),
-        stage=lambda: _milliseconds(lambda: stager.stage(state)),
+        alone=lambda: milliseconds(lambda: _forward(model, tokens)),
+        stage=lambda: milliseconds(lambda: stager.stage(state)),
     )
     for _ in range(4):  # each while the one before is still on its way
         save()

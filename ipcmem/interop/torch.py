@@ -39,11 +39,15 @@ def require_storage(tensor: Any, verb: str) -> Any:
     )
 
 
+def stretch_of(tensor: Any) -> int:
+    """In elements, from its first to the one after its last. It must have some."""
+    return 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+
+
 def require_elements(tensor: Any, verb: str) -> None:
     """A storage can be freed or shrunk under its views, as FSDP does."""
     size = require_storage(tensor, verb).nbytes()
-    last = tensor.storage_offset() + sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
-    if tensor.numel() and (last + 1) * tensor.element_size() > size:
+    if tensor.numel() and (tensor.storage_offset() + stretch_of(tensor)) * tensor.element_size() > size:
         raise ValueError(
             f"cannot {verb} a tensor of shape {tuple(tensor.shape)} whose storage has only {size} bytes left"
         )

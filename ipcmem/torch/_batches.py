@@ -17,7 +17,7 @@ from ipcmem.client.objects.parcel import INLINE_BYTES
 from ipcmem.client.objects.shared import Handover, Shared
 from ipcmem.client.references.reference import Reference, locate
 from ipcmem.interop.libraries import is_instance
-from ipcmem.interop.torch import is_plain_tensor, is_strided, reduce_storage
+from ipcmem.interop.torch import is_plain_tensor, is_strided, reduce_storage, stretch_of
 from ipcmem.settings.sizes import MiB
 from ipcmem.torch._stacking import ROOM_SECONDS, Blocks
 
@@ -105,7 +105,7 @@ def _reduce_tensor(tensor: Any) -> Any:
         return _itself, (_Aside(tensor),)
     bare = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
     bare.set_(tensor.untyped_storage(), tensor.storage_offset(), shape, strides)
-    stretch = size and 1 + sum((extent - 1) * stride for extent, stride in zip(shape, strides, strict=True))
+    stretch = size and stretch_of(tensor)
     if stretch - size <= max(_GAP_BYTES // tensor.element_size(), _GAPS_PER_ELEMENT * size):
         return _from_stretch, (_Aside(bare.as_strided((stretch,), (1,))), shape, strides, marks)
     order = sorted(range(len(shape)), key=lambda dimension: -strides[dimension])

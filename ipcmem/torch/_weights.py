@@ -6,11 +6,11 @@ from typing import Any, NamedTuple, TypeAlias
 import torch
 
 from ipcmem.client.memory.uploads import upload
+from ipcmem.client.objects.parts import aligned
 from ipcmem.client.references.reference import locate
-from ipcmem.interop.torch import current_stream
+from ipcmem.interop.torch import current_stream, stretch_of
 from ipcmem.torch._ranges import DeviceRange, HostRange, Range
 
-_ALIGNMENT = 512  # as torch's allocator gives, so that libraries choose the same kernels
 _WORTH_A_LAUNCH = 1 << 19  # elements; torch's copy of many tensors at once is a third slower for each byte
 
 Pair: TypeAlias = tuple[Any, Any]  # a tensor of the mirror's, and what to copy into it
@@ -21,15 +21,6 @@ def _is_plain(tensor: Any) -> bool:
     if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
         return False
     return tensor.layout is torch.strided and not (tensor.is_quantized or tensor.is_nested)
-
-
-def _extent(tensor: Any) -> int:
-    """In elements, from its first to the one after its last."""
-    return 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-
-
-def _aligned(size: int) -> int:
-    return -(-size // _ALIGNMENT) * _ALIGNMENT
 
 
 class _Slot(NamedTuple):
@@ -48,7 +39,7 @@ def _slot(tensor: Any, dtype: Any) -> _Slot:
 def _bounds(slots: list[_Slot]) -> tuple[int, int]:
     """Of tensors over one storage, in bytes."""
     low = min(layout.storage_offset() * dtype.itemsize for _, layout, dtype in slots)
-    high = max((layout.storage_offset() + _extent(layout)) * dtype.itemsize for _, layout, dtype in slots)
+    high = max((layout.storage_offset() + stretch_of(layout)) * dtype.itemsize for _, layout, dtype in slots)
     return low - low % max(slot.dtype.itemsize for slot in slots), high
 
 
@@ -77,13 +68,13 @@ def make_twins(originals: dict[str, Any], dtypes: dict[str, Any], device: Any) -
             twins[id(tensor)] = _like(tensor, tensor.detach().to(device, dtype, copy=True))
 
     bounds = [_bounds(slots) for slots in groups.values()]
-    size = max(sum(_aligned(high - low) for low, high in bounds), 1)
+    size = max(sum(aligned(high - low) for low, high in bounds), 1)
     memory = HostRange(size) if device.type == "cpu" else DeviceRange(size, device.index)
     memory.fill()
     whole, start = memory.storage(), 0
     for slots, (low, high) in zip(groups.values(), bounds, strict=True):
         storage = whole[start : start + high - low]  # one of their own, or `torch.save` would take the whole range
-        start += _aligned(high - low)
+        start += aligned(high - low)  # as torch's allocator does too, so that libraries choose the same kernels
         for original, layout, dtype in slots:
             place = layout.storage_offset() - low // dtype.itemsize, layout.shape, layout.stride()
             twins[id(original)] = _like(original, torch.empty(0, dtype=dtype, device=device).set_(storage, *place))
@@ -108,7 +99,7 @@ def overlaps(tensors: dict[str, Any]) -> dict[str, str]:
     for address, name in sorted(((address_of(each), name) for name, each in tensors.items()), key=lambda pair: pair[0]):
         if address < end:
             found[name] = first
-        if address and (last := address + _extent(tensors[name]) * tensors[name].itemsize) > end:
+        if address and (last := address + stretch_of(tensors[name]) * tensors[name].itemsize) > end:
             first, end = name, last
     return found
 
@@ -132,7 +123,7 @@ def _is_same_range(target: Any, source: Any) -> bool:
     if not (_is_plain(target) and _is_plain(source)) or source.is_conj() or source.is_neg():
         return False
     return bool(
-        target.dtype == source.dtype and target.stride() == source.stride() and _extent(target) == target.numel()
+        target.dtype == source.dtype and target.stride() == source.stride() and stretch_of(target) == target.numel()
     )
 
 
