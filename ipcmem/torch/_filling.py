@@ -237,28 +237,33 @@ def _run_loading_code(module: Any, state: Any, parts: Parts, undo: contextlib.Ex
         tensor.data = data  # assigning to `.data` is no operator, so the guard does not see it
 
 
-def check_layers(module: Any, contents: Contents, parts: Parts) -> dict[str, _Outline]:
-    """The checks that read no tensor. Returns the outlines."""
+class _Match(NamedTuple):
+    layers: dict[str, Any]
+    outlines: dict[str, _Outline]
+    tensors: dict[str, Any]
+    loaders: tuple[str, ...]
+
+
+def check_layers(module: Any, contents: Contents, parts: Parts) -> _Match:
+    """The checks that read no tensor. Returns what it has compared."""
     if isinstance(contents.state, str):
         raise Mismatch(f"its state dict could not be pickled ({contents.state})")
     outlines = {prefix: _Outline(*fields) for prefix, fields in pickle.loads(contents.outlines).items()}
     layers, tensors = _layers.layers_of(module), _layers.without_wrappers(parts.tensors)
-    refuse([*_tensor_problems(layers, tensors, loading_layers(layers)), *_layer_problems(layers, outlines)])
-    return outlines
+    loaders = loading_layers(layers)
+    refuse([*_tensor_problems(layers, tensors, loaders), *_layer_problems(layers, outlines)])
+    return _Match(layers, outlines, tensors, loaders)
 
 
 def check_update(module: Any, contents: Contents, parts: Parts) -> None:
     """The checks of an update that need no loading code to run. `parts` has the module's own tensors."""
-    layers, outlines = _layers.layers_of(module), check_layers(module, contents, parts)
-    loaders = loading_layers(layers)
+    layers, outlines, _, loaders = check_layers(module, contents, parts)
     refuse(_code_problems(layers, {key: each for key, each in outlines.items() if not key.startswith(loaders)}, parts))
 
 
 def fill(module: Any, contents: Contents, parts: Parts, writable: bool, is_update: bool = False) -> None:
     """An update is of a module that has matched before, so its settings are restored and not compared."""
-    outlines = check_layers(module, contents, parts)
-    layers, tensors = _layers.layers_of(module), _layers.without_wrappers(parts.tensors)
-    loaders = loading_layers(layers)
+    layers, outlines, tensors, loaders = check_layers(module, contents, parts)
     attributes = Unpickler(contents.attributes, parts, layers).load()
     for prefix, layer in layers.items():
         there = attributes[prefix]
