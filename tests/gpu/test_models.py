@@ -1,4 +1,4 @@
-"""Mirrors, uploads and checkpoints, where only a GPU can show it. `tests/torch/test_mirrors.py` has the rest."""
+"""Mirrors, uploads and checkpoints, where only a GPU can show it. `tests/torch/mirrors` has the rest."""
 
 import contextlib
 import signal
