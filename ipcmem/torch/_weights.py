@@ -90,7 +90,8 @@ def identity_of(tensor: Any) -> object:
     """The same for two views of one weight, also on the meta device."""
     if not isinstance(tensor, torch.Tensor) or not _is_plain(tensor):
         return id(tensor)
-    return tensor.untyped_storage()._cdata, tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype
+    place = tensor.untyped_storage()._cdata, tensor.storage_offset(), tensor.shape, tensor.stride()
+    return *place, tensor.dtype, tensor.is_conj(), tensor.is_neg()
 
 
 def overlaps(tensors: dict[str, Any]) -> dict[str, str]:

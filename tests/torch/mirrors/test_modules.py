@@ -66,6 +66,12 @@ def test_every_layout_arrives_and_views_stay_views(client, publish, where, pool)
     assert torch.load(io.BytesIO(file.getvalue())).untyped_storage().nbytes() == 4
 
 
+def test_a_conjugate_view_is_no_other_name_for_its_base(client):
+    client.store["model"] = {name: each for name, each in Layouts().state_dict().items() if name != "conjugate"}
+    with pytest.raises(ValueError, match="conjugate is not in the state dict"):
+        Mirror(client, "model", Layouts(), device="cpu")
+
+
 def outputs(module):
     found = module(X)
     return found[0] if isinstance(found, tuple) else found
