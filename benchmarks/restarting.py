@@ -33,7 +33,7 @@ def _fork_idle_clients(stack):
         stack.callback(os.kill, pid, signal.SIGKILL)
 
 
-def _gap_milliseconds(daemon, store):
+def gap_milliseconds(daemon, store):
     """From the kill until a call that needs the server has returned."""
     time.sleep(1)
     _, server = pids_of(daemon)
@@ -61,7 +61,7 @@ def _loaded_daemon(results):
             pools += ["pinned", "cuda:0"] * bool(driver.uuid_of(0))
         held = [client.pool(name).empty(4 * KiB) for name in pools for _ in range(_BUFFERS // len(pools) + 1)]
         young = _largest_journal(daemon, client.store, 4)
-        gaps = [_gap_milliseconds(daemon, client.store) for _ in range(_KILLS)]
+        gaps = [gap_milliseconds(daemon, client.store) for _ in range(_KILLS)]
         old = _largest_journal(daemon, client.store, 12)
         if sum(client.pool(name).stats().buffers for name in pools) != len(held):
             raise RuntimeError("a buffer was lost")

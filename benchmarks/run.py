@@ -13,12 +13,14 @@ import sys
 from pathlib import Path
 
 import backlog
+import caching
 import chart
 import drop_in
 import gpu_hops
 import memory
 import models
 import on_ray
+import packing
 import pickling
 import pipelines
 import queues
@@ -71,6 +73,11 @@ BENCHMARKS = {
     "checkpoint": (models.checkpoint, ["gpu", "torch"]),
     "loader-jpeg": (training.jpeg_loader, ["gpu", "torch", "PIL", "skimage"]),
     "loader": (training.loader, ["gpu", "torch"]),
+    "pack-memory": (packing.memory, []),
+    "pack": (packing.speed, []),
+    "pack-scale": (packing.scale, []),
+    "cache-hit": (caching.hit, []),
+    "cache-epochs": (caching.epochs, ["torch", "PIL", "skimage"]),
     "ray-host": (on_ray.isolated("host"), ["torch", "ray", "namespace"]),
     "ray-device": (on_ray.isolated("device"), ["gpu", "torch", "ray", "namespace"]),
     "ray-nodes": (on_ray.isolated("nodes"), ["torch", "ray", "namespace"]),

@@ -27,7 +27,10 @@ if TYPE_CHECKING:
     from ipcmem.client import (
         AllocationHandle,
         Buffer,
+        Cache,
+        CacheStats,
         Client,
+        Packed,
         Pool,
         PoolStats,
         Queue,
@@ -51,12 +54,15 @@ __all__ = [
     "AccessDenied",
     "AllocationHandle",
     "Buffer",
+    "Cache",
+    "CacheStats",
     "Client",
     "CudaUnavailable",
     "Daemon",
     "DaemonUnavailable",
     "IncompleteBuffer",
     "IpcMemError",
+    "Packed",
     "Pool",
     "PoolExhausted",
     "PoolInUse",
@@ -94,7 +100,7 @@ if not TYPE_CHECKING:
         """Loads the client at first use, so that the daemon and the command line run without it and numpy."""
         if name == "torch":
             return importlib.import_module("ipcmem.torch")
-        if name not in __all__ and name != "_load":
+        if name not in __all__ and name not in ("_load", "_array"):
             raise AttributeError(f"module 'ipcmem' has no attribute {name!r}")
         module = importlib.import_module("ipcmem.daemon.launch" if name == "Daemon" else "ipcmem.client")
         globals()[name] = getattr(module, name)

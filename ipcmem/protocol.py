@@ -15,7 +15,7 @@ from msgspec import Meta, Struct
 
 from ipcmem import errors
 
-VERSION = 9  # of the messages
+VERSION = 10  # of the messages
 FORMAT = 1  # of the ledger, the payloads and the journal, which two releases must share for one to take over
 RESTART_VERSION = 0  # that of `Restart` and its answers in every release, since a new one asks an old one
 LANES = 1 << 16
@@ -23,12 +23,14 @@ MAX_MESSAGE_BYTES = 16 * 1024
 PAGE_RECORDS = 512
 COUNTER_BYTES = 64
 MESSAGE_POOL = "(messages)"  # the daemon's own pool, for messages, queues and topics
+CACHE_POOL = "(caches)"  # and that for caches, whose blocks have pages only where they have been filled
+OWN_POOLS = MESSAGE_POOL, CACHE_POOL
 
 _MAGIC = b"ipcmem"
 _PREFIX_BYTES = len(_MAGIC) + 2
 
 Kind: TypeAlias = Literal["device", "pinned", "host"]
-Space: TypeAlias = Literal["store", "queue", "topic"]
+Space: TypeAlias = Literal["store", "queue", "topic", "cache"]
 Count: TypeAlias = Annotated[int, Meta(ge=0, le=1 << 62)]
 Index: TypeAlias = Annotated[int, Meta(ge=0, lt=1 << 32)]
 Fence: TypeAlias = Annotated[int, Meta(ge=0)]
@@ -272,6 +274,27 @@ class TopicStatus(Struct):
     subscribers: list[QueueStatus]
 
 
+class CacheStats(Struct, frozen=True):
+    """A cache at one moment, and its totals in all processes since it was made."""
+
+    items: int  # samples that it has
+    nbytes: int  # that they take, with their index
+    capacity: int
+    hits: int
+    misses: int
+
+
+class CacheStatus(Struct):
+    name: str | None
+    id: str
+    length: int  # of its source
+    items: int
+    nbytes: int
+    capacity: int
+    hits: int
+    misses: int
+
+
 class Status(Struct):
     pid: int
     server_pid: int
@@ -284,6 +307,7 @@ class Status(Struct):
     values: list[ValueStatus]
     queues: list[QueueStatus]
     topics: list[TopicStatus]
+    caches: list[CacheStatus]
 
 
 class Collected(Struct):
@@ -401,6 +425,12 @@ class ListNames(Request[list[str]]):
 
 class DeleteChannel(Request[None]):
     space: Space
+    name: str | None
+    block: Index
+    generation: Count
+
+
+class DeleteCache(Request[None]):
     name: str | None
     block: Index
     generation: Count

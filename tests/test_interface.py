@@ -10,16 +10,19 @@ from tests.support import ROOT, python
 
 # Released names. This list may grow, and never shrinks.
 RELEASED = """
-AccessDenied AllocationHandle Buffer Client CudaUnavailable Daemon DaemonUnavailable IncompleteBuffer IpcMemError Pool
-PoolExhausted PoolInUse PoolNotFound PoolStats ProtocolError Queue QueueStats SettingsConflict Shared ShutDown
-StaleBuffer Store Subscription Topic await_any buffer_of capturing connect synchronize wait
+AccessDenied AllocationHandle Buffer Cache CacheStats Client CudaUnavailable Daemon DaemonUnavailable IncompleteBuffer
+IpcMemError Packed Pool PoolExhausted PoolInUse PoolNotFound PoolStats ProtocolError Queue QueueStats SettingsConflict
+Shared ShutDown StaleBuffer Store Subscription Topic await_any buffer_of capturing connect synchronize wait
 """
 MEMBERS = {
     "AllocationHandle": "backing close device_uuid fd ipc_descriptor nbytes offset pool_uuid segment_size",
     "Buffer": "allocation_handle as_readonly copy_to_host cuda_core cupy dtype itemsize nbytes ndim numpy pool ptr "
     "readonly ready shape size strides torch use_stream view wait",
-    "Client": "address pool pools queue register_pool remove_pool share store topic",
+    "Cache": "delete stats",
+    "CacheStats": "capacity hits items misses nbytes",
+    "Client": "address cache pack pool pools queue register_pool remove_pool share store topic",
     "Daemon": "address pid",
+    "Packed": "",
     "Pool": "capacity copy_from empty kind memory_resource name stats trim uuid zeros",
     "PoolStats": "buffers capacity in_transit reserved used",
     "Queue": "aclaim aclaim_batch aget aget_batch aput claim claim_batch dead_letter delete dropped empty full get "
@@ -31,7 +34,11 @@ MEMBERS = {
     "get_nowait qsize stats",
     "Topic": "apublish delete name publish shutdown subscribe wait_for_subscribers",
 }
-MAPPING = {"keys", "values", "items", "pop", "popitem", "setdefault", "update", "clear"}
+INHERITED = {
+    "Store": "keys values items pop popitem setdefault update clear",
+    "Cache": "count index",
+    "Packed": "count index",
+}
 
 
 def documented(section):
@@ -65,7 +72,7 @@ def test_the_top_level_is_the_released_and_documented_one():
 def test_each_class_has_exactly_its_released_and_documented_members(name):
     cls = getattr(ipcmem, name)
     public = {member for member in [*dir(cls), *inspect.get_annotations(cls)] if not member.startswith("_")}
-    assert sorted(public - (MAPPING if name == "Store" else set())) == MEMBERS[name].split() == sorted(documented(name))
+    assert sorted(public - {*INHERITED.get(name, "").split()}) == MEMBERS[name].split() == sorted(documented(name))
     check_signatures(cls, name)
 
 
@@ -87,13 +94,14 @@ def test_the_ray_module_is_the_documented_one():
 
 # What a pickle in the store, or in a queue, may name. Another release must find each of them.
 STORED_NAMES = {
-    "": "Queue Topic Store _load",
+    "": "Cache Queue Topic Store _array _load",
     ".protocol": "ChannelSettings PoolInfo",
     ".errors": "DaemonUnavailable StaleBuffer",
     ".client.native": "unpack load_reference",
     ".client.client": "_client_of",
     ".client.channels.chain": "Chain",
     ".client.channels.queue": "_OwnLetters",
+    ".client.datasets.packed": "_load",
     ".client.memory.pool": "pool_for",
     ".client.memory.tickets": "load_reference",
     ".client.objects.arrays": "_as_memoryview",

@@ -39,6 +39,7 @@ class Backing(ABC):
     maps_readonly: ClassVar[bool] = True  # if not, a process maps each segment once, and read-only is a flag
     gives_back: ClassVar[bool] = True  # if not, a destroyed segment's memory stays with the pool
     outlives_server: ClassVar[bool] = True  # a segment's descriptor is enough for another server to go on with
+    is_sparse: ClassVar[bool] = False  # a new segment lacks pages, and mapping it must not make them
 
     def __init__(self, kind: Kind, device: str | None) -> None:
         """Leaves CUDA alone, so that a server takes over quickly."""

@@ -48,8 +48,9 @@ def total() -> int:
     return min(size for size, _ in limits())
 
 
-def on_host() -> int:
-    return max(min(left - max(32 * MiB, limit // 50) for limit, left in limits()) - _promised, 0)
+def on_host(kept_free: float = 0.02) -> int:
+    """What leaves that share of each limit."""
+    return max(min(left - max(32 * MiB, int(limit * kept_free)) for limit, left in limits()) - _promised, 0)
 
 
 def on_gpu(uuid: str) -> int:

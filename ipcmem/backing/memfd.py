@@ -85,11 +85,14 @@ class _File:
 
 class Memfd(Backing):
     def create(self, size: int) -> Memory:
-        with headroom.claim(size) as spend:
+        return self._make(size, size)
+
+    def _make(self, size: int, filled: int) -> Memory:
+        with headroom.claim(filled) as spend:
             fd = linux.sealed_memfd("ipcmem-segment", whole_pages(size))
             can_have_holes = self.kind == "host" and _punch(fd, 0, mmap.PAGESIZE)  # not every sandbox makes them
             try:
-                pages.fill(fd, whole_pages(size), spend)
+                pages.fill(fd, whole_pages(filled), spend)
             except OSError as error:
                 os.close(fd)
                 raise PoolExhausted(f"the kernel refused the memory ({error.strerror})") from None

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from ipcmem.backing.base import Region
 from ipcmem.settings.sizes import MiB
 
-_HUGE_PAGE = 2 * MiB
+HUGE_PAGE = 2 * MiB
 _STRETCH = 32 * MiB  # filling a mapping holds up every other thread's `mmap`, and so its `malloc` too
 _MOST_THREADS = 8
 
@@ -42,7 +42,7 @@ def _map(address: int | None, size: int, protection: int, flags: int, fd: int = 
 
 def reserve(size: int) -> Region:
     """Addresses with no memory yet. They begin where a huge page does, or none could be mapped there."""
-    size, slack = whole_pages(size), _HUGE_PAGE * (size >= _HUGE_PAGE)
+    size, slack = whole_pages(size), HUGE_PAGE * (size >= HUGE_PAGE)
     low = _map(None, size + slack, PROT_NONE, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
     address = low + (-low % slack if slack else 0)
     for start, end in (low, address), (address + size, low + size + slack):
@@ -86,21 +86,23 @@ def _by_stretches(size: int, step: Callable[[int, int], object]) -> None:
         raise errors.pop()
 
 
-def fill(fd: int, size: int, note_filled: Callable[[int], object] = lambda _: None) -> None:
-    """Gives a new memfd all its pages, zeroed, so that no write can SIGBUS. Raises OSError if there are none.
+def fill(fd: int, size: int, note_filled: Callable[[int], object] = lambda _: None, offset: int = 0) -> None:
+    """Gives a memfd the pages that it lacks there, so that no write can SIGBUS. Raises OSError if there are none.
+
+    It changes no byte, so others may be writing there meanwhile.
 
     Huge pages are many times quicker to make, to map and to register with CUDA. Few machines give them to shared
     memory by themselves, but the kernel collapses a range into one on request, if the range has a page already.
     """
 
     def fill_stretch(start: int, length: int) -> None:
-        region = map_file(fd, length, offset=start)
+        region = map_file(fd, length, offset=offset + start)
         try:
-            for offset in range(start, start + length, _HUGE_PAGE):
-                os.pwrite(fd, b"\0", offset)
+            for address in range(region.address, region.address + length, HUGE_PAGE):
+                libc.madvise(address, mmap.PAGESIZE, _MADV_POPULATE_WRITE)
             libc.madvise(region.address, length, _MADV_COLLAPSE)
             if libc.madvise(region.address, length, _MADV_POPULATE_WRITE):
-                os.posix_fallocate(fd, start, length)
+                os.posix_fallocate(fd, offset + start, length)
         finally:
             region.unmap()
         note_filled(length)

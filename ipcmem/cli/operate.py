@@ -40,7 +40,7 @@ JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON instead of 
 _ANSWER_SECONDS = 5.0
 _STOP_SECONDS = 30.0
 _RESTART_SECONDS = 600.0  # reserving a new pool takes about a second per GiB
-_SPACES: dict[str, protocol.Space] = {"queue": "queue", "topic": "topic", "value": "store"}
+_SPACES: dict[str, protocol.Space] = {"queue": "queue", "topic": "topic", "cache": "cache", "value": "store"}
 
 
 def observe(address: str | None) -> "contextlib.closing[Link]":
@@ -69,7 +69,7 @@ def _show(address: str | None, as_json: bool, with_holders: bool) -> None:
 
 @commands.command()
 def status(address: AddressOption = None, json: JsonOption = False) -> None:
-    """Show the daemon, its pools and its queues."""
+    """Show the daemon, its pools, its queues and its caches."""
     _show(address, json, with_holders=False)
 
 
@@ -132,20 +132,21 @@ def _discard_dead_letters(address: str | None, name: str) -> None:
 def rm(
     name: str,
     kind: Annotated[
-        str | None, typer.Option("--type", metavar="TYPE", help="queue, topic or value, if several have that name.")
+        str | None,
+        typer.Option("--type", metavar="TYPE", help="queue, topic, cache or value, if several have it."),
     ] = None,
     dead_letters: Annotated[
         bool, typer.Option("--dead-letters", help="Keep the queue, and discard only its own dead letters.")
     ] = False,
     address: AddressOption = None,
 ) -> None:
-    """Delete a queue with its items, a topic, or a stored value."""
+    """Delete a queue with its items, a topic, a cache, or a stored value."""
     if dead_letters:
         return _discard_dead_letters(address, name)
     kinds = list(_SPACES) if kind is None else [kind.strip().lower()]
     if kinds[0] not in _SPACES:
-        raise ValueError(f"--type must be queue, topic or value, not {kind!r}")
-    check_name(name, "queue, topic or value")
+        raise ValueError(f"--type must be queue, topic, cache or value, not {kind!r}")
+    check_name(name, "queue, topic, cache or value")
     with observe(address) as link:
         found = [(kind, named) for kind in kinds if (named := link.call(protocol.LookUp(_SPACES[kind], name)))]
         if not found:
@@ -163,6 +164,8 @@ def rm(
                 raise IpcMemError(f'{source} would lose its dead letters without "{name}": delete that one first')
         if kind == "value":
             link.call(protocol.Unbind("store", name))
+        elif kind == "cache":
+            link.call(protocol.DeleteCache(name, named.block, named.generation))
         else:
             link.call(protocol.DeleteChannel(_SPACES[kind], name, named.block, named.generation))
     print(f'deleted the {kind} "{name}"')

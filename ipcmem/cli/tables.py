@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 from msgspec.structs import asdict
 from rich.cells import cell_len, chop_cells
 
-from ipcmem.protocol import ClientUsage, Process, QueueStatus, Status
+from ipcmem.protocol import CacheStatus, ClientUsage, Process, QueueStatus, Status
 from ipcmem.settings.sizes import format_size
 
 _TIME_UNITS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
@@ -100,6 +100,17 @@ def summary(status: Status) -> Iterator[Table]:
     failed = [(name, q) for name, _, q in _queues(status) if q.dead_letters]
     letters = [(name, q.dead_letters, format_size(q.dead_letter_bytes)) for name, q in failed]
     yield "queue,>dead letters,>size", letters
+    yield "cache,>samples,>size,>capacity,>hits,>misses,>hit rate", list(map(_cache, status.caches))
+
+
+def _cache(cache: CacheStatus) -> tuple[object, ...]:
+    lookups = cache.hits + cache.misses
+    return (
+        cache.name or f"(nameless {cache.id})",
+        f"{cache.items}/{cache.length}",
+        *(format_size(cache.nbytes), format_size(cache.capacity), cache.hits, cache.misses),
+        f"{cache.hits / lookups:.1%}" if lookups else "",
+    )
 
 
 def _activity(queue: QueueStatus) -> Iterator[tuple[Process, str]]:
@@ -150,4 +161,5 @@ def as_json(address: str, status: Status) -> dict[str, Any]:
         "values": status.values,
         "queues": status.queues,
         "topics": status.topics,
+        "caches": status.caches,
     }

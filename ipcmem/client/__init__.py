@@ -1,6 +1,6 @@
 """A worker's side: the client, its pools and their buffers. Each folder uses only those before it in this list:
 
-transport, gpu, references, fences, session, memory, objects, channels
+transport, gpu, references, fences, session, memory, objects, channels, datasets
 """
 
 import sys
@@ -9,6 +9,9 @@ from ipcmem.client.channels.queue import Queue
 from ipcmem.client.channels.several import await_any, wait
 from ipcmem.client.channels.topic import Subscription, Topic
 from ipcmem.client.client import Client, connect
+from ipcmem.client.datasets.cache import Cache
+from ipcmem.client.datasets.elements import load_array as _array
+from ipcmem.client.datasets.packed import Packed
 from ipcmem.client.fences.fences import capturing, synchronize
 from ipcmem.client.memory.buffer import Buffer, buffer_of
 from ipcmem.client.memory.handle import AllocationHandle
@@ -18,12 +21,15 @@ from ipcmem.client.objects import shared, standard  # noqa: F401  (the second jo
 from ipcmem.client.objects.shared import Shared
 from ipcmem.client.session import fork  # noqa: F401  (registers the fork hooks)
 from ipcmem.client.store import Store
-from ipcmem.protocol import PoolStats, QueueStats
+from ipcmem.protocol import CacheStats, PoolStats, QueueStats
 
 __all__ = [
     "AllocationHandle",
     "Buffer",
+    "Cache",
+    "CacheStats",
     "Client",
+    "Packed",
     "Pool",
     "PoolStats",
     "Queue",
@@ -41,7 +47,8 @@ __all__ = [
 ]
 
 # Pickle imports a function's module by name, on both sides of every hop, and a short name is quicker.
-_load.__module__, _load.__qualname__, _load.__name__ = "ipcmem", "_load", "_load"
+for _name, _function in ("_load", _load), ("_array", _array):
+    _function.__module__, _function.__qualname__, _function.__name__ = "ipcmem", _name, _name
 
 # Values in the store may look for `unpack` and `load_reference` under this name.
 sys.modules["ipcmem.client.native"] = shared

@@ -1,14 +1,17 @@
 """Connecting, and what a connection offers."""
 
 import time
+from collections.abc import Iterable
 from typing import Any, Literal
 from uuid import UUID
 
 from ipcmem import protocol
 from ipcmem.client.channels.queue import Queue, open_queue
 from ipcmem.client.channels.topic import Topic, open_topic
+from ipcmem.client.datasets.cache import Cache, Transform, open_cache
+from ipcmem.client.datasets.packed import Packed, pack
 from ipcmem.client.memory.base_pool import info_of
-from ipcmem.client.memory.pool import Pool, chosen_pool, find_pool, memory_limit, pool_for
+from ipcmem.client.memory.pool import Pool, built_in_pool, chosen_pool, find_pool, memory_limit, pool_for
 from ipcmem.client.objects.shared import Shared
 from ipcmem.client.session.session import Session, open_session
 from ipcmem.client.store import Store
@@ -127,6 +130,21 @@ class Client:
         """The topic of that name, or a new nameless one."""
         name = None if name is None else check_name(name, "topic")
         return open_topic(self._session, name, chosen_pool(self._session, pool))
+
+    def pack(self, iterable: Iterable[object], *, pool: Pool | str | None = None, timeout: float | None = 0) -> Packed:
+        """A read-only sequence of those host objects, which lies in shared memory once, in `pool` or the host's.
+
+        `timeout` is how long to wait for memory, each time that it needs more.
+        """
+        return pack(iterable, chosen_pool(self._session, pool) or built_in_pool(self._session, -1), timeout)
+
+    def cache(self, source: Any, capacity: int | str, *, name: str | None = None, transform: Transform = None) -> Cache:
+        """A map-style dataset whose samples are kept as they are first read, up to `capacity`, and never evicted.
+
+        `transform` is applied to each sample on its way out, so put what is random there. A named cache lasts until
+        `delete()`, and serves every job that names it, whatever their sources give: put a version into the name.
+        """
+        return open_cache(self._session, source, capacity, name, transform)
 
     def __reduce__(self) -> Any:
         return _client_of, (self._session,)

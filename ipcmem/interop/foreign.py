@@ -11,6 +11,8 @@ from ipcmem.interop.libraries import is_instance
 from ipcmem.interop.strided import Strided, packed_strides
 from ipcmem.system import driver
 
+_DLPACK_GPUS = 2, 13  # CUDA's own memory, and managed memory
+
 
 def describe(array: Any, stream_on: Callable[[int], int]) -> Strided:
     """`stream_on` gives our stream on a GPU, which a DLPack producer makes wait for its writes."""
@@ -46,6 +48,19 @@ def _from_cuda_interface(array: Any, interface: dict[str, Any]) -> Strided:
             which = driver.api().CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL
             device = int(driver.call("cuPointerGetAttribute", which, address))
     return Strided(array, address, shape, strides, dtype, device, interface.get("stream"))
+
+
+def can_be_on_gpu(cls: type) -> bool:
+    return hasattr(cls, "__dlpack_device__") or hasattr(cls, "__cuda_array_interface__")
+
+
+def is_on_gpu(array: Any) -> bool:
+    """For an object whose class can be."""
+    if is_instance(array, "torch", "Tensor"):
+        return bool(array.is_cuda)
+    if hasattr(array, "__dlpack_device__"):
+        return array.__dlpack_device__()[0] in _DLPACK_GPUS
+    return hasattr(array, "__cuda_array_interface__")
 
 
 def has_current_stream(array: object) -> bool:

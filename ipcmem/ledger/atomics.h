@@ -19,6 +19,8 @@ struct { int pid, signal, countdown; } *ipcmem_crash;
 #endif
 
 #define load_word(p) __atomic_load_n((p), __ATOMIC_SEQ_CST)
+/* For a word that vouches for the plain reads before it. */
+#define load_after_reads(p) (__atomic_thread_fence(__ATOMIC_ACQUIRE), load_word(p))
 #define store(p, v) (STEP(), __atomic_store_n((p), (v), __ATOMIC_SEQ_CST))
 /* A store that needs no barrier of its own: a later read-modify-write publishes it, or it may come late. */
 #define publish(p, v) (STEP(), __atomic_store_n((p), (v), __ATOMIC_RELEASE))

@@ -6,6 +6,7 @@ from libc.stdint cimport int64_t, uint8_t, uint32_t, uint64_t
 cdef extern from "atomics.h" nogil:  # what writes is in atomics.pxd
     uint64_t load "load_word"(uint64_t*)
     uint32_t load32 "load_word"(uint32_t*)
+    uint64_t load_after_reads(uint64_t*)
     void futex_wait(uint32_t*, uint32_t, double)
     uint64_t coarse_milliseconds()
     int lowest_bit "__builtin_ctzll"(uint64_t)

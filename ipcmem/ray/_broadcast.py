@@ -32,13 +32,15 @@ def _snapshot(session: Session, obj: object, pool: Pool | None, seconds: float) 
         obj = stored_form(obj)
     with memory_limit(seconds), pickling_for_another_daemon():
         until, parcel = deadline(seconds), Parcel(session, obj, None, True)
-        has_buffers = bool(parcel.references)  # which even a snapshot takes by reference
+        has_references = bool(parcel.references)  # even a snapshot takes buffers and packed elements so
         parcel.plan(pool, together=True)
         parcel.place(until)
         contents = read_message(write_message(message_pool(session), parcel, seconds))
-        if not has_buffers:
+        if not has_references:
             return contents
-        manifest = crossing.describe(crossing.open_message(session, contents.message))
+        manifest = crossing.describe(crossing.open_message(session, contents.message))  # which refuses a channel
+        if not contents.has_buffers:
+            return contents
         pools = [pool_by_id(session, reference.place[0]) for reference in contents.references]
         arrival = crossing.Arrival(session, manifest, pools, until)
         for chunk in manifest.chunks(_CHUNK_BYTES):

@@ -1,6 +1,7 @@
 from collections.abc import Container, Iterable
 
 LEDGER_BYTES: int
+CACHE_HEADER_SIZE: int
 MAX_GROUPS: int
 MAX_PAGES: int
 MAX_COUNTERS: int
@@ -13,6 +14,8 @@ AS_DEAD_LETTER: int
 
 def size_class(size: int) -> int: ...
 def class_size(size_class: int) -> int: ...
+def describe_cache(header: bytes) -> tuple[int, int, int, int, int, int] | None: ...
+def empty_cache(header: int) -> None: ...
 
 class Ledger:
     swept_bytes: int

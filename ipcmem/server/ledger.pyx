@@ -6,6 +6,7 @@ from libc.stdint cimport int64_t, uint32_t, uint64_t, uintptr_t
 from libc.string cimport memset
 from posix.mman cimport munmap
 
+from ipcmem.ledger.cache_steps cimport CACHE_HEADER_BYTES, CacheHeader, census_of, is_in_use, mark_emptied
 from ipcmem.ledger.layout cimport BLOCKS, BLOCK_MASK, COUNTERS, DRAINING, ERASED, FILLED, GROUPS, HELD, KIND_SHIFT
 from ipcmem.ledger.layout cimport MESSAGE, PAGES, PAGE_RECORDS, POOL_SLOTS, QUEUE, TICKET, TOPIC, Entry
 from ipcmem.ledger.layout cimport Message, QueueHeader, Tables, bit, cells_of, checked_list, checked_size, class_of
@@ -17,6 +18,7 @@ from ipcmem.ledger.server_steps cimport announce_restarts, close_counter, condem
 from ipcmem.ledger.steps cimport FAILED, PENDING, add_one, erase_record, outcome_of, rouse, subtract_one, wake
 
 LEDGER_BYTES = sizeof(Tables)
+CACHE_HEADER_SIZE = CACHE_HEADER_BYTES
 MAX_GROUPS = GROUPS
 MAX_PAGES = PAGES
 MAX_COUNTERS = COUNTERS
@@ -31,6 +33,18 @@ def size_class(uint64_t size):
 
 def class_size(uint32_t size_class):
     return size_of(size_class)
+
+
+def describe_cache(bytes header not None):
+    """From a copy of its header: its length, and then its `CacheStats`. None unless it is in use."""
+    cdef CacheHeader* cache = <CacheHeader*><char*>header
+    if <size_t>len(header) < sizeof(CacheHeader) or not is_in_use(cache):
+        return None
+    return (cache.length,) + census_of(cache)
+
+
+def empty_cache(uintptr_t header):
+    mark_emptied(<CacheHeader*>header)
 
 
 cdef struct Tally:

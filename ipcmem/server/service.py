@@ -14,6 +14,7 @@ from ipcmem.server import log
 from ipcmem.server.clients.deaths import Deaths
 from ipcmem.server.clients.members import Members
 from ipcmem.server.ledger import Ledger
+from ipcmem.server.memory.caches import Caches
 from ipcmem.server.memory.growing import Grower
 from ipcmem.server.memory.pools import Pools
 from ipcmem.server.memory.provisioning import Provisioner
@@ -53,7 +54,10 @@ class Service:
         self.pools = Pools(self.ledger, self.provisioner, self._sweeper, saved)
         self._grower = Grower(self.pools, self.provisioner, self.names, self._sweeper, self._usage)
         self.shrinker = Shrinker(self.ledger, self.pools, self.provisioner, self._sweeper, self._usage, saved.journal)
-        self._report = Report(self.ledger, self.members, self.names, self._dead_letters, self.pools, self._usage, saved)
+        self._caches = Caches(self.pools, self.provisioner, self.names)
+        self._report = Report(
+            self.ledger, self.members, self.names, self._dead_letters, self.pools, self._usage, self._caches, saved
+        )
         self.stopping = asyncio.Event()
         self._next_settling: asyncio.TimerHandle | None = None
         self._last_used = time.monotonic()
@@ -130,7 +134,7 @@ class Service:
             case p.FindPool(key):
                 return await self.pools.find(key)
             case p.ListPools():
-                return [pool for pool in self.pools.registry if pool.name != p.MESSAGE_POOL]
+                return [pool for pool in self.pools.registry if pool.name not in p.OWN_POOLS]
             case p.GetStats(pool):
                 await self._sweeper.sweep()
                 return await self._usage.stats(self.pools[pool])
@@ -147,6 +151,8 @@ class Service:
             case p.DeleteChannel(space, name, block, generation):
                 self.deaths.delete((block, generation), space, name)
                 self._sweeper.soon()
+            case p.DeleteCache():
+                await self._caches.delete(request)
             case p.MoveDeadLetters(queue):
                 async for each in paced([queue] if queue else self._queues.held_in(member.pages)):
                     self._dead_letters.tend(each)

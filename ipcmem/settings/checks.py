@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from uuid import UUID
 
 from ipcmem.errors import CudaUnavailable, SettingsConflict
-from ipcmem.protocol import MESSAGE_POOL, PoolSettings
+from ipcmem.protocol import OWN_POOLS, PoolSettings
 from ipcmem.settings.durations import parse_duration
 from ipcmem.settings.sizes import format_size, parse_size
 
@@ -74,7 +74,7 @@ def as_uuid(text: str) -> UUID | None:
 
 
 def is_built_in(name: str) -> bool:
-    return name in ("host", "pinned", "cuda", MESSAGE_POOL) or name.startswith("cuda:")
+    return name in ("host", "pinned", "cuda", *OWN_POOLS) or name.startswith("cuda:")
 
 
 def check_backing(kind: str | None, backing: str | None) -> None:

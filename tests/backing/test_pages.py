@@ -37,12 +37,19 @@ def test_a_file_gets_every_page_whatever_the_kernel_lacks(fd, monkeypatch, lacki
     assert not np.frombuffer(mmap.mmap(fd, SIZE), "uint8").any()
 
 
+def test_filling_a_part_takes_no_other_pages_and_changes_no_byte(fd):
+    os.pwrite(fd, b"kept", 4 * MiB)
+    pages.fill(fd, 6 * MiB, offset=4 * MiB)
+    assert os.fstat(fd).st_blocks * 512 == 6 * MiB and os.pread(fd, 5, 4 * MiB) == b"kept\0"
+
+
 def test_an_error_on_any_thread_reaches_the_caller(fd, monkeypatch):
-    def pwrite(_fd, _data, offset):
-        if offset == 34 * MiB:
+    def fallocate(_fd, offset, _size):
+        if offset == 32 * MiB:
             raise OSError(errno.ENOSPC, "no room")
 
-    monkeypatch.setattr(os, "pwrite", pwrite)
+    monkeypatch.setattr(pages, "_MADV_POPULATE_WRITE", 999)
+    monkeypatch.setattr(os, "posix_fallocate", fallocate)
     with pytest.raises(OSError, match="no room"):
         pages.fill(fd, SIZE)
 

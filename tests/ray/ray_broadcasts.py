@@ -66,6 +66,23 @@ def test_each_node_has_one_copy_of_a_module_for_all_its_workers(nodes, workers, 
     assert sum(wire.chunks()) == MiB + 4096 and used(nodes, "a") == used(nodes, "b") < 1.2 * MiB
 
 
+def test_each_node_has_one_copy_of_a_packed_dataset(nodes, workers, name):
+    def publish():
+        rows = ipcmem.connect().pack({"row": number, "array": np.full(100, number)} for number in range(12_000))
+        broadcast(name, rows[1:])
+        with pytest.raises(TypeError, match=r"a cache.* belongs to one daemon"):
+            broadcast(name, ipcmem.connect().cache(rows, MiB))
+        return ipcmem.connect().pool("host").stats().used
+
+    def read():
+        rows = ipcmem.connect().store[name]
+        return [row["row"] for row in rows if row["array"].tolist() == [row["row"]] * 100]
+
+    size = run(workers["a1"], publish)
+    assert run(workers["a2"], read) == run(workers["b1"], read) == list(range(1, 12_000))
+    assert used(nodes, "a") == used(nodes, "b") == size < 12 * MiB
+
+
 def test_an_object_that_is_larger_than_the_object_store_passes(nodes, name):
     version = broadcast(name, filled(1, 256 * MiB))
     assert latest(nodes, "b", name) == (version, 1)

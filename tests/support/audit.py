@@ -9,7 +9,7 @@ import gc
 import time
 
 import ipcmem
-from ipcmem.protocol import MESSAGE_POOL, Audit, Collect, GetAudit, GetStatus
+from ipcmem.protocol import OWN_POOLS, Audit, Collect, DeleteCache, GetAudit, GetStatus
 
 AT_START = Audit(repaired=0, reaped=0)
 SECONDS = 20
@@ -27,7 +27,8 @@ def tallies(client):
 
 def assert_nothing_leaked(client, seconds=None):
     def in_use():
-        return {pool.name: used for pool in [*client.pools(), client.pool(MESSAGE_POOL)] if (used := pool.stats().used)}
+        pools = [*client.pools(), *map(client.pool, OWN_POOLS)]
+        return {pool.name: used for pool in pools if (used := pool.stats().used)}
 
     deadline = time.monotonic() + (seconds or SECONDS)
     while leaked := in_use():
@@ -61,6 +62,8 @@ def _delete_names(client):
             client.queue(queue.name).delete()
     for topic in status.topics:
         client.topic(topic.name).delete()
+    for cache in status.caches:
+        _ask(client, DeleteCache(cache.name, *map(int, cache.id.split("."))))
 
 
 @contextlib.contextmanager

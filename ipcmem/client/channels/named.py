@@ -6,12 +6,11 @@ from typing import Any, Generic, TypeVar
 from ipcmem import protocol
 from ipcmem.client.channels.channel import Channel
 from ipcmem.client.references.reference import Reference
-from ipcmem.client.session.session import Session
+from ipcmem.client.session.session import Made, Session
 from ipcmem.errors import SettingsConflict
 from ipcmem.settings.checks import check_same
 
 C = TypeVar("C", bound=Channel)
-Made = tuple[Reference, protocol.ChannelSettings]
 
 
 class Named(Generic[C]):
@@ -42,13 +41,11 @@ class Named(Generic[C]):
 def find_or_make(
     session: Session, space: protocol.Space, name: str | None, asked: protocol.ChannelSettings, make: Callable[[], Made]
 ) -> Made:
-    """Of several processes that make the same name at once, one wins and the others attach."""
+    """Raises unless the settings that were `asked` for agree with those of what exists."""
+    reference, settings = session.find_or_make(space, name, make)
     if name is None:
-        return make()
-    while (found := session.look_up(space, name)) is None:
-        reference, settings = make()
-        session.link.call(protocol.Bind(space, name, *reference.name, settings))
-    reference, settings, label = found[0], found[1].settings, f'{space} "{name}"'
+        return reference, settings
+    label = f'{space} "{name}"'
     for setting in ("maxsize", "max_deliveries", "overflow", "owned"):
         check_same(label, setting, getattr(settings, setting), getattr(asked, setting))
     if asked.pool not in (None, settings.pool):

@@ -8,12 +8,12 @@ from ipcmem import protocol
 from ipcmem.client.channels import asynchronous
 from ipcmem.client.channels.channel import DEFAULT_DELIVERIES, MAX_SIZE, Channel, new_channel
 from ipcmem.client.channels.inbox import BaseQueue, Inbox, inbox_of
-from ipcmem.client.channels.named import Made, Named, find_or_make
+from ipcmem.client.channels.named import Named, find_or_make
 from ipcmem.client.channels.reader import Reader
 from ipcmem.client.memory.base_pool import info_of
 from ipcmem.client.memory.pool import Pool
 from ipcmem.client.references.reference import Reference
-from ipcmem.client.session.session import Session
+from ipcmem.client.session.session import Made, Session
 from ipcmem.settings.checks import check_count, check_flag, check_name, check_overflow
 
 DEFAULT_SIZE = 8

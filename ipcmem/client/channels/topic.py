@@ -6,12 +6,12 @@ from ipcmem import protocol
 from ipcmem.client.channels import asynchronous
 from ipcmem.client.channels.channel import MAX_SIZE, MAX_SUBSCRIBERS, BaseTopic, Fanout, new_channel
 from ipcmem.client.channels.inbox import TopicInbox
-from ipcmem.client.channels.named import Made, Named, find_or_make
+from ipcmem.client.channels.named import Named, find_or_make
 from ipcmem.client.channels.queue import DEFAULT_SIZE
 from ipcmem.client.channels.reader import Reader
 from ipcmem.client.memory.base_pool import info_of
 from ipcmem.client.memory.pool import Pool
-from ipcmem.client.session.session import Session
+from ipcmem.client.session.session import Made, Session
 from ipcmem.client.transport.limits import Limit, deadline
 from ipcmem.errors import IpcMemError
 from ipcmem.settings.checks import check_count, check_overflow

@@ -31,4 +31,5 @@ cdef class Contents:
     cdef rider_in_place(self, tuple row, const char* start, bint readonly)
     cpdef bint is_quick(self, Access access) except -1
 
+cdef with_flags(tensor, int flags)
 cpdef Contents read_message(Reference reference)

@@ -204,12 +204,16 @@ cdef class Contents:
         return any([len(row) > SHARED_ROW and row[PLACE] >= 0 and not row[READONLY] for row in self.rows])
 
     @property
+    def has_buffers(self):
+        return any([<int>row[KIND] == BUFFER for row in self.rows])
+
+    @property
     def message(self):
         """The name of the message that `read_message` has read."""
         return self.owner.name
 
     def names_whole_block(self, tuple row):
-        """As that of a `Shared` does, whose arrays are in a table of its own."""
+        """As those of a `Shared` and a `Packed` do, which have tables of their own."""
         return <int>row[KIND] == REFERENCE
 
     def form(self):
@@ -299,7 +303,7 @@ cpdef Contents contents_of(bytes payload, list references):
     return new_contents(payload, payload, len(payload), references)
 
 
-cdef inline with_flags(tensor, int flags):
+cdef with_flags(tensor, int flags):
     if not flags & (PARAMETER | REQUIRES_GRAD):
         return tensor
     load_torch()

@@ -53,7 +53,7 @@ cdef Overlay map_overlay(BaseSession session, uint32_t segment, list references)
         start, end = min(start, reference.block().offset), max(end, reference.block().offset + reference.extent())
     cdef Overlay overlay = Overlay.__new__(Overlay)
     overlay.offset, overlay.device = start - start % getpagesize(), -1
-    cdef int fd = session.segments.file_of(segment)
+    cdef int fd = session.segments.file_of(segment).fd
     cdef void* address = mmap(
         NULL, end - overlay.offset, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_NORESERVE, fd, overlay.offset
     )

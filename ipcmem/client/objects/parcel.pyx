@@ -13,8 +13,9 @@ from ipcmem.client.memory.copier cimport copy_into_pool
 from ipcmem.client.memory.copies cimport copy_bytes
 from ipcmem.client.memory.tickets cimport reduce_buffer
 from ipcmem.client.objects.builtin cimport is_builtin, is_scalar
-from ipcmem.client.objects.parts cimport bytes_part, described_part, kind_of_type, numpy_part, overlapping
-from ipcmem.client.objects.parts cimport pieces_to_copy, take_blocks, take_common_blocks, torch_part, whole_layout
+from ipcmem.client.objects.parts cimport bytes_part, described_part, is_special, kind_of_type, numpy_part
+from ipcmem.client.objects.parts cimport overlapping, pieces_to_copy, take_blocks, take_common_blocks, torch_part
+from ipcmem.client.objects.parts cimport whole_layout
 from ipcmem.client.objects.payload cimport BUFFER, BYTES, CUPY, ELEMENT_ALIGNMENT, INLINE_LIMIT, MARSHAL_VERSION, NUMPY
 from ipcmem.client.objects.payload cimport REFERENCE, SHARED_STORAGE, SPECIAL, TORCH, PyMarshal_WriteObjectToString
 from ipcmem.client.objects.payload cimport appended
@@ -25,7 +26,6 @@ from ipcmem.ledger.queue_steps cimport begin_message, list_block
 import copyreg
 from multiprocessing.reduction import ForkingPickler
 from pickle import Pickler, dumps
-from types import FunctionType
 from ipcmem.client.memory import copying
 from ipcmem.client.memory.pool import built_in_pool
 from ipcmem.client.objects import arrays, placing, tensors
@@ -82,7 +82,7 @@ class _Pickler(Pickler):
         if parcel.mover is not None:
             reduced = parcel.mover.reduce(obj) if kind == SPECIAL or kind == TORCH else NotImplemented
             return ForkingPickler.reducer_override(self, obj) if reduced is NotImplemented and has_rival() else reduced
-        if kind == SPECIAL or kind == TORCH or (type(obj) is FunctionType and obj.__name__ == "_rebuild_tensor_v3"):
+        if is_special(obj, kind):
             return arrays.reduce_special(obj, parcel.snapshot)
         return NotImplemented
 

@@ -6,6 +6,7 @@ from ipcmem.client.references.base_session cimport BaseSession
 from ipcmem.client.references.reference cimport Reference
 
 cdef int kind_of_type(type cls) except -1
+cdef bint is_special(obj, int kind) except -1
 
 @cython.final
 @cython.no_gc

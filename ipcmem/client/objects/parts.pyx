@@ -19,6 +19,7 @@ from ipcmem.ledger.layout cimport ALIGNMENT
 
 import numpy
 import sys
+from types import FunctionType
 from ipcmem.client.objects import arrays, spans
 from ipcmem.interop import cupy as interop_cupy, dtypes, torch as interop_torch
 from ipcmem.interop.strided import Strided, packed_strides
@@ -67,6 +68,11 @@ cdef int kind_of_type(type cls) except -1:
             kinds.clear()  # it keeps classes alive
         kind = kinds[cls] = classify(cls)
     return kind
+
+
+# Whether `arrays.reduce_special` reduces it, given that it is no part.
+cdef bint is_special(obj, int kind) except -1:
+    return kind == SPECIAL or kind == TORCH or (type(obj) is FunctionType and obj.__name__ == "_rebuild_tensor_v3")
 
 
 @cython.final

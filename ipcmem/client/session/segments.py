@@ -106,7 +106,7 @@ class SegmentMapping(Mapping):
             log.warning("a segment stays mapped until this process ends: %s", error)
 
 
-class _File:
+class File:
     """A segment's descriptor, unless the program has closed it, and its number is another file's by now."""
 
     def __init__(self, fd: int) -> None:
@@ -130,7 +130,7 @@ class Segments:
         self._session, self._link, self._fences = session, link, fences
         self._turns: dict[int, Turn] = {}  # by segment, so that mapping a large one delays no other
         self._retired: dict[int, tuple[int, float]] = {}  # by segment: the tries so far, and when the next is due
-        self._files: dict[int, _File] = {}  # by segment
+        self._files: dict[int, File] = {}  # by segment
         self.pools: dict[int, protocol.PoolInfo] = {}  # a mapped buffer must know its pool even with no daemon
 
     def grant(self, segment: int, mapping: bool, registering: bool = False) -> tuple[protocol.SegmentGrant, int]:
@@ -162,12 +162,12 @@ class Segments:
                     os.close(fd)
             return self._mappings[key]
 
-    def file_of(self, segment: int) -> int:
-        """For private mappings. It stays open as long as a mapping would, so that the next asks nobody."""
+    def file_of(self, segment: int) -> File:
+        """For private mappings and caches. It stays open as long as a mapping would, so that the next asks nobody."""
         with self._turn(segment):
             if segment not in self._files or not self._files[segment].is_open():
-                self._files[segment] = _File(self.grant(segment, mapping=True)[1])
-            return self._files[segment].fd
+                self._files[segment] = File(self.grant(segment, mapping=True)[1])
+            return self._files[segment]
 
     def close_files(self) -> None:
         self._files.clear()

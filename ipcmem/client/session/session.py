@@ -23,11 +23,13 @@ from ipcmem.system import descriptors
 
 log = logging.getLogger("ipcmem")
 
+Made = tuple[Reference, protocol.ChannelSettings]
+
 _FIND_SECONDS = 30.0
 _TICK_MILLISECONDS = 5
 _QUIET_TICKS = 40  # before the background thread sleeps until it is roused
 
-STAYS = "a queue, a topic, a pool, a store or a client belongs to one daemon, and cannot go to another"
+STAYS = "a queue, a topic, a cache, a pool, a store or a client belongs to one daemon, and cannot go to another"
 _is_leaving = contextvars.ContextVar("is_leaving", default=False)
 
 
@@ -38,6 +40,12 @@ def pickling_for_another_daemon() -> Iterator[None]:
         yield
     finally:
         _is_leaving.reset(token)
+
+
+def require_own_daemon() -> None:
+    """For the pickle of something that cannot go to another."""
+    if _is_leaving.get():
+        raise TypeError(STAYS)
 
 
 class Session(BaseSession):
@@ -69,16 +77,24 @@ class Session(BaseSession):
             _close(*self.parents.pop())
 
     def __reduce__(self) -> Any:
-        if _is_leaving.get():
-            raise TypeError(STAYS)
+        require_own_daemon()
         return find, (self.identity, os.fsencode(self.link.address.path), DaemonUnavailable)
 
     def look_up(self, space: protocol.Space, name: str) -> tuple[Reference, protocol.Named] | None:
-        """The stored value, queue or topic that the daemon knows by that name."""
+        """What the daemon knows by that name."""
         while named := self.link.call(protocol.LookUp(space, name)):
             if reference := reference_to(self, named.block, named.generation):
                 return reference, named
         return None  # and if it was replaced between the reply and our reference, we asked again
+
+    def find_or_make(self, space: protocol.Space, name: str | None, make: Callable[[], Made]) -> Made:
+        """Of several processes that make the same name at once, one wins and the others attach."""
+        if name is None:
+            return make()
+        while (found := self.look_up(space, name)) is None:
+            reference, settings = make()
+            self.link.call(protocol.Bind(space, name, *reference.name, settings))
+        return found[0], found[1].settings
 
     # The hooks of `BaseSession`
 

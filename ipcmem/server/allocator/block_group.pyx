@@ -95,6 +95,16 @@ cdef class BlockGroup:
                 self.enter(block, word, offset, now)
         return self.ranges_of(self.ledger.notes.carved[self.index])
 
+    def live_blocks(self):
+        cdef uint32_t block
+        cdef uint64_t word
+        found = []
+        for block in range(self.index * 64, self.index * 64 + 64):
+            word = load(&self.ledger.t.blocks[block].word)
+            if self.ledger.exists(block) and is_live(word):
+                found.append((block, generation_of(word)))
+        return found
+
     def disown(self):
         self.ledger.notes.carved[self.index] = self.blocks = 0
 

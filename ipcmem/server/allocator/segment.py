@@ -56,6 +56,10 @@ class Segment:
     def count(self, size_class: int) -> int:
         return self._counts[size_class]
 
+    def live_blocks(self) -> list[tuple[int, int]]:
+        """Each with its generation."""
+        return [block for group in self._groups for block in group.live_blocks()]
+
     def has_free(self, size_class: int) -> bool:
         return has_free(self._groups, size_class)
 

@@ -8,9 +8,10 @@ from collections.abc import Iterator, Sequence
 from ipcmem.backing import BACKINGS
 from ipcmem.backing.base import Backing
 from ipcmem.errors import PoolExhausted
-from ipcmem.protocol import MESSAGE_POOL, PoolInfo, PoolSettings
+from ipcmem.protocol import OWN_POOLS, PoolInfo, PoolSettings
 from ipcmem.server import log
 from ipcmem.server.allocator.arena import Arena, Growth
+from ipcmem.server.allocator.sole import SoleArena
 from ipcmem.server.allocator.space import Numbers
 from ipcmem.server.config import PoolOptions
 from ipcmem.server.ledger import MAX_GROUPS, Ledger
@@ -37,7 +38,8 @@ class Pools:
         self._groups.restore(provisioner.adopt(self._pools))
 
     def _open(self, info: PoolInfo, backing: Backing) -> Pool:
-        arena = Arena(self._ledger, self._groups, info.id, info.capacity, info.keep)
+        policy = SoleArena if backing.is_sparse else Arena
+        arena = policy(self._ledger, self._groups, info.id, info.capacity, info.keep)
         arena.renews = backing.gives_back
         return self._pools.setdefault(info.id, Pool(info, backing, arena))
 
@@ -52,7 +54,7 @@ class Pools:
             return self.registry.get(key)
         if key in ("host", "pinned"):
             return await self.register(PoolSettings(key))
-        if key == MESSAGE_POOL:
+        if key in OWN_POOLS:
             return await self.register(PoolSettings(key, "host"))
         device = driver.parse_device(key)
         if isinstance(device, int):

@@ -170,13 +170,17 @@ class Provisioner:
             made.saved.is_registered, made.pool.arena.segments[number].can_have_holes = True, False
             self._saved.segments[number] = made.saved
         grant = member.token + number.to_bytes(4, "big")
-        return SegmentGrant(made.pool.info, made.size, grant, made.memory.descriptor, bool(made.saved.holes))
+        has_holes = bool(made.saved.holes) or made.pool.backing.is_sparse
+        return SegmentGrant(made.pool.info, made.size, grant, made.memory.descriptor, has_holes)
+
+    def memory_of(self, number: int) -> Memory:
+        return self._find(number).memory
 
     def granted_descriptor(self, grant: bytes, uid: int) -> int:
         if len(grant) != 20:
             raise ProtocolError("malformed grant")
         self._members.member(grant[:16], uid)
-        return self._find(int.from_bytes(grant[16:], "big")).memory.fd
+        return self.memory_of(int.from_bytes(grant[16:], "big")).fd
 
     def withhold(self, dead: Member) -> None:
         """Keeps the blocks that its kernels can reach out of use, until their segments go back."""

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from ipcmem.backing import BACKINGS
 from ipcmem.backing.base import Backing
 from ipcmem.errors import PoolExhausted, PoolNotFound, SettingsConflict
-from ipcmem.protocol import MESSAGE_POOL, Kind, PoolInfo, PoolSettings
+from ipcmem.protocol import CACHE_POOL, OWN_POOLS, Kind, PoolInfo, PoolSettings
 from ipcmem.server.config import PoolOptions
 from ipcmem.server.ledger import MAX_POOLS
 from ipcmem.server.state.saved import Saved
@@ -45,7 +45,7 @@ class Registry:
             return pool
         if isinstance(key, int):
             raise PoolNotFound("this pool has been removed")
-        names = ", ".join(f'"{pool.name}"' for pool in self if pool.name != MESSAGE_POOL) or "none"
+        names = ", ".join(f'"{pool.name}"' for pool in self if pool.name not in OWN_POOLS) or "none"
         raise PoolNotFound(
             f'there is no pool "{key}" (the daemon has {names}): register it first, or use "host", "pinned" or "cuda:N"'
         )
@@ -79,7 +79,7 @@ class Registry:
             return existing, None
         kind = cast(Kind, settings.kind or "device")
         checks.check_backing(kind, settings.backing)
-        name = settings.backing or checks.BACKINGS[kind][0]
+        name = "sparse" if settings.name == CACHE_POOL else settings.backing or checks.BACKINGS[kind][0]
         device = settings.device
         if kind == "device" and device is None:
             with checks.explaining_default_kind(settings.name, settings.kind):

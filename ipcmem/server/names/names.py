@@ -1,4 +1,4 @@
-"""Stored values, queues and topics by name. Each name is a reference of the daemon's own."""
+"""Stored values, queues, topics and caches by name. Each name is a reference of the daemon's own."""
 
 import functools
 from collections import defaultdict
@@ -58,7 +58,7 @@ class Names:
         return (self._counts.get(_DELETED, 0) if old is None else old.version) + 1
 
     def bind(self, request: Bind) -> Named:
-        """A stored value replaces the old one. A queue or topic that exists stays."""
+        """A stored value replaces the old one. Anything else that exists stays."""
         names, name = self._spaces[request.space], check_name(request.name, request.space)
         old = names.get(name)
         if old is not None and (request.space != "store" or not request.replace):

@@ -5,6 +5,7 @@ A new field or table needs a default. Any other change needs a new `protocol.FOR
 
 import secrets
 from collections.abc import Callable, Sequence
+from typing import get_args
 
 from msgspec import Raw, Struct, field
 from msgspec.structs import replace
@@ -99,7 +100,7 @@ class Saved:
         self.fixed_pools = journal.table("fixed pools", int, bool)
         self.histories = journal.table("demands", int, History)
         self.segments = journal.table("segments", int, SavedSegment)
-        spaces: tuple[Space, ...] = "store", "queue", "topic"
+        spaces: tuple[Space, ...] = get_args(Space)
         self.names: dict[Space, Table[str, Named]] = {space: journal.table(space, str, Named) for space in spaces}
         self.unsettled = journal.table("unsettled", str, Versions)
         self.dead_letters = journal.table("letters", str, DeadLetter)

@@ -32,6 +32,13 @@ _OF_QUEUES = [
     ("queue_redeliveries_total", "redeliveries", "Items that came back after a failure."),
     ("queue_drops_total", "dropped", "Items that used up their deliveries, or were pushed out."),
 ]
+_OF_CACHES = [
+    ("cache_items", "items", "Samples that are stored."),
+    ("cache_bytes", "nbytes", "Of those, with their index."),
+    ("cache_capacity_bytes", "capacity", "What the cache may grow to."),
+    ("cache_hits_total", "hits", "Lookups that found their sample."),
+    ("cache_misses_total", "misses", "Lookups that asked the source."),
+]
 
 
 def _family(name: str, text: str, labels: str, samples: Iterable[tuple[tuple[str, ...], float]]) -> Any:
@@ -57,7 +64,13 @@ def _families(status: Status) -> Iterator[Any]:
     queues = [(("queue", queue.name or "", "" if queue.name else queue.id), queue) for queue in status.queues]
     queues += [(("subscription", t.name, queue.id), queue) for t in status.topics for queue in t.subscribers]
     names = [(("queue" if kind == "queue" else "topic", name), queue) for (kind, name, _), queue in queues if name]
-    tables = (_OF_POOLS, "pool kind", pools), (_OF_NAMES, "type name", names), (_OF_QUEUES, "type name id", queues)
+    caches = [((cache.name or "", "" if cache.name else cache.id), cache) for cache in status.caches]
+    tables = (
+        (_OF_POOLS, "pool kind", pools),
+        (_OF_NAMES, "type name", names),
+        (_OF_QUEUES, "type name id", queues),
+        (_OF_CACHES, "name id", caches),
+    )
     for table, labels, rows in tables:
         for name, field, text in table:
             yield _family(name, text, labels, ((key, getattr(row, field)) for key, row in rows))

@@ -10,6 +10,7 @@ import msgspec
 from ipcmem import protocol as p
 from ipcmem.server.clients.members import Members
 from ipcmem.server.ledger import Ledger
+from ipcmem.server.memory.caches import Caches
 from ipcmem.server.memory.pools import Pools
 from ipcmem.server.memory.usage import Usage
 from ipcmem.server.names.dead_letters import DeadLetters
@@ -28,10 +29,12 @@ class Report:
         dead_letters: DeadLetters,
         pools: Pools,
         usage: Usage,
+        caches: Caches,
         saved: Saved,
     ) -> None:
         self._ledger, self._members, self._names, self._dead_letters = ledger, members, names, dead_letters
         self._pools, self._usage, self._saved, self._queues = pools, usage, saved, Queues(ledger)
+        self._caches = caches
 
     def _process(self, number: int | None) -> p.Process | None:
         member = self._members.by_number.get(-1 if number is None else number)
@@ -84,7 +87,7 @@ class Report:
         pools = [
             p.PoolStatus(pool.info, await self._usage.stats(pool), holders.get(pool.info.id, []))
             async for pool in paced(self._pools)
-            if pool.info.id in saved.pools
+            if pool.info.id in saved.pools and not pool.backing.is_sparse
         ]
         values = [
             form(p.ValueStatus(name, value.version, sum(size for _, size in self._ledger.listed_by(value.block))))
@@ -102,6 +105,7 @@ class Report:
             values=values,
             queues=list(queues.values()),
             topics=topics,
+            caches=await self._caches.status(),
         )
 
 

@@ -1,0 +1,1 @@
+"""Read-only sequences in shared memory: packed elements, and caches of samples."""

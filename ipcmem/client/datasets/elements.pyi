@@ -1,0 +1,3 @@
+from typing import Any
+
+def load_array(memory: Any, kind: int, dtype: Any, shape: tuple[int, ...], strides: Any = None) -> Any: ...
