@@ -45,6 +45,25 @@ def _anonymous_mebibytes():
     return int(re.search(r"RssAnon:\s+(\d+)", Path("/proc/self/status").read_text())[1]) * KiB / MiB
 
 
+class _Contiguous(Photographs):
+    """MONAI makes what it caches contiguous, which halves the time to collate it. So every rival gets that."""
+
+    def __getitem__(self, index):
+        image, label = super().__getitem__(index)
+        return image.contiguous(), label
+
+
+def _monais_cache(source, workers):
+    from monai.data import CacheDataset
+    from monai.transforms import Transform
+
+    class Decode(Transform):  # it would take any other callable for a random one, and cache nothing
+        def __call__(self, index):
+            return source[index]
+
+    return CacheDataset(range(len(source)), Decode(), num_workers=workers, progress=False, copy_cache=False)
+
+
 def _job(client, way, workers, pipe):
     """Runs an epoch whenever it is told to, and answers with the seconds. The first includes making the dataset."""
     import torch
@@ -52,18 +71,16 @@ def _job(client, way, workers, pipe):
     from ipcmem.torch import DataLoader
 
     if way.startswith("MONAI"):
-        from monai.data import CacheDataset
+        import monai  # noqa: F401  (before the clock starts)
     torch.set_num_threads(1)
-    source = Photographs(_BATCH * 24 * workers, "uint8")
+    source = _Contiguous(_BATCH * 24 * workers, "uint8")
     wanted = [source[index][0] for index in range(len(source.files))]
     options = {"shuffle": True, "num_workers": workers, "persistent_workers": True, "multiprocessing_context": "fork"}
     pipe.send(_anonymous_mebibytes())
     pipe.recv()
     started, dataset = time.perf_counter(), source
     if way.startswith("MONAI"):
-        dataset = CacheDataset(
-            range(len(source)), source.__getitem__, num_workers=workers, progress=False, copy_cache=False
-        )
+        dataset = _monais_cache(source, workers)
     elif way.startswith("cache"):
         dataset = client.cache(source, "8GiB", name=way)
     if way.endswith("our loader"):

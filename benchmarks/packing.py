@@ -1,10 +1,13 @@
 """A packed list of small dicts: its memory in all processes, reading and packing, and ten times as many."""
 
+import functools
 import multiprocessing
 import pickle
 import random
 import re
+import statistics
 import time
+import timeit
 from pathlib import Path
 
 from harness import KiB, MiB, Row, in_a_fresh_process, interleave, join_all
@@ -12,6 +15,7 @@ from memory import pids_of
 from restarting import gap_milliseconds
 
 import ipcmem
+from ipcmem.protocol import GetAudit
 
 COUNT, WORKERS, READS = 1_000_000, 4, 200_000
 
@@ -136,11 +140,12 @@ def _costs(daemon, count):
     client, indices = ipcmem.connect(daemon.address), _shuffled(count)
     client.store["0"] = packed = client.pack(rows(count))
     cached = client.cache(packed, "4GiB", name="rows")
+    sweep = functools.partial(client._session.link.call, GetAudit())  # which waits for one, and does nothing else
     assert sum(1 for _ in cached) == cached.stats().items == count
     return {
         ("a read of a Packed", "us"): reading(packed, indices),
         ("a hit", "us"): reading(cached, indices),
-        ("a sweep", "ms"): lambda: _seconds(client.pool("host").stats)[0] * 1000,
+        ("a sweep", "ms"): lambda: statistics.median(timeit.repeat(sweep, number=1, repeat=200)) * 1000,
         ("from a server's kill to an answer", "ms"): lambda: gap_milliseconds(daemon, client.store),
     }
 

@@ -23,10 +23,22 @@ import time
 from collections import Counter
 from pathlib import Path
 
-from soak_worker import PATIENCE, TICKET_TTL, TRANSPORTS, Board, Failure, Tally, has_children, prctl, witness, work
+from soak_worker import (
+    PATIENCE,
+    TICKET_TTL,
+    TRANSPORTS,
+    Board,
+    Failure,
+    Tally,
+    has_children,
+    open_cache,
+    prctl,
+    witness,
+    work,
+)
 
 import ipcmem
-from ipcmem.protocol import MESSAGE_POOL, Collect
+from ipcmem.protocol import OWN_POOLS, Collect
 from ipcmem.settings.sizes import MiB, format_size
 from ipcmem.system import linux
 
@@ -46,7 +58,7 @@ class Supervisor:
         slots = range(4 if pool == "host" else 6)  # on a GPU, some are always starting
         self.pool = self.client.register_pool("soak", capacity=512 * MiB, ticket_ttl=TICKET_TTL, **where)
         self.ballast = [self.client.register_pool(f"ballast-{slot}", capacity=8 * MiB, **where) for slot in slots]
-        self.pools = [self.pool, *self.ballast, self.client.pool("host"), self.client.pool(MESSAGE_POOL)]
+        self.pools = [self.pool, *self.ballast, *map(self.client.pool, ("host", *OWN_POOLS))]
         self.boards = [self.context.RawValue(Board) for _ in slots]
         self.wire = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)  # whole messages, and no lock
         self.tally = self.context.RawValue(Tally)
@@ -185,6 +197,7 @@ class Supervisor:
             self.client.queue(name).delete()
         del work_queue, topic
         self.client.store.clear()
+        open_cache(self.client).delete()
         self.wait(self.unexplained, "buffers leaked in living workers")
         self.dismiss()
         with contextlib.suppress(BlockingIOError):

@@ -32,7 +32,7 @@ TICKET_TTL = 1.0
 LARGEST = 2 * MiB
 MOST_NUMBERED = 1 << 22
 KEPT = 6  # buffers that a worker holds on to
-TRANSPORTS = ("get", "claim", "topic", "store", "pickle")
+TRANSPORTS = ("get", "claim", "topic", "store", "pickle", "cache", "pack")
 COUNTS = (*TRANSPORTS, "bytes", "expired", "incomplete", "interrupts", "forks")
 
 _PR_SET_PDEATHSIG = 1
@@ -67,11 +67,25 @@ class Rejected(Exception):
     """Raised inside a claim, so that its item is delivered again."""
 
 
+class Samples:
+    """Each has a size and bytes of its own. Together they are twice the capacity of their cache."""
+
+    def __len__(self):
+        return 5000
+
+    def __getitem__(self, index):
+        return np.arange(index, index + 1 + index**2 % 2003, dtype=np.uint32), index
+
+
+def open_cache(client):
+    return client.cache(Samples(), "10MiB", name="soak")
+
+
 class Worker:
     def __init__(self, address, slot, seed, board, wire, tally):
         self.random, self.board, self.wire, self.tally = random.Random(seed), board, wire, tally
-        client = ipcmem.connect(address)
-        self.pool, self.store = client.pool("soak"), client.store
+        self.client = client = ipcmem.connect(address)
+        self.pool, self.store, self.cache = client.pool("soak"), client.store, open_cache(client)
         self.queue, self.topic = client.queue("soak"), client.topic("soak")
         self.numbered, self.replies = numbered_queues(client), client.queue(maxsize=2, owned=True)
         self.live = client.queue("live", maxsize=2, overflow="drop_oldest")
@@ -105,6 +119,9 @@ class Worker:
             self.load_pickle: 4,
             self.resubscribe: 0.3,
             self.delete_from_store: 0.2,
+            self.read_cache: 3,
+            self.reopen_cache: 0.5,
+            self.repack: 1,
         }
         while not self.board.rest:
             (action,) = self.random.choices(list(actions), list(actions.values()))
@@ -272,6 +289,27 @@ class Worker:
         with contextlib.suppress(BlockingIOError):
             self.receive("pickle", pickle.loads(self.wire[1].recv(1 << 16, socket.MSG_DONTWAIT)))
 
+    def check_samples(self, transport, samples, indices):
+        for index in indices:
+            (array, label), (wanted, _) = samples[index], Samples()[index]
+            if label != index or not np.array_equal(array, wanted):
+                self.interruptible = False
+                raise Failure(f"a wrong sample at {index} in {samples!r}")
+            setattr(self.board, transport, getattr(self.board, transport) + 1)
+
+    def read_cache(self):
+        self.check_samples("cache", self.cache, self.random.choices(range(len(self.cache)), k=40))
+
+    def reopen_cache(self):
+        if self.random.random() < 0.05:
+            self.cache.delete()
+        self.cache = open_cache(self.client)
+
+    def repack(self):
+        if rows := self.store.get("rows"):
+            self.check_samples("pack", rows, range(len(rows)))
+        self.store["rows"] = self.client.pack(self.cache[: self.random.randint(1, 30)], timeout=PATIENCE)
+
     def fork(self):
         self.board.fork_wanted = False
         if has_children(-1):
@@ -293,6 +331,7 @@ class Worker:
         if self.stream is None and self.interruptible:
             for item in self.kept:
                 self.check(*item)
+            self.read_cache()
             with contextlib.suppress(queue.Full):
                 self.put()
 

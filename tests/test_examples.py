@@ -98,6 +98,15 @@ def test_resuming_trainer(device):
     assert output.endswith("the last has the undisturbed run's state: True\n")
 
 
+@pytest.mark.timeout(420)
+def test_cached_photographs():
+    output = example("cached_photographs.py", needs=["torch", "PIL", "skimage"])
+    last_epochs = re.findall(r"job \d, epoch 3: (\d+)% right", output)
+    assert len(last_epochs) == 2 and min(map(int, last_epochs)) > 60  # a guess gets 25
+    assert 400 <= int(re.search(r"3200 samples were read, and (\d+) decoded", output)[1]) <= 800
+    assert "the cache has 400 of 400 photographs" in output
+
+
 @gpu
 @pytest.mark.timeout(420)
 def test_ray_weights():
@@ -111,7 +120,7 @@ def test_ray_weights():
 
 
 def blocks():
-    for page in ("README.md", "docs/guide.md", "docs/models.md", "docs/moving.md"):
+    for page in ("README.md", "docs/guide.md", "docs/models.md", "docs/datasets.md", "docs/moving.md"):
         for number, code in enumerate(re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)):
             yield pytest.param(code, id=f"{page}-{number}", marks=[gpu] * ('"cuda' in code))
 

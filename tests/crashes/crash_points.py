@@ -13,7 +13,7 @@ import sys
 
 import ipcmem
 from ipcmem import protocol
-from tests.crashes.crash_cases import CASES
+from tests.crashes.cases import CASES
 from tests.support import KiB, holds, in_a_child, pattern, wait_until
 from tests.support.audit import assert_nothing_leaked
 from tests.support.faulty_build import countdown_for

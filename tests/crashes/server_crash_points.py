@@ -33,6 +33,7 @@ from ipcmem.server.state import descriptor_store, journal, saved
 from ipcmem.server.transport import admission
 from ipcmem.settings.address import Address
 from ipcmem.system import linux
+from tests.client.datasets.sources import Patterns, indices_of
 from tests.support import (
     KiB,
     MiB,
@@ -261,6 +262,19 @@ class Channels(Case):
         assert self.name not in self.call(protocol.ListNames("queue"))
 
 
+class Caches(Case):
+    def act(self):
+        for turn in range(2):
+            samples = self.client.cache(source := Patterns(3), MiB, name=self.name)
+            assert indices_of(samples) == [0, 1, 2] and len(source.asked) == 3 * (not turn), "a sample was lost"
+        samples.delete()
+        assert indices_of(samples) == source.asked == [0, 1, 2]
+
+    def check(self):
+        assert not self.call(protocol.ListNames("cache"))
+        wait_until(lambda: not self.client.pool(protocol.CACHE_POOL).stats().reserved)
+
+
 class Grants(Case):
     def set_up(self):
         self.link = link.Link(Address(self.daemon.address), time.monotonic() + 60, protocol.Hello())
@@ -413,7 +427,7 @@ class Rebind(Case):
 
 
 CASES = [PoolsLife, Cut, Holes, Store, Compaction, Fenced, Channels, Grants, Fork, Death, LastDelivery, TakeOver]
-CASES += [DeadLetters, HastyChild, Restart, Restarted, Rebind]
+CASES += [Caches, DeadLetters, HastyChild, Restart, Restarted, Rebind]
 
 
 def interrupt_at(daemon, client, kind, point):
@@ -432,7 +446,8 @@ def interrupt_at(daemon, client, kind, point):
 
 def inventory(daemon, client):
     client._session.link.call(protocol.GetStatus())
-    found, pools = daemon.saved(), [client.pool("host"), client.pool(protocol.MESSAGE_POOL)]
+    pools = [client.pool(name) for name in ("host", *protocol.OWN_POOLS)]  # first, since that may make them
+    found = daemon.saved()
     others = descriptors(daemon.pid) - len(found.segments)
     return [pool.stats().buffers for pool in pools], len(found.members), len(found.pools), others
 

@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from tests.crashes.crash_cases import CASES
+from tests.crashes.cases import CASES
 from tests.support import run, using_build
 from tests.support.faulty_build import crash_pointers
 
@@ -13,7 +13,7 @@ pytestmark = pytest.mark.timeout(400)
 # In a few groups, since each takes a while to start.
 GROUPS = [" ".join(case.__name__ for case in CASES[start::3]) for start in range(3)]
 SERVERS_GROUPS = [
-    "PoolsLife Cut Holes Store Compaction Fenced Channels Rebind",
+    "PoolsLife Cut Holes Store Compaction Fenced Channels Caches Rebind",
     "Grants Fork HastyChild Death LastDelivery DeadLetters TakeOver Restart Restarted",
 ]
 

@@ -50,7 +50,7 @@ def mutated(rng, data):
 # No size here is both large and possible: the daemon would be right to take that much of the machine.
 SIZES = [0, 1, 511, 4 * KiB, MiB, 1 << 50, 1 << 62]
 INDICES = [0, 1, 2, 3, 4, 63, 64, 65, 255, 256, BLOCKS - 1, BLOCKS, BLOCKS + 64, 1 << 31, (1 << 32) - 1]
-WORDS = ["", "a", "b", "host", "memfd", "pinned", "cuda:", "cuda:-1", p.MESSAGE_POOL, "\0", "%s\n", "é" * 200]
+WORDS = ["", "a", "b", "host", "memfd", "pinned", "cuda:", "cuda:-1", *p.OWN_POOLS, "\0", "%s\n", "é" * 200]
 WORDS += ["x" * 5000, str(uuid.UUID(int=1))]
 
 

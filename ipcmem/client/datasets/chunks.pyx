@@ -18,6 +18,9 @@ from numpy import integer
 from ipcmem.client.datasets.indices import positions
 from ipcmem.errors import StaleBuffer
 
+cdef extern from "Python.h":
+    Py_ssize_t PyNumber_AsSsize_t(object, void*) except? -1
+
 cdef enum:
     # Between these, a chunk has an eighth of what came before it. So there are few, and the last is a small share.
     SMALLEST_CHUNK = 8 << 20
@@ -127,8 +130,11 @@ cdef class BasePacked:
         return self.length
 
     def __getitem__(self, index):
-        if (type(index) is int or isinstance(index, integer)) and 0 <= index < self.length:
-            return self.element(index)
+        cdef Py_ssize_t position = -1
+        if type(index) is int or isinstance(index, integer):
+            position = PyNumber_AsSsize_t(index, NULL)  # which clips it
+        if 0 <= position < self.length:
+            return self.element(position)
         chosen = positions(index, self.length)
         if type(chosen) is int:
             return self.element(chosen)

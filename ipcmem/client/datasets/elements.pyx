@@ -20,7 +20,8 @@ from ipcmem.client.objects.parts cimport Part, is_special, kind_of_type, numpy_p
 from ipcmem.client.objects.payload cimport BUFFER, NUMPY, PICKLE_MARK, REFERENCE, SPECIAL, TORCH
 
 import numpy
-from pickle import PickleBuffer, Pickler, loads
+import pickle
+from pickle import PickleBuffer, Pickler
 from types import SimpleNamespace
 from ipcmem.client.fences.fences import synchronize
 from ipcmem.client.objects import arrays
@@ -34,9 +35,10 @@ cdef enum:
     PROTOCOL_BYTES = 2
     FRAME_MARK = 0x95
     FRAME_BYTES = 9
+    QUICKER_COPIED = 448  # than viewed
     MOST_REMEMBERED = 1024  # of a pickle's bytes; clearing a pickler's memo takes as long as it has ever been
 
-cdef object dump = Pickler.dump, clear_memo = Pickler.clear_memo
+cdef object dump = Pickler.dump, clear_memo = Pickler.clear_memo, loads = pickle.loads
 
 ON_GPU = "it holds a GPU array, and elements are host objects: copy it to the host first"
 IN_DAEMON = (
@@ -46,7 +48,7 @@ IN_DAEMON = (
 
 
 def load_array(memory, int kind, dtype, shape, strides=None):
-    array = numpy.ndarray(shape, look_up_dtype(dtype)[0], memory, 0, strides)
+    array = cnp.ndarray(shape, look_up_dtype(dtype)[0], memory, 0, strides)
     return array if kind == NUMPY else with_flags(interop_torch.from_numpy(array), kind)
 
 
@@ -205,7 +207,7 @@ cdef load_copy(tuple parts):
 
 cdef load_in_place(const char* data, uint64_t size):
     cdef uint64_t start
-    if size and <uint8_t>data[0] == PICKLE_MARK:
-        return loads(PyMemoryView_FromMemory(<char*>data, size, PyBUF_READ))
+    if 0 < size <= QUICKER_COPIED and <uint8_t>data[0] == PICKLE_MARK:
+        return loads(data[:size])
     cdef list buffers = copy_buffers(data, size, &start)
     return load_copy((PyMemoryView_FromMemory(<char*>data + start, size - start, PyBUF_READ), buffers))
