@@ -1,21 +1,26 @@
 """A cache of decoded photographs: one hit, and the epochs of two jobs."""
 
 import importlib.util
+import multiprocessing
 import os
 import random
 import re
 import statistics
 import tempfile
 import time
+from multiprocessing.forkserver import ensure_running
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
-from harness import KiB, MiB, Row, interleave, join_all, spawn
+from harness import KiB, MiB, Row, interleave, join_all
 from packing import reading
 from training import Photographs
 
 _SHAPE, _IMAGES = (224, 224, 3), 4096
-_BATCH, _ROUNDS = 64, 5
+_BATCH, _SAMPLES_A_WORKER, _ROUNDS = 64, 768, 5
+
+forkserver = multiprocessing.get_context("forkserver")
 
 
 def hit(client):
@@ -70,10 +75,7 @@ def _job(client, way, workers, pipe):
 
     from ipcmem.torch import DataLoader
 
-    if way.startswith("MONAI"):
-        import monai  # noqa: F401  (before the clock starts)
-    torch.set_num_threads(1)
-    source = _Contiguous(_BATCH * 24 * workers, "uint8")
+    source = _Contiguous(_SAMPLES_A_WORKER * workers, "uint8")
     wanted = [source[index][0] for index in range(len(source.files))]
     options = {"shuffle": True, "num_workers": workers, "persistent_workers": True, "multiprocessing_context": "fork"}
     pipe.send(_anonymous_mebibytes())
@@ -101,8 +103,8 @@ def _job(client, way, workers, pipe):
 
 class _Job:
     def __init__(self, client, way, workers):
-        self.pipe, theirs = spawn.Pipe()
-        self.process = spawn.Process(target=_job, args=(client, way, workers, theirs))
+        self.pipe, theirs = forkserver.Pipe()
+        self.process = forkserver.Process(target=_job, args=(client, way, workers, theirs))
         self.process.start()
         theirs.close()
         self.began_with = self.pipe.recv()
@@ -122,6 +124,9 @@ def epochs(client):
     workers = max(len(os.sched_getaffinity(0)) - 2, 2)
     ours, plain = ["cache, our loader", "cache, torch's loader"], "torch's loader without a cache"
     monai = ["MONAI, torch's loader"] * (importlib.util.find_spec("monai") is not None)
+    forkserver.set_forkserver_preload(["ipcmem.torch", "monai"])
+    with mock.patch.dict(os.environ, OMP_NUM_THREADS="1"):  # or each of MONAI's threads starts one for every core
+        ensure_running()
     jobs = {way: _Job(client, way, workers) for way in (*ours, plain, *monai)}
     first = {way: job.epoch() for way, job in jobs.items()}
     later = interleave(_ROUNDS, **{way: job.epoch for way, job in jobs.items()})
@@ -140,7 +145,7 @@ def epochs(client):
             yield Row(
                 f"{when}, {workers} workers: {way}", took[way], peer, took[peer], "s", took[peer] / took[way], least
             )
-    caches = [client.cache(range(_BATCH * 24 * workers), "8GiB", name=way) for way in ours]
+    caches = [client.cache(range(_SAMPLES_A_WORKER * workers), "8GiB", name=way) for way in ours]
     shared = caches[0].stats().nbytes / MiB + 2 * growth[ours[0]]
     for peer in monai:
         yield Row(

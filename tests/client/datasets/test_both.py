@@ -169,11 +169,19 @@ def test_an_element_that_cannot_be_kept_is_refused_with_its_index(client, host, 
 
 @pytest.mark.gpu
 def test_a_gpu_array_is_refused(read_back, device, torch, cupy):
-    tensor, jax = torch.ones(3, device="cuda"), pytest.importorskip("jax.numpy")
-    torchs = tensor, tensor.to_sparse(), tensor.untyped_storage(), device.zeros(3).torch()
-    for array in *torchs, cupy.ones(3), jax.ones(3), jax.ones(3, "bfloat16"):
+    tensor = torch.ones(3, device="cuda")
+    for array in tensor, tensor.to_sparse(), tensor.untyped_storage(), device.zeros(3).torch(), cupy.ones(3):
         with pytest.raises(TypeError, match="element 1 cannot be pickled: it holds a GPU array"):
             read_back({"array": array})
+
+
+@pytest.mark.parametrize("platform", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_another_librarys_array_is_refused_only_on_a_gpu(daemon, platform):
+    pytest.importorskip("jaxlib")
+    code = "import sys, ipcmem, jax; print(*ipcmem.connect(sys.argv[1]).pack([jax.numpy.ones(2, 'bfloat16')]))"
+    env = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false", "JAX_PLATFORMS": platform}
+    done = python(code, daemon.address, env=env, check=False)
+    assert done.stdout == "[1 1]\n" if platform == "cpu" else "it holds a GPU array" in done.stderr
 
 
 @pytest.mark.gpu
