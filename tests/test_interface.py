@@ -94,14 +94,15 @@ def test_the_ray_module_is_the_documented_one():
 
 # What a pickle in the store, or in a queue, may name. Another release must find each of them.
 STORED_NAMES = {
-    "": "Cache Queue Topic Store _array _load",
+    "": "Queue Topic Store _array _load",
     ".protocol": "ChannelSettings PoolInfo",
     ".errors": "DaemonUnavailable StaleBuffer",
     ".client.native": "unpack load_reference",
     ".client.client": "_client_of",
     ".client.channels.chain": "Chain",
     ".client.channels.queue": "_OwnLetters",
-    ".client.datasets.packed": "_load",
+    ".client.datasets.cache": "_load",
+    ".client.datasets.packed": "_load _redeem",
     ".client.memory.pool": "pool_for",
     ".client.memory.tickets": "load_reference",
     ".client.objects.arrays": "_as_memoryview",

@@ -61,7 +61,7 @@ def pinned_for_good(size: int, gpu: int) -> int:
     return region.address
 
 
-def _punch(fd: int, start: int, size: int) -> bool:
+def punch(fd: int, start: int, size: int) -> bool:
     return not libc.fallocate(fd, _PUNCH_HOLE_AND_KEEP_SIZE, start, size)
 
 
@@ -74,7 +74,7 @@ class _File:
     def punch(self, holes: Iterable[tuple[int, int]]) -> None:
         with self._lock:
             for start, size in holes if self._fd >= 0 else ():
-                _punch(self._fd, start, size)
+                punch(self._fd, start, size)
 
     def destroy(self) -> None:
         self.punch([(0, whole_pages(self._size))])
@@ -90,7 +90,7 @@ class Memfd(Backing):
     def _make(self, size: int, filled: int) -> Memory:
         with headroom.claim(filled) as spend:
             fd = linux.sealed_memfd("ipcmem-segment", whole_pages(size))
-            can_have_holes = self.kind == "host" and _punch(fd, 0, mmap.PAGESIZE)  # not every sandbox makes them
+            can_have_holes = self.kind == "host" and punch(fd, 0, mmap.PAGESIZE)  # not every sandbox makes them
             try:
                 pages.fill(fd, whole_pages(filled), spend)
             except OSError as error:

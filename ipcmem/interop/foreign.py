@@ -1,5 +1,6 @@
 """Finds the bytes and the layout of anybody's array."""
 
+import contextlib
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -58,7 +59,7 @@ def is_on_gpu(array: Any) -> bool:
     """For an object whose class can be."""
     if is_instance(array, "torch", "Tensor"):
         return bool(array.is_cuda)
-    if hasattr(array, "__dlpack_device__"):
+    with contextlib.suppress(Exception):  # it lacks the method, or DLPack lacks its type, as with Arrow's text
         return array.__dlpack_device__()[0] in _DLPACK_GPUS
     return hasattr(array, "__cuda_array_interface__")
 

@@ -4,10 +4,11 @@
 # the nodes of a radix tree that leads from an index to its sample. A link is an offset in the block, or 0.
 # `size` is that of the header and the capacity. It comes from the caller, who has checked it against the block.
 
-from libc.stdint cimport uint64_t
+from libc.stdint cimport uint32_t, uint64_t
 from libc.string cimport memset
 from ipcmem.ledger.atomics cimport cas, fetch_add, store
-from ipcmem.ledger.layout cimport load, load_after_reads
+from ipcmem.ledger.layout cimport Tables, load, load_after_reads
+from ipcmem.ledger.steps cimport condemn_block
 
 cdef enum:
     CACHE_HEADER_BYTES = 4096
@@ -15,9 +16,8 @@ cdef enum:
     NODE_BYTES = 512
     TALLIES = 32
 
-    UNUSED = 0
     IN_USE = 1
-    EMPTIED = 2  # it has been deleted, and any byte after the header may turn to zero
+    EMPTIED = 0  # it has been deleted or freed, and any byte may turn to zero
 
 cdef struct Lookups:
     uint64_t hits, misses
@@ -80,14 +80,15 @@ cdef inline tuple census_of(CacheHeader* cache):
     return load(&cache.items), load(&cache.end) - CACHE_HEADER_BYTES, load(&cache.capacity), hits, misses
 
 
-# The state comes last: until then, the block is as good as new. Returns False if it has been a cache before.
-cdef inline bint format_cache(CacheHeader* cache, uint64_t length, uint64_t capacity) noexcept nogil:
-    if load(&cache.state) != UNUSED:
-        return False
+# First nobody can allocate the block again, so its bytes are never another cache's. The state comes last.
+cdef inline void format_cache(
+    Tables* t, uint32_t block, CacheHeader* cache, uint64_t length, uint64_t capacity
+) noexcept nogil:
+    condemn_block(t, block)
+    memset(cache, 0, sizeof(CacheHeader))
     cache.length, cache.capacity = length, capacity
     cache.end = cache.filled = CACHE_HEADER_BYTES
     store(&cache.state, IN_USE)
-    return True
 
 # At any time: only statistics read it.
 cdef inline void count_lookup(CacheHeader* cache, uint64_t client, bint is_hit) noexcept nogil:

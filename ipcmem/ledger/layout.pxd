@@ -31,7 +31,7 @@ cdef enum:
     COUNT_MASK = 0xFFFFFF
     ABSENT = 0xFFFFFF  # the count of a block that the daemon has taken back
     MARK = 0x1000000
-    CUT = 0x2000000  # the daemon has taken the tail that its loan left over, so it cannot be allocated again
+    CUT = 0x2000000  # it cannot be allocated again, as when the daemon has taken the tail that its loan left over
     GENERATION_SHIFT = 26
 
     # A loan is a block that serves a smaller size class. Its word is {generation: 38, loose: 18, size class: 8}, and

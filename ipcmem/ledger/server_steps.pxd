@@ -1,7 +1,7 @@
 # The steps that only the server takes. It too may die between any two writes, and its successor goes on from there.
 
 from libc.stdint cimport uint32_t, uint64_t
-from ipcmem.ledger.atomics cimport cas, fetch_or, store, store32
+from ipcmem.ledger.atomics cimport cas, store, store32
 from ipcmem.ledger.layout cimport ABSENT, COUNTER_SHIFT, COUNT_MASK, CUT, EMPTY, GENERATION_SHIFT, MARK, SEALED, Counter
 from ipcmem.ledger.layout cimport QueueHeader, Tables, bit, cells_of, generation_of, load, load32
 from ipcmem.ledger.steps cimport announce_free, erased, rouse
@@ -40,10 +40,6 @@ cdef inline bint take_back(Tables* t, uint32_t block, uint64_t word) noexcept no
 # The caller reads the word, then the loan. The swap fails if that generation has ended, so the tail is no buffer's.
 cdef inline bint cut_tail(Tables* t, uint32_t block, uint64_t word) noexcept nogil:
     return cas(&t.blocks[block].word, word, word | CUT)
-
-# If it is a dead client's, before its record is erased. Its holders may go on, but nobody can allocate it again.
-cdef inline void condemn_block(Tables* t, uint32_t block) noexcept nogil:
-    fetch_or(&t.blocks[block].word, CUT)
 
 # Before the look that decides. Any change of the count clears the mark, or makes this swap fail.
 cdef inline bint mark_block(Tables* t, uint32_t block, uint64_t word) noexcept nogil:

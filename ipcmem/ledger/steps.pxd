@@ -5,8 +5,8 @@
 
 from libc.stdint cimport int64_t, uint32_t, uint64_t
 from ipcmem.ledger.atomics cimport cas, cas32, fetch_add, fetch_and, fetch_or, fetch_or32, futex_wake, publish, store
-from ipcmem.ledger.layout cimport ABSENT, BLOCK_MASK, CLIENT_WORDS, COUNTER_SHIFT, GENERATION_SHIFT, HELD, KIND_SHIFT
-from ipcmem.ledger.layout cimport LARGEST_CLASS, LENDING_SHIFT, LOOSE_MASK, LOOSE_SHIFT, MARK, MESSAGE, QUEUE
+from ipcmem.ledger.layout cimport ABSENT, BLOCK_MASK, CLIENT_WORDS, COUNTER_SHIFT, CUT, GENERATION_SHIFT, HELD
+from ipcmem.ledger.layout cimport KIND_SHIFT, LARGEST_CLASS, LENDING_SHIFT, LOOSE_MASK, LOOSE_SHIFT, MARK, MESSAGE, QUEUE
 from ipcmem.ledger.layout cimport SERIAL_SHIFT, TICKET, Block, Counter, End, Hints, Signal, Tables, bit
 from ipcmem.ledger.layout cimport can_be_allocated, coarse_milliseconds, count_of, generation_of, is_live, is_loose
 from ipcmem.ledger.layout cimport kind_of, load, load32, loose_loans, lowest_bit
@@ -199,6 +199,10 @@ cdef inline bint free_if_last(Tables* t, uint32_t block, uint64_t generation) no
         return False
     announce_free(t, block, key)
     return True
+
+# While a record still names it. Its holders may go on, but nobody can allocate it again.
+cdef inline void condemn_block(Tables* t, uint32_t block) noexcept nogil:
+    fetch_or(&t.blocks[block].word, CUT)
 
 # 0, LENT or LENT_TO_WRITE.
 cdef inline uint64_t lending_of(Tables* t, uint32_t block, uint64_t generation) noexcept nogil:

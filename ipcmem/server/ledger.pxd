@@ -27,7 +27,7 @@ cdef struct Notes:
 cdef class Ledger:
     cdef Tables* t
     cdef Notes* notes
-    cdef uint32_t groups_used, visit
+    cdef uint32_t groups_used, visit, sparse_pool
     cdef readonly uint32_t message_pool
     cdef readonly uint64_t swept_bytes  # freed by all sweeps so far
     cdef int64_t surplus  # counts that sweeps have wiped out, less the tickets that the daemon voided
@@ -51,6 +51,8 @@ cdef class Ledger:
         return generation_of(load(&self.t.blocks[block & BLOCK_MASK].word))
 
     cdef inline uint64_t extent_at(self, uint32_t block) noexcept:
+        if self.key_at(block) >> 8 == self.sparse_pool:
+            return 0
         return extent_of(self.t, block, self.generation_at(block), self.key_at(block))
 
     cdef inline bint has_containers(self, uint32_t group) noexcept:

@@ -14,8 +14,9 @@ from ipcmem.ledger.layout cimport coarse_milliseconds, count_of, end_of_name, en
 from ipcmem.ledger.layout cimport load, load32, message_of, size_of
 from ipcmem.ledger.mapping cimport map_sparse
 from ipcmem.ledger.queue_steps cimport subtract_message
-from ipcmem.ledger.server_steps cimport announce_restarts, close_counter, condemn_block, erase_ticket, set_reach
-from ipcmem.ledger.steps cimport FAILED, PENDING, add_one, erase_record, outcome_of, rouse, subtract_one, wake
+from ipcmem.ledger.server_steps cimport announce_restarts, close_counter, erase_ticket, set_reach
+from ipcmem.ledger.steps cimport FAILED, PENDING, add_one, condemn_block, erase_record, outcome_of, rouse, subtract_one
+from ipcmem.ledger.steps cimport wake
 
 LEDGER_BYTES = sizeof(Tables)
 CACHE_HEADER_SIZE = CACHE_HEADER_BYTES
@@ -68,6 +69,10 @@ cdef class Ledger:
     def set_reach(self, uint32_t key, uint32_t reach):
         """Lets one pool's size class borrow from so many larger ones."""
         set_reach(self.t, key, reach)
+
+    def note_sparse(self, uint32_t pool_id):
+        """Its blocks' sizes are not memory, and count as none."""
+        self.sparse_pool = pool_id
 
     def wake_waiters(self, uint32_t pool_id):
         wake(&self.t.room[pool_id & 0xFF])

@@ -92,7 +92,7 @@ def add_crash_points():
         (os, "ftruncate"),
         (os, "chmod"),
         (socket, "send_fds"),
-        (memfd, "_punch"),
+        (memfd, "punch"),
         (descriptor_store.DescriptorStore, "drop"),
         (descriptor_store.DescriptorStore, "report_ready"),
         (admission._Connection, "_consume"),

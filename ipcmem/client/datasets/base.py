@@ -2,19 +2,21 @@
 
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
-from multiprocessing.reduction import ForkingPickler
 from typing import Any, NoReturn
 
 
 class Dataset(Sequence[Any]):
     __slots__ = ()
 
-    def __init_subclass__(cls) -> None:
-        ForkingPickler.register(cls, cls.__reduce_in_parcel__)
+    def __init__(self, *arguments: object, **options: object) -> None:
+        raise TypeError(
+            "a Packed or a Cache comes from client.pack() or client.cache(). If a library has taken one for a list of "
+            "datasets, give it torch.utils.data.Subset(dataset, range(len(dataset)))"
+        )
 
     @abstractmethod
     def __reduce_in_parcel__(self, is_snapshot: bool = False) -> Any:
-        """With its references, for which multiprocessing's pickler writes tickets."""
+        """The parcel's message lists its blocks, so it needs no tickets."""
 
     def __reduce__(self) -> NoReturn:
         raise TypeError(

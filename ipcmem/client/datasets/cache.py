@@ -3,7 +3,8 @@
 import copy
 import logging
 from collections.abc import Callable
-from typing import Any, Self, TypeAlias
+from multiprocessing.reduction import ForkingPickler
+from typing import Any, TypeAlias
 
 from ipcmem import protocol
 from ipcmem.client.datasets.base import Dataset
@@ -30,26 +31,15 @@ class Cache(Dataset):
     """Gives its source's samples, and asks the source only for those that it lacks. Get one from `Client.cache`."""
 
     __module__ = "ipcmem"
-    __slots__ = (
-        "__weakref__",
-        "_has_warned",
-        "_length",
-        "_name",
-        "_reference",
-        "_samples",
-        "_source",
-        "_transform",
-    )
+    __slots__ = ("__weakref__", "_has_warned", "_length", "_name", "_reference", "_samples", "_source", "_transform")
 
-    def __init__(self, reference: Reference, name: str | None, length: int, source: Any, transform: Transform) -> None:
-        """Maps it now, so that no lookup needs the daemon. An exception here would hang a multiprocessing.Pool."""
-        self._reference, self._name, self._length = reference, name, length
-        self._source, self._transform, self._has_warned = source, transform, False
-        self._samples: Samples | Exception
-        try:
-            self._samples = _open(reference, name)
-        except (IpcMemError, OSError) as error:
-            self._samples = copy.copy(error)  # without the traceback, whose frames lead back here
+    _reference: Reference
+    _samples: Samples | Exception  # or why they are out of reach
+    _name: str | None
+    _length: int
+    _source: Any
+    _transform: Transform
+    _has_warned: bool
 
     def __len__(self) -> int:
         return self._length
@@ -59,8 +49,7 @@ class Cache(Dataset):
             index = positions(index, self._length)
             if not isinstance(index, int):
                 return [self[each] for each in index]
-        samples = self._reference.error or self._samples  # a forked child may have lost its reference
-        if not isinstance(samples, Samples):
+        if not isinstance(samples := self._samples, Samples):
             sample = self._bypass(index, samples)
         elif (sample := samples.find(index, _MISSING)) is _MISSING:
             sample = samples.keep(index, self._source[index])
@@ -74,10 +63,9 @@ class Cache(Dataset):
 
     def stats(self) -> protocol.CacheStats:
         """Of all the processes that use it."""
-        samples = self._reference.error or self._samples
-        if not isinstance(samples, Samples):
-            raise copy.copy(samples)
-        return protocol.CacheStats(*samples.census())
+        if not isinstance(self._samples, Samples):
+            raise copy.copy(self._samples)
+        return protocol.CacheStats(*self._samples.census())
 
     def delete(self) -> None:
         """Gives its memory back, and frees its name. Whoever still has it reads the source from now on."""
@@ -87,19 +75,22 @@ class Cache(Dataset):
 
     def __reduce_in_parcel__(self, is_snapshot: bool = False) -> Any:
         require_own_daemon()
-        return Cache, (self._reference, self._name, self._length, self._source, self._transform)
+        return _load, (self._reference, self._name, self._length, self._source, self._transform)
 
-    def _over(self, source: Any, transform: Transform) -> Self:
-        return type(self)(self._reference, self._name, self._length, source, transform)
+    def _over(self, source: Any, transform: Transform) -> "Cache":
+        return _load(self._reference, self._name, self._length, source, transform)
 
-    def __copy__(self) -> Self:
+    def __copy__(self) -> "Cache":
         return self._over(self._source, self._transform)
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Cache":
         return self._over(*copy.deepcopy((self._source, self._transform), memo))
 
     def __repr__(self) -> str:
         return f"<ipcmem: {_label(self._name)} of {self._length:,} samples>"
+
+
+ForkingPickler.register(Cache, Cache.__reduce_in_parcel__)
 
 
 def _label(name: str | None) -> str:
@@ -109,6 +100,18 @@ def _label(name: str | None) -> str:
 def _open(reference: Reference, name: str | None) -> Samples:
     segment = reference.place[1]  # first, since one with an error has no session
     return Samples(reference, Filler(reference.session.segments.file_of(segment), _label(name)))
+
+
+def _load(reference: Reference, name: str | None, length: int, source: Any, transform: Transform) -> Cache:
+    """Maps it now, so that no lookup needs the daemon. An exception here would hang a multiprocessing.Pool."""
+    cache = Cache.__new__(Cache)
+    cache._reference, cache._name, cache._length = reference, name, length
+    cache._source, cache._transform, cache._has_warned = source, transform, False
+    try:
+        cache._samples = _open(reference, name)
+    except (IpcMemError, OSError) as error:
+        cache._samples = copy.copy(error)  # without the traceback, whose frames lead back here
+    return cache
 
 
 def _length_of(source: Any) -> int:
@@ -122,11 +125,10 @@ def _length_of(source: Any) -> int:
 
 
 def _new_block(session: Session, length: int, capacity: int) -> Reference:
-    pool, used = named_pool(session, protocol.CACHE_POOL), []
+    pool = named_pool(session, protocol.CACHE_POOL)
     if capacity > (most := info_of(pool).largest_buffer // 2):
         raise ValueError(f"a cache's capacity can be {format_size(most)} at most, not {format_size(capacity)}")
-    while not format_samples(reference := allocate_in(pool, HEADER_BYTES + capacity, 0), length, capacity):
-        used.append(reference)  # the daemon has yet to take it back, and until then we would get it again
+    format_samples(reference := allocate_in(pool, HEADER_BYTES + capacity, 0), length, capacity)
     return reference
 
 
@@ -140,4 +142,4 @@ def open_cache(session: Session, source: Any, capacity: object, name: str | None
     samples = _open(reference, name)
     check_same(_label(name), "length", samples.length, length)
     check_same(_label(name), "capacity", samples.capacity, size)
-    return Cache(reference, name, length, source, transform)
+    return _load(reference, name, length, source, transform)

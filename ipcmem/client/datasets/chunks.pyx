@@ -106,22 +106,12 @@ cdef class Packer:
 
 
 cdef class BasePacked:
-    """The elements of those chunks that have those `indices`."""
+    """The elements of its chunks that have its `indices`."""
 
     cdef list references, counts
     cdef object indices
     cdef Py_ssize_t start, step, length
     cdef Chunk* chunks  # and one more, for the end of the last
-
-    def __cinit__(self, list references not None, list counts not None, indices):
-        cdef Py_ssize_t i, count = len(references)
-        self.chunks = <Chunk*>calloc(count + 1, sizeof(Chunk))
-        if not self.chunks:
-            raise MemoryError
-        for i in range(count):
-            self.chunks[i + 1].first = self.chunks[i].first + <Py_ssize_t>counts[i]
-        self.references, self.counts, self.indices = references, counts, indices
-        self.start, self.step, self.length = indices.start, indices.step, len(indices)
 
     def __dealloc__(self):
         free(self.chunks)
@@ -168,12 +158,25 @@ cdef class BasePacked:
     # It keeps only the chunks from its first element's to its last one's.
     cdef part(self, indices):
         if not indices:
-            return type(self)([], [], range(0))
+            return new_packed(type(self), [], [], range(0))
         firsts = [0, *accumulate(self.counts)]
         low, high = [bisect_right(firsts, index) for index in sorted((indices[0], indices[-1]))]
         start, step = indices.start - firsts[low - 1], indices.step if len(indices) > 1 else 1
         own = range(start, start + step * len(indices), step)
-        return type(self)(self.references[low - 1:high], self.counts[low - 1:high], own)
+        return new_packed(type(self), self.references[low - 1:high], self.counts[low - 1:high], own)
+
+
+cpdef BasePacked new_packed(cls, list references, list counts, indices):
+    cdef BasePacked packed = cls.__new__(cls)
+    cdef Py_ssize_t i, count = len(references)
+    packed.chunks = <Chunk*>calloc(count + 1, sizeof(Chunk))
+    if not packed.chunks:
+        raise MemoryError
+    for i in range(count):
+        packed.chunks[i + 1].first = packed.chunks[i].first + <Py_ssize_t>counts[i]
+    packed.references, packed.counts, packed.indices = references, counts, indices
+    packed.start, packed.step, packed.length = indices.start, indices.step, len(indices)
+    return packed
 
 
 def parts_of(BasePacked packed not None):

@@ -21,6 +21,7 @@ from ipcmem.client.objects.payload cimport BUFFER, NUMPY, PICKLE_MARK, REFERENCE
 
 import numpy
 import pickle
+from functools import partial
 from pickle import PickleBuffer, Pickler
 from types import SimpleNamespace
 from ipcmem.client.fences.fences import synchronize
@@ -53,7 +54,7 @@ def load_array(memory, int kind, dtype, shape, strides=None):
 
 
 # Only its own elements, though it may view a whole dataset's. They keep the order that they have in memory.
-cdef reduce_array(Part part, session):
+cdef reduce_array(Part part, session, list buffers):
     cdef cnp.npy_intp size = part.nbytes
     cdef uintptr_t address = part.address
     cdef tuple layout = (part.kind | part.flags, part.wire_dtype, part.shape)
@@ -65,22 +66,28 @@ cdef reduce_array(Part part, session):
         synchronize() if session is None else session.fences.order_for([], [part.owner]).finish()
     owner = part.owner
     if part.strides is not None:
-        owner = part.elements().copy("K")
+        owner = part.elements().copy("C" if 0 in part.strides else "K")
         address, layout = <uintptr_t>cnp.PyArray_DATA(owner), layout + (owner.strides,)
     flat = cnp.PyArray_SimpleNewFromData(1, &size, cnp.NPY_UINT8, <void*>address)
     cnp.set_array_base(flat, owner)
-    return load_array, (PickleBuffer(flat),) + layout
+    buffers.append(PickleBuffer(flat))
+    return load_array, (buffers[-1],) + layout
+
+
+def _is_in_band(list buffers, buffer):
+    """Another object's buffer is, and so loads as it does from any pickle."""
+    return not buffers or buffer is not buffers[-1]
 
 
 class _Pickler(Pickler):
-    __slots__ = ("session", "host_types")
+    __slots__ = ("session", "buffers", "host_types")
 
     def reducer_override(self, obj):
         cdef type cls = type(obj)
         cdef int kind = kind_of_type(cls)
         cdef Part part = numpy_part(obj) if kind == NUMPY else torch_part(obj) if kind == TORCH else None
         if part is not None:
-            return reduce_array(part, self.session)
+            return reduce_array(part, self.session, self.buffers)
         if kind == BUFFER or kind == REFERENCE or (kind == SPECIAL and hasattr(cls, "__reduce_in_parcel__")):
             raise TypeError(IN_DAEMON)
         if is_special(obj, kind):
@@ -99,8 +106,9 @@ cdef class Encoder:
 
     def __cinit__(self, session):
         self.body, self.buffers = [], []
-        self.pickler = _Pickler(SimpleNamespace(write=self.body.append), 5, buffer_callback=self.buffers.append)
-        self.pickler.session, self.pickler.host_types = session, set()
+        file = SimpleNamespace(write=self.body.append)
+        self.pickler = _Pickler(file, 5, buffer_callback=partial(_is_in_band, self.buffers))
+        self.pickler.session, self.pickler.buffers, self.pickler.host_types = session, self.buffers, set()
 
     cdef int take(self, element, Py_ssize_t index) except -1:
         cdef Py_ssize_t i
@@ -113,7 +121,7 @@ cdef class Encoder:
         self.body_size = 0
         for i in range(len(self.body)):
             if type(self.body[i]) is not bytes:
-                self.body[i] = bytes(self.body[i])
+                self.body[i] = memoryview(self.body[i]).tobytes("A")
             self.body_size += len(<bytes>self.body[i])
         self.body_size -= frame_bytes(self.body[0])
         self.size = self.body_size + (1 + 8 if self.buffers else 0)

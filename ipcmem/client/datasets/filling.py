@@ -3,7 +3,7 @@
 import logging
 import time
 
-from ipcmem.backing import headroom, pages
+from ipcmem.backing import headroom, memfd, pages
 from ipcmem.client.session.segments import File
 from ipcmem.settings.sizes import MiB, format_size
 
@@ -19,9 +19,17 @@ class Filler:
 
     def __init__(self, file: File, label: str) -> None:
         self._file, self._label = file, label
-        self._paused_until = 0.0
+        self._paused_until, self._has_warned = 0.0, False
 
-    def __call__(self, filled: int, needed: int, size: int) -> int:
+    def _warn(self, what: str) -> None:
+        if not self._has_warned:
+            self._has_warned = True
+            log.warning("%s %s", self._label, what)
+
+    def note_too_large(self, nbytes: int, capacity: int) -> None:
+        self._warn(f"can never hold a sample of {format_size(nbytes)}: its capacity is {format_size(capacity)}")
+
+    def fill(self, filled: int, needed: int, size: int) -> int:
         """Returns how far the file has pages now."""
         if time.monotonic() < self._paused_until:
             return filled
@@ -34,8 +42,11 @@ class Filler:
                 raise OSError("this process has closed its descriptor")
             pages.fill(self._file.fd, end - start, offset=start)
         except (OSError, MemoryError) as error:
-            if not self._paused_until:
-                log.warning("%s stays at %s for now: %s", self._label, format_size(filled), str(error))
+            self._warn(f"stays at {format_size(filled)} for now: {error}")
             self._paused_until = time.monotonic() + _PAUSE_SECONDS
             return filled
         return end
+
+    def give_back(self, start: int, end: int) -> None:
+        if self._file.is_open():
+            memfd.punch(self._file.fd, pages.whole_pages(start), pages.whole_pages(end))

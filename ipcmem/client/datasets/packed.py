@@ -2,12 +2,14 @@
 
 import contextlib
 from collections.abc import Iterable
+from multiprocessing.reduction import ForkingPickler
 from typing import Any, Self
 
 from ipcmem.client.datasets.base import Dataset
-from ipcmem.client.datasets.chunks import BasePacked, Packer, map_chunks, parts_of
+from ipcmem.client.datasets.chunks import BasePacked, Packer, map_chunks, new_packed, parts_of
 from ipcmem.client.memory.base_pool import allocate_in, block_size, session_of
 from ipcmem.client.memory.pool import Pool, memory_limit, refuse
+from ipcmem.client.memory.tickets import load_references, write_tickets
 from ipcmem.client.references.reference import Reference
 from ipcmem.client.session.segments import mapping_lazily
 from ipcmem.client.transport.limits import deadline
@@ -35,10 +37,22 @@ class Packed(BasePacked, Dataset):
 
 def _load(references: list[Reference], counts: list[int], indices: range) -> Packed:
     """Maps it now, so that no read needs the daemon. An exception here would hang a multiprocessing.Pool."""
-    packed = Packed(references, counts, indices)
+    packed = new_packed(Packed, references, counts, indices)
     with contextlib.suppress(IpcMemError, OSError), mapping_lazily():  # the first read meets it again
         map_chunks(packed)
     return packed
+
+
+def _reduce(packed: Packed) -> Any:
+    references, *rest = parts_of(packed)
+    return _redeem, (write_tickets(references, False), *rest)
+
+
+def _redeem(tickets: list[bytes | Exception], counts: list[int], indices: range) -> Packed:
+    return _load(load_references(tickets), counts, indices)
+
+
+ForkingPickler.register(Packed, _reduce)
 
 
 def _elements_of(iterable: Any) -> Iterable[object]:
@@ -65,6 +79,6 @@ def pack(iterable: Iterable[object], pool: Pool, timeout: float | None) -> Packe
     packer = Packer(session_of(pool), allocate)
     try:
         packer.pack(_elements_of(iterable))
-        return Packed(packer.references, packer.counts, range(sum(packer.counts)))
+        return new_packed(Packed, packer.references, packer.counts, range(sum(packer.counts)))
     finally:
         del packer  # or an error's traceback would keep the chunks

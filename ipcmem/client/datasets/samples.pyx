@@ -15,8 +15,8 @@ HEADER_BYTES = CACHE_HEADER_BYTES
 
 
 def format_samples(Reference reference not None, uint64_t length, uint64_t capacity):
-    """Returns False if the block has been a cache before."""
-    return format_cache(<CacheHeader*>reference.host_bytes(), length, capacity)
+    cdef CacheHeader* cache = <CacheHeader*>reference.host_bytes()
+    format_cache(reference.session.t, reference.ref.block, cache, length, capacity)
 
 
 def private_copy(session, Py_ssize_t index, sample):
@@ -28,17 +28,17 @@ def private_copy(session, Py_ssize_t index, sample):
 
 @cython.final
 cdef class Samples:
-    """`fill` is a `Filler`, which gives the block more pages."""
+    """It works on in a forked child that has lost the reference: the block is then a miss for good, or still this."""
 
     cdef readonly uint64_t length, capacity
     cdef Reference reference
-    cdef object fill
+    cdef object filler
     cdef CacheHeader* cache
     cdef uint64_t size
     cdef int levels
 
-    def __cinit__(self, Reference reference not None, fill):
-        self.reference, self.fill, self.cache = reference, fill, <CacheHeader*>reference.host_bytes()
+    def __cinit__(self, Reference reference not None, filler):
+        self.reference, self.filler, self.cache = reference, filler, <CacheHeader*>reference.host_bytes()
         self.length, self.capacity = load(&self.cache.length), load(&self.cache.capacity)
         self.size, self.levels = CACHE_HEADER_BYTES + self.capacity, levels_for(self.length)
         if self.capacity >> 62 or not reference.covers(0, self.size):
@@ -53,7 +53,7 @@ cdef class Samples:
             start = descend(self.cache, self.size, self.levels, index, &spot)
         if start and lies_within(self.size, start + 8, nbytes := load(word_at(self.cache, start))):
             parts = copy_out(<char*>word_at(self.cache, start + 8), nbytes)
-        cdef bint is_hit = parts is not None and is_in_use(self.cache)
+        cdef bint is_hit = parts is not None and not self.was_emptied()
         count_lookup(self.cache, self.reference.session.taker, is_hit)
         return load_copy(parts) if is_hit else missing
 
@@ -71,17 +71,27 @@ cdef class Samples:
                 word_at(self.cache, start + nodes)[0] = encoder.size
                 encoder.write(<char*>word_at(self.cache, start + nodes + 8))
                 link_sample(self.cache, self.size, self.levels, index, spot, start, nbytes)
-                break
-            if not self.make_room(nbytes):
-                break
+            elif self.make_room(nbytes) and is_in_use(self.cache):
+                continue
+            self.was_emptied()
+            break
         return copy
+
+    # After its bytes were touched. That may have made pages behind the deletion's back.
+    cdef bint was_emptied(self) except -1:
+        if is_in_use(self.cache):
+            return False
+        self.filler.give_back(CACHE_HEADER_BYTES, self.size)
+        return True
 
     cdef bint make_room(self, uint64_t nbytes) except -1:
         cdef uint64_t end = load(&self.cache.end), filled = load(&self.cache.filled)
+        if nbytes > self.capacity:
+            self.filler.note_too_large(nbytes, self.capacity)
         if not lies_within(self.size, end, nbytes):
             return False
         if filled < end + nbytes:
-            filled = self.fill(filled, end + nbytes, self.size)
+            filled = self.filler.fill(filled, end + nbytes, self.size)
             raise_filled(self.cache, filled)
         return filled >= end + nbytes
 

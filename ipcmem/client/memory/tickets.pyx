@@ -150,6 +150,17 @@ cpdef Reference load_reference(ticket):
         return broken_reference(copy.copy(error))
 
 
+def load_references(list tickets):
+    """They are one daemon's. If that cannot be found, it is not waited for again."""
+    cdef list references = []
+    cdef Reference reference
+    for ticket in tickets:
+        references.append(reference := load_reference(ticket))
+        if reference.error is not None and type(ticket) is bytes and ticket[:16] not in sessions_by_identity:
+            return references + [reference] * (len(tickets) - len(references))
+    return references
+
+
 def load_ticket(ticket, shape, dtype, offset=0, strides=None, readonly=False):
     """Rebuilds a pickled buffer."""
     try:

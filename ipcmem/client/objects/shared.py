@@ -10,7 +10,7 @@ from typing import Any
 
 from ipcmem.client.memory.base_pool import allocate_in, session_of
 from ipcmem.client.memory.pool import Pool, message_pool
-from ipcmem.client.memory.tickets import load_reference, write_tickets
+from ipcmem.client.memory.tickets import load_reference, load_references, write_tickets  # noqa: F401  (stored values name the first)
 from ipcmem.client.objects.contents import Access, Contents, contents_of
 from ipcmem.client.objects.parcel import READ_ONLY, Parcel
 from ipcmem.client.references.reference import Reference
@@ -88,7 +88,7 @@ def _itself(obj: Any) -> Any:
 
 
 def _contents(payload: bytes, tickets: list[bytes | Exception]) -> Contents:
-    return contents_of(payload, [load_reference(ticket) for ticket in tickets])
+    return contents_of(payload, load_references(tickets))
 
 
 def _load(payload: bytes, tickets: list[bytes | Exception]) -> Any:

@@ -206,7 +206,7 @@ def enter_child():
         if bequests.fork == incarnation and bequests.complete:
             heirs[(<Heir>bequests.heir).session] = <Heir>bequests.heir
         bequests = bequests.next
-    lost = StaleBuffer("this buffer could not be handed to the forked child: send it through a queue")
+    lost = StaleBuffer("this buffer or dataset could not be handed to the forked child: the parent's log says why")
     error = CudaUnavailable(USE_SPAWN) if cuda_lost else lost
     inherited = list(sessions_by_identity.values())
     for session in inherited:

@@ -16,6 +16,7 @@ from ipcmem.client.fences.fences import Fences
 from ipcmem.client.references.base_session import BaseSession, sessions
 from ipcmem.client.references.reference import Reference, reference_to
 from ipcmem.client.session.segments import SegmentMapping, Segments
+from ipcmem.client.transport.dialing import NoDaemon
 from ipcmem.client.transport.link import Link
 from ipcmem.errors import AccessDenied, DaemonUnavailable, IpcMemError, ProtocolError, StaleBuffer
 from ipcmem.settings.address import Address
@@ -189,6 +190,7 @@ def find(identity: bytes, path: bytes, missing: type[IpcMemError] = StaleBuffer)
     if identity in sessions:
         return sessions[identity]  # type: ignore[no-any-return]
     refusal: IpcMemError | None = None
+    trouble = ""
     places: list[Callable[[], Address | None]]
     places = [lambda: Address(os.fsdecode(path)), lambda: Address.given(None), Address.per_user]
     for place in places:
@@ -205,10 +207,12 @@ def find(identity: bytes, path: bytes, missing: type[IpcMemError] = StaleBuffer)
                 return session
         except (AccessDenied, ProtocolError) as error:
             refusal = refusal or copy.copy(error)  # a traceback would tie this frame and its callers' in a cycle
-        except (DaemonUnavailable, ValueError):
+        except (NoDaemon, ValueError):
             continue
+        except DaemonUnavailable as error:
+            trouble = trouble or f" ({error})"
     raise copy.copy(refusal) or missing(
-        f"the daemon that made this pickle is not at ipc://{os.fsdecode(path)}: it has stopped, "
+        f"the daemon that made this pickle is not at ipc://{os.fsdecode(path)}{trouble}: it has stopped, "
         "or this process sees it under another path and must connect() there first. A pickle has a ticket and not "
         "the bytes, so one that was saved to a file does not outlast its daemon: save buffer.copy_to_host() instead"
     )

@@ -5,7 +5,8 @@ from libc.stdint cimport uint32_t, uint64_t, uint8_t
 
 from ipcmem.ledger.layout cimport CUT, LOOSE_MASK, Tables, bit, can_be_allocated, class_of, extent_of, generation_of
 from ipcmem.ledger.layout cimport is_carved, is_live, is_loose, is_worn_out, load, loose_loans, lowest_bit, size_of
-from ipcmem.ledger.server_steps cimport carve_block, condemn_block, cut_tail, open_group, take_back
+from ipcmem.ledger.server_steps cimport carve_block, cut_tail, open_group, take_back
+from ipcmem.ledger.steps cimport condemn_block
 from ipcmem.server.ledger cimport Ledger
 
 cdef enum:

@@ -38,6 +38,8 @@ class Pools:
         self._groups.restore(provisioner.adopt(self._pools))
 
     def _open(self, info: PoolInfo, backing: Backing) -> Pool:
+        if backing.is_sparse:
+            self._ledger.note_sparse(info.id)
         policy = SoleArena if backing.is_sparse else Arena
         arena = policy(self._ledger, self._groups, info.id, info.capacity, info.keep)
         arena.renews = backing.gives_back

@@ -115,7 +115,20 @@ def test_an_array_comes_back_equal_and_writable(read_back, name):
     assert (type(back), back.dtype, back.shape) == (type(array), array.dtype, array.shape)
     assert back.tolist() == array.tolist()
     assert back.flags.writeable and back.flags.aligned and not np.shares_memory(back, array) and other.sum() == 3
-    assert name not in ("fortran", "permuted") or back.strides == array.strides
+    assert back.strides == array.strides if name in ("fortran", "permuted") else back.flags.c_contiguous
+
+
+class Text(str):
+    def __dlpack_device__(self):
+        raise TypeError("DLPack has no such type")
+
+
+def test_other_objects_with_bytes_load_as_from_any_pickle(read_back):
+    large = pattern(1, 3 * MiB).reshape(3, -1).T
+    element = [pickle.PickleBuffer(b"ab"), np.arange(3), pickle.PickleBuffer(large), Text("text")]
+    back, wanted = read_back(element), pickle.loads(pickle.dumps(element, 5))
+    assert back.pop(1).tolist() == wanted.pop(1).tolist()
+    assert back == wanted and list(map(type, back)) == [bytes, bytearray, Text]
 
 
 def test_tensors_come_back_as_they_were(read_back, torch):
@@ -202,6 +215,11 @@ def test_another_pickler_is_refused_and_a_copy_needs_none(client, dataset_of):
         pickle.dumps(dataset)
     assert list(pickle.loads(pickle.dumps(client.share(dataset)))) == list("abc")
     assert list(copy.copy(dataset)) == list(copy.deepcopy(dataset)) == list("abc")
+
+
+def test_a_library_that_calls_its_class_is_told_what_to_do(client, dataset_of):
+    with pytest.raises(TypeError, match=r"comes from client\.pack.*Subset"):
+        type(dataset_of(client, "abc"))(["a"])
 
 
 def read_when_told(pipe, dataset):

@@ -7,6 +7,7 @@ import multiprocessing
 import os
 import pickle
 import random
+import signal
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
@@ -16,6 +17,7 @@ import pytest
 import ipcmem
 from ipcmem.backing import headroom, pages
 from ipcmem.client.datasets import filling
+from ipcmem.client.session import fork
 from ipcmem.protocol import CACHE_POOL
 from ipcmem.settings.sizes import format_size
 from tests.client.datasets.sources import Patterns, index_of, indices_of
@@ -29,12 +31,16 @@ from tests.support import (
     dumps,
     finish,
     free_port,
+    in_a_child,
     kill,
     kill_server,
     linger,
     receive,
     scrape,
+    server_of,
     status_of,
+    succeeds,
+    suspend,
     wait_until,
 )
 
@@ -78,9 +84,10 @@ def test_memory_is_taken_as_it_fills_and_never_beyond_the_capacity(client):
     assert samples.stats().items == 41 and source.asked == [*range(60), *range(41, 60)]  # none was evicted
 
 
-def test_a_sample_that_is_too_large_leaves_the_room_to_others(client):
+def test_a_sample_that_is_too_large_leaves_the_room_to_others(client, caplog):
     samples = client.cache([bytes(MiB), "small"], "64KiB")
     assert list(samples) == [bytes(MiB), "small"] and samples.stats().items == 1
+    assert caplog.messages == ["a nameless cache can never hold a sample of 1 MiB: its capacity is 64 KiB"]
 
 
 def test_it_takes_nothing_from_the_host_pool_and_may_exceed_the_machine(client, host):
@@ -198,9 +205,43 @@ def test_a_nameless_one_ends_with_its_last_user(client, children):
         wait_until(lambda: not taken(file))
 
 
-def test_a_new_one_has_nothing_of_those_before_it(client):
+def test_a_new_one_has_nothing_of_those_before_it_which_have_gone_back(client):
     for number in range(30):
-        assert list(client.cache([number] * 3, "1MiB")) == [number] * 3
+        samples = client.cache([number] * 3, "1MiB")
+        assert list(samples) == [number] * 3 and len(status_of(client.address).caches) == 1
+    assert client.pool(CACHE_POOL).stats().reserved < 10 * MiB
+
+
+def test_a_child_that_could_not_become_a_client_uses_it_for_as_long_as_it_lasts(own_daemon, children):
+    worker, pipe = children.talk(fork_beside_a_stopped_server, own_daemon.address, server_of(own_daemon))
+    assert receive(pipe) == [1] and receive(pipe) == [1, 0, 1]
+    finish(worker)
+
+
+def fork_beside_a_stopped_server(pipe, address, server):
+    def read():
+        for _ in range(2):
+            assert indices_of(samples) == [0, 1]
+            pipe.send(source.asked[1:])
+            ours.send("read")
+            ours.recv()
+
+    client, source, (ours, theirs) = ipcmem.connect(address), Patterns(2), multiprocessing.Pipe()
+    samples, fork._ANSWER_SECONDS, fork._LAST_TRY_SECONDS = client.cache(source, MiB), 0.1, 0.1
+    assert index_of(samples[0]) == 0
+    suspend(server)
+    child = in_a_child(read)
+    receive(theirs)
+    os.kill(server, signal.SIGCONT)
+    with file_of(samples) as file:
+        samples = None
+        others = [client.cache(["another's"] * 2, MiB) for _ in range(3)]
+        assert all(list(other) for other in others)
+        wait_until(lambda: not taken(file))
+    theirs.send("again")
+    receive(theirs)
+    theirs.send("end")
+    assert succeeds(child)
 
 
 class Rendezvous:
@@ -229,6 +270,13 @@ def test_processes_that_miss_the_same_index_all_get_a_right_value_and_one_is_kep
     assert (samples.stats().items, samples.stats().misses) == (150, 450)
     for index, (array, label) in enumerate(samples):
         assert label == index and array.min() == array.max() in [worker.pid for worker in workers]
+
+
+def test_a_deletion_in_the_middle_of_a_miss_leaves_no_memory(client, monkeypatch):
+    samples, fill = client.cache(Patterns(1, 8 * MiB), "1GiB"), pages.fill
+    monkeypatch.setattr(pages, "fill", lambda *a, **k: samples.delete() or fill(*a, **k))
+    with file_of(samples) as file:
+        assert index_of(samples[0]) == 0 and taken(file) <= 2 * MiB
 
 
 def test_threads_read_right_samples_while_it_fills_and_is_deleted(client):
@@ -280,7 +328,8 @@ def test_an_operator_sees_it_and_removes_it(address, serve):
     listed = json.loads(cli("ls", "--json", *at).stdout)["caches"]
     assert {cache["name"]: cache["hits"] for cache in listed} == {"[bold]v1": 6, None: 0}
     assert scrape(port)["ipcmem_cache_hits_total", frozenset({"name": "[bold]v1", "id": ""}.items())] == 6
-    client.store["[bold]v1"] = 1
+    client.store["[bold]v1"] = samples
+    assert status_of(address).values[0].bytes == 0
     assert "is a cache and a value" in cli("rm", "[bold]v1", *at, check=False).stderr
     assert cli("rm", "[bold]v1", "--type", " Cache", *at).stdout == 'deleted the cache "[bold]v1"\n'
     assert [cache.name for cache in status_of(address).caches] == [None] and index_of(samples[0]) == 0

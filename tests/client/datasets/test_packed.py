@@ -2,6 +2,7 @@
 
 import gc
 import itertools
+import os
 import pickle
 import signal
 import threading
@@ -13,8 +14,22 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import ipcmem
+from ipcmem.client.session import session
 from tests.client.datasets.sources import Patterns, indices_of, private_bytes
-from tests.support import PATIENCE, MiB, dumps, finish, kill, kill_server, linger, pattern, receive, wait_until
+from tests.support import (
+    PATIENCE,
+    MiB,
+    dumps,
+    finish,
+    kill,
+    kill_server,
+    linger,
+    pattern,
+    receive,
+    server_of,
+    suspend,
+    wait_until,
+)
 
 
 class Row:
@@ -164,6 +179,24 @@ def test_it_waits_for_others_memory_and_never_for_its_own(client):
     assert list(client.pack([1], pool=pool, timeout=PATIENCE)) == [1]
     with pytest.raises(ValueError, match="timeout must be"):
         client.pack([], timeout=-1)
+
+
+def load_and_count_searches(pipe, data):
+    session._FIND_SECONDS, searches, real = 0.1, [], session.Link
+    session.Link = lambda *arguments: searches.append(1) or real(*arguments)
+    with pytest.raises(ipcmem.StaleBuffer, match="did not answer in time"):
+        pickle.loads(data)[-1]
+    pipe.send(len(searches))
+
+
+def test_a_new_process_waits_for_a_stopped_server_once_and_not_for_each_chunk(daemon, client, children):
+    data, server = dumps(client.pack(Patterns(30, MiB))), server_of(daemon)
+    suspend(server)
+    try:
+        assert receive(children.talk(load_and_count_searches, data)[1]) == 2  # at its address, and at the user's own
+    finally:
+        os.kill(server, signal.SIGCONT)
+    assert len(pickle.loads(data)) == 30
 
 
 def test_a_used_up_pickle_raises_at_the_first_read(client):

@@ -55,7 +55,7 @@ class MissDuringDeletion(Miss):
 
 
 class OpenCache(Case):
-    """Both make the same name, where the block of an earlier cache may still be free."""
+    """Both make the same name, while an earlier cache of that size is on its way back."""
 
     def set_up(self):
         assert self.client.cache(["earlier"] * 3, MiB)[0]
