@@ -40,6 +40,7 @@ JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON instead of 
 _ANSWER_SECONDS = 5.0
 _STOP_SECONDS = 30.0
 _RESTART_SECONDS = 600.0  # reserving a new pool takes about a second per GiB
+_ANY_KIND = "queue, topic, cache or value"
 _SPACES: dict[str, protocol.Space] = {"queue": "queue", "topic": "topic", "cache": "cache", "value": "store"}
 
 
@@ -133,7 +134,7 @@ def rm(
     name: str,
     kind: Annotated[
         str | None,
-        typer.Option("--type", metavar="TYPE", help="queue, topic, cache or value, if several have it."),
+        typer.Option("--type", metavar="TYPE", help=f"{_ANY_KIND}, if several have that name."),
     ] = None,
     dead_letters: Annotated[
         bool, typer.Option("--dead-letters", help="Keep the queue, and discard only its own dead letters.")
@@ -145,8 +146,8 @@ def rm(
         return _discard_dead_letters(address, name)
     kinds = list(_SPACES) if kind is None else [kind.strip().lower()]
     if kinds[0] not in _SPACES:
-        raise ValueError(f"--type must be queue, topic, cache or value, not {kind!r}")
-    check_name(name, "queue, topic, cache or value")
+        raise ValueError(f"--type must be {_ANY_KIND}, not {kind!r}")
+    check_name(name, _ANY_KIND)
     with observe(address) as link:
         found = [(kind, named) for kind in kinds if (named := link.call(protocol.LookUp(_SPACES[kind], name)))]
         if not found:
@@ -154,7 +155,7 @@ def rm(
             close = [*(other for other in known if other.casefold() == name.strip().casefold())]
             close += difflib.get_close_matches(name, known[:10_000], 1)
             advice = f'did you mean "{close[0]}"?' if close else "`ipcmem ls` lists the names"
-            raise IpcMemError(f'no {" or ".join(kinds)} is called "{name}": {advice}')
+            raise IpcMemError(f'no {_ANY_KIND if kind is None else kinds[0]} is called "{name}": {advice}')
         if len(found) > 1:
             raise ValueError(f'"{name}" is a {" and a ".join(kind for kind, _ in found)}: say which with --type')
         ((kind, named),) = found

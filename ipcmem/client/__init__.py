@@ -49,6 +49,7 @@ __all__ = [
 # Pickle imports a function's module by name, on both sides of every hop, and a short name is quicker.
 for _name, _function in ("_load", _load), ("_array", _array):
     _function.__module__, _function.__qualname__, _function.__name__ = "ipcmem", _name, _name
+    setattr(sys.modules["ipcmem"], _name, _function)  # a pickler takes Ctrl-C in a lazy lookup for a missing name
 
 # Values in the store may look for `unpack` and `load_reference` under this name.
 sys.modules["ipcmem.client.native"] = shared

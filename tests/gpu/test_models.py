@@ -2,6 +2,7 @@
 
 import contextlib
 import signal
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -142,7 +143,8 @@ def test_queued_work_keeps_the_weights_that_it_was_given(client, pool, step):
     assert step != "drop" or not side.query()
     side.synchronize()
     assert torch.equal(before, wanted)
-    wait_until(lambda: not is_mapped(address))
+    # The driver can crash if we ask while that thread unmaps the address.
+    wait_until(lambda: all(each.name != "ipcmem-mirror" for each in threading.enumerate()) and not is_mapped(address))
 
 
 def is_mapped(address):

@@ -38,7 +38,7 @@ from tests.support import (
 IMPATIENT = "from ipcmem.server.allocator import arena; arena.IDLE_SECONDS = 0.5\n"
 
 # The host's segments then behave as pinned and device ones do: they go back whole, once everyone has unmapped them.
-WHOLE = "from ipcmem.backing import memfd; memfd._punch = lambda *_: False\n"
+WHOLE = "from ipcmem.backing import memfd; memfd.punch = lambda *_: False\n"
 
 # The segments of all pools must fit into 200 MiB.
 CRAMPED = """

@@ -58,7 +58,8 @@ def test_one_pool_too_many_is_refused_until_another_goes(target):
     for pool in pools[:7]:  # whose places in the ledger the next must not take
         pool.zeros(4 * KiB)
     assert holds(register("one more").copy_from(pattern(4)), 4)
-    target.client.remove_pool("one more")  # the audit needs a slot for the pool of messages
+    for pool in "one more", pools[8]:  # the audit needs slots for the daemon's own pools
+        target.client.remove_pool(pool)
 
 
 def test_one_name_too_many_is_refused_until_another_goes(start):

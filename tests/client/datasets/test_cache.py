@@ -92,7 +92,8 @@ def test_a_sample_that_is_too_large_leaves_the_room_to_others(client, caplog):
 
 def test_it_takes_nothing_from_the_host_pool_and_may_exceed_the_machine(client, host):
     samples = client.cache(Patterns(3), "2TiB")
-    assert indices_of(samples) == [0, 1, 2] and not host.stats().reserved and client.pools() == [host]
+    assert indices_of(samples) == [0, 1, 2] and not host.stats().reserved
+    assert CACHE_POOL not in [pool.name for pool in client.pools()]
 
 
 @pytest.mark.parametrize("why", ["nearly full", "refused"])
