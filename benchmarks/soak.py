@@ -78,6 +78,9 @@ class Supervisor:
             if not (left := pending()):
                 return
             if time.monotonic() > deadline:
+                for worker in self.workers.values():  # each prints where it is
+                    os.kill(worker.pid, signal.SIGUSR1)
+                    time.sleep(0.1)
                 raise Failure(f"{complaint}: {left}")
             for worker in self.workers.values():
                 if worker.exitcode:

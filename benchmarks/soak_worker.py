@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import ctypes
+import faulthandler
 import gc
 import os
 import pickle
@@ -137,8 +138,9 @@ class Worker:
         self.subscription.close()
         self.replies.delete()
 
-    def interrupt(self, *_):
-        if self.interruptible:
+    def interrupt(self, _number, frame):
+        """Not inside logging, whose hooks also run at a fork: it would keep its lock, and other threads would hang."""
+        if self.interruptible and frame.f_globals.get("__name__") != "logging":
             self.interruptible = False
             self.board.interrupts += 1
             raise KeyboardInterrupt
@@ -383,6 +385,7 @@ def witness(address, tally):
 def work(address, slot, seed, board, wire, tally):
     os.setpgid(0, 0)  # so that the supervisor can wait for our orphans
     prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    faulthandler.register(signal.SIGUSR1)
     with reporting(board):
         Worker(address, slot, seed, board, wire, tally).run()
         signal.signal(signal.SIGINT, signal.SIG_IGN)  # its handler referred to the worker
