@@ -21,6 +21,9 @@ from ipcmem.errors import StaleBuffer
 cdef extern from "Python.h":
     Py_ssize_t PyNumber_AsSsize_t(object, void*) except? -1
 
+cdef extern from *:
+    void prefetch "__builtin_prefetch"(const void*)  # of any address: it never faults
+
 cdef enum:
     # Between these, a chunk has an eighth of what came before it. So there are few, and the last is a small share.
     SMALLEST_CHUNK = 8 << 20
@@ -36,6 +39,7 @@ cdef struct Chunk:
     const uint64_t* ends  # NULL until it is mapped
     const char* data
     uint64_t room
+    double mean_size
 
 
 cdef char* extend(Scratch* scratch, uint64_t size) except NULL:
@@ -137,6 +141,8 @@ cdef class BasePacked:
             low, high = (middle, high) if self.chunks[middle].first <= index else (low, middle)
         cdef Chunk* chunk = self.mapped(low)
         index -= chunk.first
+        # In a long list, the table's word and the element both miss the CPU's caches. A guess overlaps the two waits.
+        prefetch(chunk.data + <uint64_t>(index * chunk.mean_size))
         cdef uint64_t start = chunk.ends[index - 1] if index else 0, end = chunk.ends[index]
         if not start <= end <= chunk.room:
             raise StaleBuffer("this element has been overwritten")
@@ -153,6 +159,7 @@ cdef class BasePacked:
             if not reference.covers(0, table_size):
                 raise StaleBuffer("this dataset's block is not what its pickle says")
             chunk.ends, chunk.data, chunk.room = <uint64_t*>start, start + table_size, reference.extent() - table_size
+            chunk.mean_size = min(chunk.ends[table_size // 8 - 1], chunk.room) / (table_size / 8.0)
         return chunk
 
     # It keeps only the chunks from its first element's to its last one's.
