@@ -284,15 +284,10 @@ class CacheStats(Struct, frozen=True):
     misses: int
 
 
-class CacheStatus(Struct):
+class CacheStatus(CacheStats, frozen=True):
+    length: int  # of its source
     name: str | None
     id: str
-    length: int  # of its source
-    items: int
-    nbytes: int
-    capacity: int
-    hits: int
-    misses: int
 
 
 class Status(Struct):

@@ -37,11 +37,11 @@ def class_size(uint32_t size_class):
 
 
 def describe_cache(bytes header not None):
-    """From a copy of its header: its length, and then its `CacheStats`. None unless it is in use."""
+    """From a copy of its header: its `CacheStats`, and then its length. None unless it is in use."""
     cdef CacheHeader* cache = <CacheHeader*><char*>header
     if <size_t>len(header) < sizeof(CacheHeader) or not is_in_use(cache):
         return None
-    return (cache.length,) + census_of(cache)
+    return census_of(cache) + (cache.length,)
 
 
 def empty_cache(uintptr_t header):

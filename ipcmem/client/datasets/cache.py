@@ -61,11 +61,14 @@ class Cache(Dataset):
             log.warning("%s is out of reach, so this process reads its source: %s", _label(self._name), str(why))
         return private_copy(self._reference.session, index, self._source[index])
 
-    def stats(self) -> protocol.CacheStats:
-        """Of all the processes that use it."""
+    def _require_samples(self) -> Samples:
         if not isinstance(self._samples, Samples):
             raise copy.copy(self._samples)
-        return protocol.CacheStats(*self._samples.census())
+        return self._samples
+
+    def stats(self) -> protocol.CacheStats:
+        """Of all the processes that use it."""
+        return protocol.CacheStats(*self._require_samples().census())
 
     def delete(self) -> None:
         """Gives its memory back, and frees its name. Whoever still has it reads the source from now on."""
@@ -97,18 +100,14 @@ def _label(name: str | None) -> str:
     return "a nameless cache" if name is None else f'cache "{name}"'
 
 
-def _open(reference: Reference, name: str | None) -> Samples:
-    segment = reference.place[1]  # first, since one with an error has no session
-    return Samples(reference, Filler(reference.session.segments.file_of(segment), _label(name)))
-
-
 def _load(reference: Reference, name: str | None, length: int, source: Any, transform: Transform) -> Cache:
     """Maps it now, so that no lookup needs the daemon. An exception here would hang a multiprocessing.Pool."""
     cache = Cache.__new__(Cache)
     cache._reference, cache._name, cache._length = reference, name, length
     cache._source, cache._transform, cache._has_warned = source, transform, False
     try:
-        cache._samples = _open(reference, name)
+        segment = reference.place[1]  # first, since one with an error has no session
+        cache._samples = Samples(reference, Filler(reference.session.segments.file_of(segment), _label(name)))
     except (IpcMemError, OSError) as error:
         cache._samples = copy.copy(error)  # without the traceback, whose frames lead back here
     return cache
@@ -139,7 +138,8 @@ def open_cache(session: Session, source: Any, capacity: object, name: str | None
         raise TypeError(f"transform must be callable, and a {type(transform).__name__} is not")
     settings = protocol.ChannelSettings()
     reference, _ = session.find_or_make("cache", name, lambda: (_new_block(session, length, size), settings))
-    samples = _open(reference, name)
+    cache = _load(reference, name, length, source, transform)
+    samples = cache._require_samples()
     check_same(_label(name), "length", samples.length, length)
     check_same(_label(name), "capacity", samples.capacity, size)
-    return _load(reference, name, length, source, transform)
+    return cache

@@ -28,7 +28,7 @@ class Caches:
     async def status(self) -> list[CacheStatus]:
         names = {(named.block, named.generation): name for name, named in self._names["cache"].items()}
         return [
-            CacheStatus(names.get((block, generation)), f"{block}.{generation}", *figures)
+            CacheStatus(*figures, names.get((block, generation)), f"{block}.{generation}")
             async for segment in paced(self._segments())
             for block, generation in segment.live_blocks()
             if (figures := describe_cache(self._header_of(segment)))
