@@ -14,6 +14,7 @@ from pathlib import Path
 
 import backlog
 import caching
+import calls
 import chart
 import drop_in
 import gpu_hops
@@ -78,6 +79,11 @@ BENCHMARKS = {
     "pack-scale": (packing.scale, []),
     "cache-hit": (caching.hit, []),
     "cache-epochs": (caching.epochs, ["torch", "PIL", "skimage"]),
+    "tasks-large": (calls.large, ["joblib"]),
+    "tasks-small": (calls.small, ["joblib"]),
+    "executor-start": (calls.start, []),
+    "service-call": (calls.service_call, []),
+    "service-network": (calls.network, ["gpu", "torch"]),
     "ray-host": (on_ray.isolated("host"), ["torch", "ray", "namespace"]),
     "ray-device": (on_ray.isolated("device"), ["gpu", "torch", "ray", "namespace"]),
     "ray-nodes": (on_ray.isolated("nodes"), ["torch", "ray", "namespace"]),

@@ -20,6 +20,7 @@ from ipcmem.errors import (
     SettingsConflict,
     ShutDown,
     StaleBuffer,
+    WorkerDied,
 )
 from ipcmem.interop.importing import after_import as _after_import
 
@@ -35,6 +36,7 @@ if TYPE_CHECKING:
         PoolStats,
         Queue,
         QueueStats,
+        Service,
         Shared,
         Store,
         Subscription,
@@ -47,6 +49,7 @@ if TYPE_CHECKING:
         wait,
     )
     from ipcmem.daemon.launch import Daemon
+    from ipcmem.executors.executor import ProcessPoolExecutor
 
 __version__ = "0.2.0"
 
@@ -68,9 +71,11 @@ __all__ = [
     "PoolInUse",
     "PoolNotFound",
     "PoolStats",
+    "ProcessPoolExecutor",
     "ProtocolError",
     "Queue",
     "QueueStats",
+    "Service",
     "SettingsConflict",
     "Shared",
     "ShutDown",
@@ -78,6 +83,7 @@ __all__ = [
     "Store",
     "Subscription",
     "Topic",
+    "WorkerDied",
     "await_any",
     "buffer_of",
     "capturing",
@@ -102,7 +108,8 @@ if not TYPE_CHECKING:
             return importlib.import_module("ipcmem.torch")
         if name not in __all__ and name not in ("_load", "_array"):
             raise AttributeError(f"module 'ipcmem' has no attribute {name!r}")
-        module = importlib.import_module("ipcmem.daemon.launch" if name == "Daemon" else "ipcmem.client")
+        homes = {"Daemon": "ipcmem.daemon.launch", "ProcessPoolExecutor": "ipcmem.executors.executor"}
+        module = importlib.import_module(homes.get(name, "ipcmem.client"))
         globals()[name] = getattr(module, name)
         return globals()[name]
 

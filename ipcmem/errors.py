@@ -48,7 +48,11 @@ class ProtocolError(IpcMemError):
 
 
 class ShutDown(IpcMemError, getattr(queue, "ShutDown", Exception)):  # type: ignore[misc]  # from Python 3.13
-    """The queue or topic takes no more items, or has none left to give."""
+    """The queue, topic or service takes no more items, or has none left to give."""
+
+
+class WorkerDied(IpcMemError):
+    """Each process that took a service's request ended before it had answered."""
 
 
 class NeverFits(PoolExhausted):

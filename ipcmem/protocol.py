@@ -15,14 +15,14 @@ from msgspec import Meta, Struct
 
 from ipcmem import errors
 
-VERSION = 10  # of the messages
+VERSION = 11  # of the messages
 FORMAT = 1  # of the ledger, the payloads and the journal, which two releases must share for one to take over
 RESTART_VERSION = 0  # that of `Restart` and its answers in every release, since a new one asks an old one
 LANES = 1 << 16
 MAX_MESSAGE_BYTES = 16 * 1024
 PAGE_RECORDS = 512
 COUNTER_BYTES = 64
-MESSAGE_POOL = "(messages)"  # the daemon's own pool, for messages, queues and topics
+MESSAGE_POOL = "(messages)"  # the daemon's own pool, for messages and channels
 CACHE_POOL = "(caches)"  # and that for caches, whose blocks have pages only where they have been filled
 OWN_POOLS = MESSAGE_POOL, CACHE_POOL
 
@@ -30,7 +30,7 @@ _MAGIC = b"ipcmem"
 _PREFIX_BYTES = len(_MAGIC) + 2
 
 Kind: TypeAlias = Literal["device", "pinned", "host"]
-Space: TypeAlias = Literal["store", "queue", "topic", "cache"]
+Space: TypeAlias = Literal["store", "queue", "topic", "service", "cache"]
 Count: TypeAlias = Annotated[int, Meta(ge=0, le=1 << 62)]
 Index: TypeAlias = Annotated[int, Meta(ge=0, lt=1 << 32)]
 Fence: TypeAlias = Annotated[int, Meta(ge=0)]
@@ -231,7 +231,7 @@ class ClaimStats(Process, frozen=True):
 
 
 class QueueStats(Struct, frozen=True):
-    """A queue or a subscription at one moment, and its totals since it was made."""
+    """A queue, a subscription or a service at one moment, and its totals since it was made."""
 
     items: int  # that wait
     nbytes: int  # of their blocks
@@ -246,7 +246,7 @@ class QueueStats(Struct, frozen=True):
 
 
 class QueueStatus(Struct):
-    """A queue, or one subscriber's side of a topic."""
+    """A queue, a service, or one subscriber's side of a topic."""
 
     name: str | None
     id: str
@@ -302,6 +302,7 @@ class Status(Struct):
     values: list[ValueStatus]
     queues: list[QueueStatus]
     topics: list[TopicStatus]
+    services: list[QueueStatus]
     caches: list[CacheStatus]
 
 

@@ -20,8 +20,10 @@ SOURCES = {
 
 # From the bottom up. A folder uses only those in the layers before its own.
 LAYERS = {
-    "ipcmem": "errors protocol system settings daemon,ledger backing interop client,server cli,torch ray",
-    "ipcmem.client": "transport gpu references fences session memory objects channels,datasets store client",
+    "ipcmem": (
+        "errors protocol system settings daemon,ledger backing interop client,server cli,executors,torch joblib,ray"
+    ),
+    "ipcmem.client": "transport gpu references fences session memory objects channels,datasets calls store client",
     "ipcmem.server": (
         "__init__,config,ledger,pacing allocator state names clients sweep memory status service restart,transport run"
     ),

@@ -40,8 +40,14 @@ JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON instead of 
 _ANSWER_SECONDS = 5.0
 _STOP_SECONDS = 30.0
 _RESTART_SECONDS = 600.0  # reserving a new pool takes about a second per GiB
-_ANY_KIND = "queue, topic, cache or value"
-_SPACES: dict[str, protocol.Space] = {"queue": "queue", "topic": "topic", "cache": "cache", "value": "store"}
+_ANY_KIND = "queue, topic, service, cache or value"
+_SPACES: dict[str, protocol.Space] = {
+    "queue": "queue",
+    "topic": "topic",
+    "service": "service",
+    "cache": "cache",
+    "value": "store",
+}
 
 
 def observe(address: str | None) -> "contextlib.closing[Link]":
@@ -70,7 +76,7 @@ def _show(address: str | None, as_json: bool, with_holders: bool) -> None:
 
 @commands.command()
 def status(address: AddressOption = None, json: JsonOption = False) -> None:
-    """Show the daemon, its pools, its queues and its caches."""
+    """Show the daemon, its pools, queues, services and caches."""
     _show(address, json, with_holders=False)
 
 
@@ -141,7 +147,7 @@ def rm(
     ] = False,
     address: AddressOption = None,
 ) -> None:
-    """Delete a queue with its items, a topic, a cache, or a stored value."""
+    """Delete a queue with its items, a topic, a service, a cache, or a stored value."""
     if dead_letters:
         return _discard_dead_letters(address, name)
     kinds = list(_SPACES) if kind is None else [kind.strip().lower()]

@@ -63,7 +63,8 @@ def _usages(status: Status) -> list[tuple[str, ClientUsage]]:
 
 def _queues(status: Status) -> list[tuple[str, str, QueueStatus]]:
     """Each with what to call it, and its type."""
-    queues = [(queue.name or f"(nameless {queue.id})", "queue", queue) for queue in status.queues]
+    kinds = ("queue", status.queues), ("service", status.services)
+    queues = [(queue.name or f"(nameless {queue.id})", kind, queue) for kind, listed in kinds for queue in listed]
     return queues + [(f"{t.name} ({q.id})", "subscriber", q) for t in status.topics for q in t.subscribers]
 
 
@@ -161,5 +162,6 @@ def as_json(address: str, status: Status) -> dict[str, Any]:
         "values": status.values,
         "queues": status.queues,
         "topics": status.topics,
+        "services": status.services,
         "caches": status.caches,
     }

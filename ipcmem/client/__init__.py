@@ -1,10 +1,11 @@
 """A worker's side: the client, its pools and their buffers. Each folder uses only those before it in this list:
 
-transport, gpu, references, fences, session, memory, objects, channels, datasets
+transport, gpu, references, fences, session, memory, objects, channels, datasets, calls
 """
 
 import sys
 
+from ipcmem.client.calls.service import Service
 from ipcmem.client.channels.queue import Queue
 from ipcmem.client.channels.several import await_any, wait
 from ipcmem.client.channels.topic import Subscription, Topic
@@ -34,6 +35,7 @@ __all__ = [
     "PoolStats",
     "Queue",
     "QueueStats",
+    "Service",
     "Shared",
     "Store",
     "Subscription",

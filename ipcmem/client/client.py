@@ -6,6 +6,7 @@ from typing import Any, Literal
 from uuid import UUID
 
 from ipcmem import protocol
+from ipcmem.client.calls.service import Service, open_service
 from ipcmem.client.channels.queue import Queue, open_queue
 from ipcmem.client.channels.topic import Topic, open_topic
 from ipcmem.client.datasets.cache import Cache, Transform, open_cache
@@ -130,6 +131,22 @@ class Client:
         """The topic of that name, or a new nameless one."""
         name = None if name is None else check_name(name, "topic")
         return open_topic(self._session, name, chosen_pool(self._session, pool))
+
+    def service(
+        self,
+        name: str | None = None,
+        *,
+        maxsize: int | None = None,
+        max_deliveries: int | None = None,
+        pool: Pool | str | None = None,
+    ) -> Service:
+        """The service of that name, which lasts until `delete()`; or a new one that lasts while it is referred to.
+
+        A setting that is omitted attaches to what exists. A new service holds 256 requests, and gives up on one once
+        3 servers have died with it. `pool` takes the copies of the requests' values.
+        """
+        name = None if name is None else check_name(name, "service")
+        return open_service(self._session, name, maxsize, max_deliveries, chosen_pool(self._session, pool))
 
     def pack(self, iterable: Iterable[object], *, pool: Pool | str | None = None, timeout: float | None = 0) -> Packed:
         """A read-only sequence of those host objects, which lies in shared memory once, in `pool` or the host's.

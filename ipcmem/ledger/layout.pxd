@@ -174,6 +174,10 @@ cdef enum:
     CLOSED = 1  # takes no more items
     DELETED = 2  # and has given up those that it had
 
+    # A queue's role, if it has one. See `call_steps.pxd`.
+    SERVICE = 1  # its items are requests
+    MAILBOX = 2  # for one caller's replies
+
     # A queue's cell is {sequence: 28, flag: 1, message: 22, filled: 1, taker: 12}, where the taker is a client's number
     # plus one. With a taker and no message, it is reserved.
     EMPTY = 0
@@ -213,7 +217,8 @@ cdef struct QueueHeader:
     uint64_t source  # {generation, block} of the queue whose own dead letters these are, or 0
     uint64_t sequence  # of a topic: how many of its cells have ever been used
     uint64_t discarded  # items that its deletion has cost
-    uint64_t padding[6]
+    uint64_t role
+    uint64_t padding[5]
     # Each side's totals have a cache line that the other side leaves alone. A death can leave them one short.
     End items
     uint64_t puts

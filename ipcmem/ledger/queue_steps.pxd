@@ -78,11 +78,11 @@ cdef inline void adopt_letters(Tables* t, QueueHeader* queue, uint32_t block, ui
 # The header, then the tag. `kind` is QUEUE or TOPIC, and the block has room for the cells.
 cdef inline void format_queue(
     Tables* t, uint32_t block, uint64_t generation, uint64_t kind, QueueHeader* queue, uint64_t size,
-    uint64_t max_deliveries, uint64_t owner, uint64_t drop_oldest, uint64_t source,
+    uint64_t max_deliveries, uint64_t owner, uint64_t drop_oldest, uint64_t source, uint64_t role,
 ) noexcept nogil:
     memset(queue, 0, sizeof(QueueHeader) + CELL_BYTES * size)
     queue.size, queue.max_deliveries, queue.owner = size, max_deliveries, owner
-    queue.drop_oldest, queue.source = drop_oldest, source
+    queue.drop_oldest, queue.source, queue.role = drop_oldest, source, role
     set_tag(t, block, generation, kind)
 
 
@@ -128,9 +128,9 @@ cdef inline bint has_taker(QueueHeader* queue, uint64_t size) noexcept nogil:
 
 # The count, then the sequence number, then the cell. `expected` is EMPTY, or the caller's reservation.
 # Sequence numbers come round again, so first the failures go that an earlier item with this one has left in the cell.
-cdef inline bint fill_cell(
+cdef inline bint fill_quietly(
     Tables* t, QueueHeader* queue, uint64_t size, uint64_t index, uint64_t expected, uint32_t block,
-    uint64_t generation, uint64_t taker=0,
+    uint64_t generation, uint64_t marks,
 ) noexcept nogil:
     if not add_one(t, block, generation):
         return False
@@ -138,22 +138,37 @@ cdef inline bint fill_cell(
     cdef uint64_t failures = load(&cells_of(queue)[size + index])
     if failures_in(failures, cell):
         cas(&cells_of(queue)[size + index], failures, 0)
-    if not cas(&cells_of(queue)[index], expected, cell | taker):
+    if not cas(&cells_of(queue)[index], expected, cell | marks):
         subtract_one(t, block, generation)
+        return False
+    return True
+
+# The cell, then the wake.
+cdef inline bint fill_cell(
+    Tables* t, QueueHeader* queue, uint64_t size, uint64_t index, uint64_t expected, uint32_t block,
+    uint64_t generation, uint64_t taker=0,
+) noexcept nogil:
+    if not fill_quietly(t, queue, size, index, expected, block, generation, taker):
         return False
     rouse(t, &queue.items)
     fetch_add(&queue.puts, 1)
     return True
 
-cdef inline bint put(Tables* t, QueueHeader* queue, uint64_t size, uint32_t block, uint64_t generation) noexcept nogil:
+# Returns the cell's index, or -1.
+cdef inline int64_t put_at(
+    Tables* t, QueueHeader* queue, uint64_t size, uint32_t block, uint64_t generation
+) noexcept nogil:
     cdef int64_t index
     while load(&queue.state) == OPEN:
         index = find_empty(queue, size)
         if index < 0:
             break
         if fill_cell(t, queue, size, index, EMPTY, block, generation):
-            return True
-    return False
+            return index
+    return -1
+
+cdef inline bint put(Tables* t, QueueHeader* queue, uint64_t size, uint32_t block, uint64_t generation) noexcept nogil:
+    return put_at(t, queue, size, block, generation) >= 0
 
 # The cell names its taker, so that the daemon can empty it after a death. Returns its index, or -1.
 cdef inline int64_t reserve(QueueHeader* queue, uint64_t size, uint64_t taker) noexcept nogil:
@@ -254,6 +269,10 @@ cdef inline bint is_claimed(QueueHeader* queue, uint64_t size, uint64_t index, u
 # After the cell is emptied, so a death leaves the total one short.
 cdef inline void count_get(QueueHeader* queue) noexcept nogil:
     fetch_add(&queue.gets, 1)
+
+# Likewise.
+cdef inline void count_dropped(QueueHeader* queue) noexcept nogil:
+    fetch_add(&queue.dropped, 1)
 
 # Before a reader could find the queue drained.
 cdef inline void count_discarded(QueueHeader* queue, int64_t items) noexcept nogil:

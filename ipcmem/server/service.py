@@ -69,7 +69,7 @@ class Service:
         self.names.find_owners()
         for queue in queues:  # before a new client can get a dead owner's number
             self.deaths.delete_if_orphaned(queue)
-        for space in ("queue", "topic"):
+        for space in ("queue", "topic", "service"):
             for name, named in list(self.names[space].items()):
                 if self._queues.is_deleted(named.block, space == "topic"):
                     self.deaths.delete((named.block, named.generation), space, name)

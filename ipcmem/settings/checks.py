@@ -48,6 +48,14 @@ def check_count(count: object, what: str, most: int, least: int = 1) -> int:
     return int(count)
 
 
+def check_linger(linger: object) -> float:
+    if isinstance(linger, bool) or not isinstance(linger, int | float | numbers.Real):
+        raise TypeError(f"linger must be a number of seconds, not {linger!r}")
+    if not float(linger) >= 0:
+        raise ValueError(f"linger must be zero or more seconds, not {linger!r}")
+    return float(linger)
+
+
 def check_flag(flag: object, what: str) -> bool:
     if not isinstance(flag, bool):
         raise TypeError(f"{what} must be True or False, not {flag!r}")

@@ -45,12 +45,19 @@ def _replace_handler(number: int, handler: Any, replace: Any = _signal.signal) -
     return replace(number, handler)
 
 
+def is_interruption(error: BaseException, raised_before: BaseException | None = None) -> bool:
+    """Whether it is Ctrl-C, or comes from another signal's handler."""
+    for number in range(1, signal.NSIG):
+        _note_handler(number)
+    frames = (frame for cause in _causes(error, raised_before) for frame, _ in traceback.walk_tb(cause.__traceback__))
+    return isinstance(error, KeyboardInterrupt) or any(frame.f_code in _handlers for frame in frames)
+
+
 def _is_receivers(error: BaseException) -> bool:
     return (
         isinstance(error, Unreachable)
         or (isinstance(error, OSError) and error.errno in (errno.EMFILE, errno.ENFILE))
         or (_lacks_memory(error) and hasattr(error, "while_mapping"))
-        or any(frame.f_code in _handlers for frame, _ in traceback.walk_tb(error.__traceback__))
     )
 
 
@@ -72,11 +79,9 @@ def _is_short(size: int) -> bool:
 
 def blame_for(error: BaseException, raised_before: BaseException | None, pickle_size: int) -> Blame:
     """`pickle_size` is 0 unless the item's own code may have run. That too can exit, or ask for too much memory."""
-    for number in range(1, signal.NSIG):
-        _note_handler(number)
     causes = _causes(error, raised_before)
     lacks_memory = any(map(_lacks_memory, causes))
-    if isinstance(error, KeyboardInterrupt) or any(map(_is_receivers, causes)):
+    if is_interruption(error, raised_before) or any(map(_is_receivers, causes)):
         return Blame.RECEIVER
     if _is_short(2 * pickle_size * lacks_memory):
         return Blame.RECEIVER

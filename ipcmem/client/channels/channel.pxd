@@ -14,7 +14,7 @@ cpdef enum:
 
 cpdef Reference new_channel(
     BaseSession session, uint64_t size, uint64_t max_deliveries=*, bint is_topic=*,
-    bint drop_oldest=*, bint owned=*, Reference source=*,
+    bint drop_oldest=*, bint owned=*, Reference source=*, uint64_t role=*,
 )
 cdef Channel bare_queue(Reference reference)
 cdef void stamp(Reference message) noexcept

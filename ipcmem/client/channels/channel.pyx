@@ -32,7 +32,7 @@ cpdef enum:
 
 cpdef Reference new_channel(
     BaseSession session, uint64_t size, uint64_t max_deliveries=DEFAULT_DELIVERIES, bint is_topic=False,
-    bint drop_oldest=False, bint owned=False, Reference source=None,
+    bint drop_oldest=False, bint owned=False, Reference source=None, uint64_t role=0,
 ):
     """This process's death deletes one that is `owned`. With a `source`, it is for that queue's own dead letters."""
     # Items that are being read keep their cells, a whole batch too, and must not cost the newest its place.
@@ -41,7 +41,7 @@ cpdef Reference new_channel(
     format_queue(
         session.t, reference.ref.block, reference.ref.generation, TOPIC if is_topic else QUEUE,
         <QueueHeader*>reference.host_bytes(), cells, max_deliveries, session.taker * owned, size * drop_oldest,
-        0 if source is None else name_of(source.ref.block, source.ref.generation),
+        0 if source is None else name_of(source.ref.block, source.ref.generation), role,
     )
     return reference
 
@@ -114,7 +114,7 @@ cdef class Channel(Destination):
         return ShutDown(f"{self.label} is shut down{': delete() it to use its name again' if self.is_named else ''}")
 
     cdef Wish wish(self, Want want) noexcept:
-        cdef Wish wish = Wish(self.queue, NULL, self.size, 0, want, 0)
+        cdef Wish wish = Wish(self.queue, NULL, self.size, 0, want, 0, 0)
         if self.upstream is not None:
             wish.upstream, wish.upstream_size = self.upstream.queue, 0 if self.upstream.is_topic else self.upstream.size
         return wish

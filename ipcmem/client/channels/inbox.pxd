@@ -17,6 +17,7 @@ cdef class Delivery:
     cdef Access access
 
     cdef Channel settle(self)
+    cdef Delivery move(self)
     cpdef give_back(self)
     cdef void leave_batch(self) noexcept
     cdef bint remove(self) except -1
@@ -27,6 +28,9 @@ cdef class Delivery:
     cpdef Contents open(self)
     cpdef load(self)
     cpdef consume(self)
+
+cpdef prepare_batch(list batch, bint claimed, writable)
+cpdef give_all_back(list batch)
 
 cdef class Inbox(Channel):
     cdef Access access

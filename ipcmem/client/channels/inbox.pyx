@@ -48,6 +48,14 @@ cdef class Delivery:
         self.channel = None
         return channel if self.owner == incarnation else None
 
+    # Leaves this one settled.
+    cdef Delivery move(self):
+        cdef Delivery moved = Delivery.__new__(Delivery)
+        moved.index, moved.cell, moved.owner, moved.message = self.index, self.cell, self.owner, self.message
+        moved.claimed, moved.has_failed, moved.channel = self.claimed, self.has_failed, self.settle()
+        self.message = self.contents = None
+        return moved
+
     cpdef give_back(self):
         cdef Channel channel = self.settle()
         if channel is None:

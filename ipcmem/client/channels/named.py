@@ -1,4 +1,4 @@
-"""What a queue and a topic have in common: a name, settings, and travelling in a pickle."""
+"""What queues, topics and services have in common: a name, settings, and travelling in a pickle."""
 
 from collections.abc import Callable
 from typing import Any, Generic, TypeVar

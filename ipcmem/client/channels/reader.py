@@ -1,26 +1,28 @@
 """Reading from a queue or a subscription."""
 
-import numbers
 import queue
 from typing import Any, Self
 
 from ipcmem import protocol
 from ipcmem.client.channels import asynchronous
-from ipcmem.client.channels.channel import MAX_SIZE
+from ipcmem.client.channels.channel import MAX_SIZE, Channel
 from ipcmem.client.channels.claim import AsyncClaim, Claim
 from ipcmem.client.channels.inbox import BaseReader
 from ipcmem.client.transport.limits import Limit, deadline
 from ipcmem.errors import ShutDown
-from ipcmem.settings.checks import check_count, check_writable
+from ipcmem.settings.checks import check_count, check_linger, check_writable
 
 
 def _batch(size: int, timeout: float | None, linger: float) -> tuple[int, float, float]:
     """The most items, the deadline for the first, and the seconds to wait for more."""
-    if isinstance(linger, bool) or not isinstance(linger, int | float | numbers.Real):
-        raise TypeError(f"linger must be a number of seconds, not {linger!r}")
-    if not linger >= 0:
-        raise ValueError(f"linger must be zero or more seconds, not {linger!r}")
-    return check_count(size, "the batch's size", MAX_SIZE), deadline(timeout), float(linger)
+    return check_count(size, "the batch's size", MAX_SIZE), deadline(timeout), check_linger(linger)
+
+
+def stats_of(channel: Channel) -> protocol.QueueStats:
+    channel.qsize()  # which also settles this process's claims whose GPU work has finished
+    found = channel.session.link.call(protocol.GetQueueStatus(*channel.reference.name))
+    others = {field: getattr(found, field) for field in protocol.QueueStats.__struct_fields__[1:]}
+    return protocol.QueueStats(found.waiting, **others)
 
 
 class Reader(BaseReader):
@@ -67,10 +69,7 @@ class Reader(BaseReader):
         return AsyncClaim(self._channel, *_batch(size, timeout, linger), check_writable(writable))
 
     def stats(self) -> protocol.QueueStats:
-        self._channel.qsize()  # which also settles this process's claims whose GPU work has finished
-        found = self._channel.session.link.call(protocol.GetQueueStatus(*self._channel.reference.name))
-        others = {field: getattr(found, field) for field in protocol.QueueStats.__struct_fields__[1:]}
-        return protocol.QueueStats(found.waiting, **others)
+        return stats_of(self._channel)
 
     def qsize(self) -> int:
         """The items that wait. Claimed ones are left out, though they still take up room."""

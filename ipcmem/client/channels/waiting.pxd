@@ -7,6 +7,7 @@ cdef enum Want:
     ROOM
     NEXT  # an item, or that the queue is shut down
     FEWER  # unread items than there were
+    REPLY  # in one cell of a mailbox; never beside another wish
 
 # Spin only while waits are short, and while it pays: spins in vain add to a debt, and too much of that buys a
 # rest. Giving up at the first miss would be wrong. Two processes that sleep in turn get packed onto one core,
@@ -25,7 +26,8 @@ cdef struct Wish:
     QueueHeader* upstream  # whose end also ends the wait, or NULL
     uint64_t size, upstream_size
     Want want
-    uint64_t unread
+    uint64_t unread  # for FEWER
+    uint64_t index  # for REPLY
 
 cdef bint any_is_ready(Wish* wishes, size_t count) noexcept nogil
 cdef int join_end(BaseSession session, End* end) except -1

@@ -1,8 +1,9 @@
-"""Waiting for an item, for room or for a stored name: spinning while that pays, and otherwise sleeping on a futex."""
+"""Waiting for an item, room, a reply or a stored name: spinning while that pays, and otherwise sleeping on a futex."""
 
 from cpython.exc cimport PyErr_CheckSignals
 from libc.stdint cimport uintptr_t
 from ipcmem.client.transport.limits cimport NAP
+from ipcmem.ledger.call_steps cimport attendant_of
 from ipcmem.ledger.layout cimport EMPTY, OPEN, SEALED, cells_of, end_of_name, futex_wait, is_waiting, load, load32
 from ipcmem.ledger.queue_steps cimport can_be_sealed, count_unread, find_empty, has_run_dry, has_waiting
 from ipcmem.ledger.steps cimport arm, join_waiters, leave_waiters
@@ -30,6 +31,8 @@ cdef double SPIN_DEBT = 8e-3
 cdef bint is_ready(Wish* wish) noexcept nogil:
     cdef QueueHeader* queue = wish.queue
     cdef uint64_t i, cell, size = wish.size, sealed = 0
+    if wish.want == REPLY:
+        return is_waiting(load(&cells_of(queue)[wish.index]))
     if wish.want == ROOM:
         return load(&queue.state) != OPEN or find_empty(queue, size) >= 0
     if wish.want == NEXT:
@@ -116,9 +119,15 @@ cdef bint await_wishes(BaseSession session, Wish* wishes, size_t count, Patience
     return True
 
 
+cdef inline Signal* signal_of(Wish* wish) noexcept:
+    if wish.want == REPLY:
+        return <Signal*>&attendant_of(wish.queue, wish.size, wish.index).signal
+    return &end_of(wish.queue, wish.want).signal
+
+
 # Returns for how long.
 cdef double sleep_on(BaseSession session, Wish* wishes, size_t count, double seconds) except -1:
-    cdef Signal* signal = &end_of(wishes.queue, wishes.want).signal if count == 1 else session.bell()
+    cdef Signal* signal = signal_of(wishes) if count == 1 else session.bell()
     cdef double started = monotonic()
     cdef size_t i, joined = 0
     cdef uint32_t token

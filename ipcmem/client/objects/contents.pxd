@@ -6,10 +6,12 @@ from ipcmem.client.references.reference cimport Reference
 # How a reader gets the values. What is shared is the same bytes in each case.
 cpdef enum Access:
     LAST = 0  # nobody will read them again, so they are its own where they lie
-    OWN = 1  # others may, so it gets copies
-    APART = 2  # others may also write to them, so no copy can be a mapping
-    READ = 3  # read-only, and so is what is shared
-    COMMON = 4  # as if they were shared
+    LAST_MAPPED = 1  # but those on the host are private memory, which a fork does not share
+    LAST_COPIED = 2  # and keep no block
+    OWN = 3  # others may read them, so it gets copies
+    APART = 4  # others may also write to them, so no copy can be a mapping
+    READ = 5  # read-only, and so is what is shared
+    COMMON = 6  # as if they were shared
 
 @cython.final
 @cython.no_gc
@@ -29,6 +31,7 @@ cdef class Contents:
     cdef list build(self, const char* data, Access access)
     cdef rider(self, tuple row, const char* data, Access access)
     cdef rider_in_place(self, tuple row, const char* start, bint readonly)
+    cpdef list values(self)
     cpdef bint is_quick(self, Access access) except -1
 
 cdef with_flags(tensor, int flags)

@@ -5,17 +5,19 @@ from ipcmem.client.references.reference import Reference
 
 class Access(IntEnum):
     LAST = 0
-    OWN = 1
-    APART = 2
-    READ = 3
-    COMMON = 4
+    LAST_MAPPED = 1
+    LAST_COPIED = 2
+    OWN = 3
+    APART = 4
+    READ = 5
+    COMMON = 6
 
 class Contents:
     references: list[Reference]
     message: tuple[int, int]
-    has_values: bool
     has_buffers: bool
     def load(self, access: Access) -> Any: ...
+    def values(self) -> list[Reference]: ...
     def detach(self) -> None: ...
     def form(self) -> tuple[list[tuple[Any, ...]], bytes, int, int, int]: ...
     def names_whole_block(self, row: tuple[Any, ...]) -> bool: ...

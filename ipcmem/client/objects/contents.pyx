@@ -118,7 +118,7 @@ cdef class Contents:
                 own = {} if own is None else own
                 own[row[PLACE]] = self.references[row[PLACE]]
         if own is not None:
-            make_own(own, access != APART)
+            make_own(own, access not in (APART, LAST_COPIED), access in (LAST_MAPPED, LAST_COPIED))
             self.own = own
             # A claim must cover the GPU work on the copies.
             self.references = self.references + [copy for copy in own.values() if type(copy) is Reference]
@@ -198,10 +198,13 @@ cdef class Contents:
             if type(memory) is PrivateBytes:
                 (<PrivateBytes>memory).detach()
 
-    @property
-    def has_values(self):
-        """Whether readers could write to some in its blocks."""
-        return any([len(row) > SHARED_ROW and row[PLACE] >= 0 and not row[READONLY] for row in self.rows])
+    cpdef list values(self):
+        """The references of the values in its blocks that readers could write to."""
+        cdef tuple row
+        return [
+            self.references[row[PLACE]]
+            for row in self.rows if len(row) > SHARED_ROW and row[PLACE] >= 0 and not row[READONLY]
+        ]
 
     @property
     def has_buffers(self):

@@ -11,4 +11,4 @@ cdef class PrivateBytes:
 
     cdef void detach(self) noexcept
 
-cdef int make_own(dict references, bint may_map) except -1
+cdef int make_own(dict references, bint may_map, bint only_host) except -1

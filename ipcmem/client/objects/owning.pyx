@@ -157,7 +157,7 @@ cdef int copy_within_gpus(BaseSession session, list copies) except -1:
 
 
 # Replaces each reference by `PrivateBytes` or by that of a copy.
-cdef int make_own(dict references, bint may_map) except -1:
+cdef int make_own(dict references, bint may_map, bint only_host) except -1:
     cdef Reference reference
     cdef BasePool pool
     cdef Overlay overlay
@@ -171,7 +171,7 @@ cdef int make_own(dict references, bint may_map) except -1:
             by_segment.setdefault(reference.block().segment, []).append(place)
             on_host += reference.extent()
             may_map &= reference.lending() != LENT_TO_WRITE
-        else:
+        elif not only_host:
             references[place] = copy_in_pool(reference, pool, on_gpus if pool.is_device else pinned)
     if pinned:
         copy_into_pool(reference.session, pinned)

@@ -10,7 +10,7 @@ from ipcmem.client.references.reference cimport Reference
 @cython.final
 cdef class Parcel:
     cdef BaseSession session
-    cdef object mover
+    cdef object mover, dialect
     cdef readonly object order  # None for every stream, or until it is chosen
     cdef bint is_named  # the order is the caller's
     cdef bint is_wide  # what it copies rules out any other order
@@ -18,7 +18,8 @@ cdef class Parcel:
     cdef readonly list references
     cdef dict places  # of the references
     cdef list parts  # rows of the table, and `Part`s until they have their place
-    cdef list to_copy, pooled_tensors, pieces, riders
+    cdef readonly list pieces  # from `plan` until `place` has copied them
+    cdef list to_copy, pooled_tensors, riders
     cdef dict seen  # by id: the object, so that its id stays its own, and its index
     cdef list body  # in chunks; none if the object is itself the only part
     cdef Payload sizes
@@ -47,4 +48,5 @@ cdef class Parcel:
     cdef int write_payload(self, char* target) except -1
     cdef int write_data(self, char* target) except -1
 
-cpdef Reference write_message(BasePool pool, Parcel parcel, timeout, bint ask=*)
+cpdef list fences_in(Reference reference)
+cpdef Reference write_message(BasePool pool, Parcel parcel, timeout, bint ask=*, size_t spare=*)

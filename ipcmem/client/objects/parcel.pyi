@@ -1,7 +1,9 @@
 from collections.abc import Collection
+from pickle import Pickler
 from typing import Any, overload
 
 from ipcmem.client.memory.base_pool import BasePool
+from ipcmem.client.objects.parts import Piece
 from ipcmem.client.references.base_session import BaseSession
 from ipcmem.client.references.reference import Reference
 
@@ -19,7 +21,11 @@ def parcel_of(
     spilled: int,
 ) -> Parcel: ...
 
+class MultiprocessingPickler(Pickler):
+    def reducer_override(self, obj: Any) -> Any: ...
+
 class Parcel:
+    pieces: list[Piece]
     references: list[Reference]
     order: Any
     copying: bool
@@ -34,6 +40,7 @@ class Parcel:
         mover: object = None,
         writable: bool | None = None,
         given: Collection[Reference] = (),
+        dialect: object = None,
     ) -> None: ...
     def plan(self, chosen: BasePool | None, together: bool = False, stay: bool = False, room: int = 0) -> bool: ...
     def place(self, until: float) -> None: ...

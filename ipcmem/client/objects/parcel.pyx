@@ -17,8 +17,8 @@ from ipcmem.client.objects.parts cimport bytes_part, described_part, is_special,
 from ipcmem.client.objects.parts cimport overlapping, pieces_to_copy, take_blocks, take_common_blocks, torch_part
 from ipcmem.client.objects.parts cimport whole_layout
 from ipcmem.client.objects.payload cimport BUFFER, BYTES, CUPY, ELEMENT_ALIGNMENT, INLINE_LIMIT, MARSHAL_VERSION, NUMPY
-from ipcmem.client.objects.payload cimport REFERENCE, SHARED_STORAGE, SPECIAL, TORCH, PyMarshal_WriteObjectToString
-from ipcmem.client.objects.payload cimport appended
+from ipcmem.client.objects.payload cimport PLAIN, REFERENCE, SHARED_STORAGE, SPECIAL, TORCH
+from ipcmem.client.objects.payload cimport PyMarshal_WriteObjectToString, appended
 from ipcmem.client.references.reference cimport Sending
 from ipcmem.ledger.layout cimport ABSENT, COUNTER_SHIFT, Entry, Message, entries_of
 from ipcmem.ledger.queue_steps cimport begin_message, list_block
@@ -82,12 +82,18 @@ class _Pickler(Pickler):
         if parcel.mover is not None:
             reduced = parcel.mover.reduce(obj) if kind == SPECIAL or kind == TORCH else NotImplemented
             return ForkingPickler.reducer_override(self, obj) if reduced is NotImplemented and has_rival() else reduced
+        if parcel.dialect is not None and kind > PLAIN and parcel.dialect.diverts(obj):
+            return parcel.dialect.reduce(obj)
         if is_special(obj, kind):
             return arrays.reduce_special(obj, parcel.snapshot)
+        if parcel.dialect is not None and has_rival():
+            return ForkingPickler.reducer_override(self, obj)
         return NotImplemented
 
 
-class _MultiprocessingPickler(_Pickler):
+class MultiprocessingPickler(_Pickler):
+    """A parcel's pickler, with the reducers that are registered with multiprocessing's."""
+
     __slots__ = ()
 
     @property
@@ -102,14 +108,15 @@ cdef class Parcel:
 
     In a `snapshot`, every array but a `Buffer` is a value. With a `mover`, the object is pickled as multiprocessing
     would, and that decides what becomes of tensors. `writable` is that of `Client.share`. The references that are
-    `given` are of values that nobody else has, so they need no copy.
+    `given` are of values that nobody else has, so they need no copy. A `dialect` is an executor's.
     """
 
     def __cinit__(
-        self, BaseSession session, obj, stream=None, bint snapshot=False, mover=None, writable=None, given=()
+        self, BaseSession session, obj, stream=None, bint snapshot=False, mover=None, writable=None, given=(),
+        dialect=None,
     ):
         cdef int kind = kind_of_type(type(obj))
-        self.session, self.mover, self.references, self.parts = session, mover, [], []
+        self.session, self.mover, self.dialect, self.references, self.parts = session, mover, dialect, [], []
         self.sizes.spilled, self.snapshot, self.writable, self.given = -1, snapshot, writable, given
         if stream is not None:
             self.order = session.fences.order_on(stream)
@@ -117,15 +124,16 @@ cdef class Parcel:
         if kind > SPECIAL and (mover is None or kind == TORCH) and self.add_part(obj, kind) is not None:
             return  # a lone array has no body
         self.seen, self.body = {}, []
-        if mover is not None and not has_rival() and is_builtin(obj):
+        cls = MultiprocessingPickler if mover is not None else _Pickler if dialect is None else dialect.pickler
+        if cls is MultiprocessingPickler and not has_rival() and is_builtin(obj):
             self.write(dumps(obj))  # nothing in it needs our hooks
             return
         elif mover is not None:
-            pickler = _MultiprocessingPickler(self)
+            pickler = cls(self)
         elif type(obj) is dict and self.add_flat(obj):
             return  # it went through marshal
         else:
-            pickler = _Pickler(self, 5, buffer_callback=self.add_pickle_buffer)
+            pickler = cls(self, 5, buffer_callback=self.add_pickle_buffer)
         pickler.parcel, self.tickets = self, Tickets.__new__(Tickets)
         self.tickets.is_unsent = True
         self.tickets.collect(dump, pickler, obj)
@@ -175,6 +183,8 @@ cdef class Parcel:
             return self.add_reference(obj, kind)
         if self.mover is not None:
             return self.add_moved(obj)
+        if self.dialect is not None and self.dialect.diverts(obj):
+            return None
         if kind == NUMPY:
             part = numpy_part(obj)
         else:
@@ -214,7 +224,8 @@ cdef class Parcel:
     # Decides whether an array is a value, which is copied, or is shared and goes by reference.
     cdef admit(self, Part part):
         cdef Reference found = part.find_in_pool(self.session)
-        if found is None or self.snapshot or (found.is_value and found not in self.given):
+        part.is_apart = self.dialect is not None and (part.kind == NUMPY or part.kind == BYTES)
+        if found is None or self.snapshot or part.is_apart or (found.is_value and found not in self.given):
             self.to_copy, part.is_value = appended(self.to_copy, part), self.writable is not True
             part.on_streams = part.device >= 0 or (part.nbytes > 0 and is_page_locked(part.address))
             self.awaits_download |= part.on_streams and part.device < 0
@@ -435,13 +446,13 @@ cdef list fences_of(list references, bint is_wide):
     return entries
 
 
-cpdef Reference write_message(BasePool pool, Parcel parcel, timeout, bint ask=True):
-    """Without `ask`, returns None where it would have to wait or to call the daemon."""
+cpdef Reference write_message(BasePool pool, Parcel parcel, timeout, bint ask=True, size_t spare=0):
+    """Without `ask`, returns None where it would have to wait or to call the daemon. `spare` bytes stay at its end."""
     pool.session.check()
     cdef size_t payload_size = parcel.seal()
     cdef list fences = fences_of(parcel.references, parcel.is_wide)
     cdef size_t i, listed = len(parcel.references), fence_count = 0 if fences is None else len(fences)
-    cdef size_t size = sizeof(Message) + (listed + fence_count) * sizeof(Entry) + payload_size
+    cdef size_t size = sizeof(Message) + (listed + fence_count) * sizeof(Entry) + payload_size + spare
     cdef Reference part, reference = pool.allocate(size, timeout) if ask else pool.take(size)
     if not ask and (reference is None or not reference.is_mapped(False)):
         return None
@@ -458,7 +469,7 @@ cpdef Reference write_message(BasePool pool, Parcel parcel, timeout, bint ask=Tr
     return reference
 
 
-def fences_in(Reference reference):
+cpdef list fences_in(Reference reference):
     """Of a message that this process has written: the last fence of each counter."""
     cdef Entry* fences = entries_of(reference.message) + reference.message.listed
     ordered = sorted([fences[i].value for i in range(reference.message.fence_count)])

@@ -23,6 +23,7 @@ cdef class Part:
     cdef object wire_dtype
     cdef bint readonly
     cdef bint is_value  # the receiver gets one of its own
+    cdef bint is_apart  # its copy shares no byte with another's, and is in C or Fortran order
     cdef bint on_streams  # it is private, and GPU work may be writing it
     # Where a receiver finds it: in a block, or if there is none among the bytes that ride in the message.
     cdef Reference reference
@@ -31,6 +32,7 @@ cdef class Part:
 
     cdef elements(self)
     cdef bint is_like(self, Part other) except -1
+    cdef bint is_irregular(self) noexcept
     cdef int require_elements(self) except -1
     cdef Reference find_in_pool(self, BaseSession session)
 

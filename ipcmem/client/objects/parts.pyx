@@ -93,6 +93,10 @@ cdef class Part:
             and self.strides == other.strides
         )
 
+    # Of an array that is apart, which only numpy's can be if it has strides.
+    cdef bint is_irregular(self) noexcept:
+        return self.strides is not None and not cnp.PyArray_IS_F_CONTIGUOUS(<cnp.ndarray>self.owner)
+
     cdef int require_elements(self) except -1:
         if not self.base or self.high - self.base > <uintptr_t>self.owner.untyped_storage().nbytes():
             interop_torch.require_elements(self.owner, "send")
@@ -254,7 +258,7 @@ cdef class Piece(Copy):
         cdef Part part, first = self.members[0]
         if len(self.members) > 1:
             self.padding = self.source % PIECE_ALIGNMENT
-        if self.nbytes <= first.nbytes:
+        if self.nbytes <= first.nbytes and not (first.is_apart and first.is_irregular()):
             return 0
         for part in self.members:
             if not part.is_like(first):
@@ -308,7 +312,7 @@ cdef list overlapping(list parts, bint one_block, bint in_place):
     cdef list pieces = []
     parts.sort()
     for part in parts:
-        if not part.nbytes:
+        if not part.nbytes or part.is_apart:
             pieces.append(new_piece(part))
         elif last is not None and part.device == last.device and (
             part.low < last.high

@@ -93,7 +93,7 @@ def _contents(payload: bytes, tickets: list[bytes | Exception]) -> Contents:
 
 def _load(payload: bytes, tickets: list[bytes | Exception]) -> Any:
     contents = _contents(payload, tickets)
-    return contents.load(Access.LAST if contents.has_values and contents.references[-1].end_if_last() else Access.OWN)
+    return contents.load(Access.LAST if contents.values() and contents.references[-1].end_if_last() else Access.OWN)
 
 
 def _take(payload: bytes, tickets: list[bytes | Exception]) -> Any:

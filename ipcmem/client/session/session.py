@@ -30,7 +30,7 @@ _FIND_SECONDS = 30.0
 _TICK_MILLISECONDS = 5
 _QUIET_TICKS = 40  # before the background thread sleeps until it is roused
 
-STAYS = "a queue, a topic, a cache, a pool, a store or a client belongs to one daemon, and cannot go to another"
+STAYS = "a queue, topic, service, cache, pool, store or client belongs to one daemon, and cannot go to another"
 _is_leaving = contextvars.ContextVar("is_leaving", default=False)
 
 

@@ -36,7 +36,8 @@ class Deaths:
             dropped, are_letters, has_doomed = self._queues.reap_taker(*queue, dead.number)
             if dropped:
                 fate, name = "keeps as dead letters" if are_letters else "dropped", self._names.of_queues.get(queue[0])
-                log.warning("queue %r %s %d item(s) whose last delivery ended with %s", name, fate, dropped, dead)
+                kind = self._queues.kind_of(queue[0])
+                log.warning("%s %r %s %d item(s) whose last delivery ended with %s", kind, name, fate, dropped, dead)
             if self._queues.owner(queue[0]) == dead.number:
                 self.delete(queue)
             elif dropped or has_doomed:
@@ -59,7 +60,7 @@ class Deaths:
         return owner is not None and owner not in self._members.by_number and self.delete(queue)
 
     def delete(self, channel: tuple[int, int], space: Space = "queue", name: str | None = None) -> bool:
-        """Only a topic's name must be given. Returns False if it was deleted already."""
+        """Only a topic's name must be given, and the space of a named one. Returns False if it was deleted already."""
         is_new = not self._queues.is_deleted(channel[0], space == "topic")
         self._queues.delete(*channel, topic=space == "topic")
         self._names.unbind(space, name or self._names.of_queues.get(channel[0], ""), channel)  # not its successor

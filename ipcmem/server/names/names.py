@@ -1,4 +1,4 @@
-"""Stored values, queues, topics and caches by name. Each name is a reference of the daemon's own."""
+"""Stored values, queues, topics, services and caches by name. Each name is a reference of the daemon's own."""
 
 import functools
 from collections import defaultdict
@@ -11,6 +11,7 @@ from ipcmem.server.state.saved import Saved, Versions
 from ipcmem.settings.checks import check_name
 
 MAX_NAMES = 100_000
+_OF_QUEUES: tuple[Space, ...] = "queue", "service"
 _DELETED = "deleted version"  # a name that comes back starts above it, so that watchers see it as newer
 
 
@@ -26,7 +27,7 @@ class Names:
             for name in names:
                 for named, _ in self._versions(space, name):
                     ledger.adopt(AS_NAMED, named.block)
-        self.of_queues = {named.block: name for name, named in self._spaces["queue"].items()}
+        self.of_queues = {named.block: name for space in _OF_QUEUES for name, named in self._spaces[space].items()}
         self._queues = Queues(ledger)
         self._owned: defaultdict[int | None, set[tuple[int, int]]] = defaultdict(set)  # by the owner's number
 
@@ -73,7 +74,7 @@ class Names:
         named = Named(request.block, request.generation, version, request.settings, request.stamp)
         if request.space != "store":
             names[name] = named
-            if request.space == "queue":
+            if request.space in _OF_QUEUES:
                 self.of_queues[named.block] = name
                 self._note_owner(named)
             return named

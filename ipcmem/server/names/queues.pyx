@@ -1,13 +1,14 @@
-"""What the server does to queues and topics, and what it can tell of them."""
+"""What the server does to queues, topics and services, and what it can tell of them."""
 
 cimport cython
 from libc.stdint cimport int64_t, uint32_t, uint64_t
 
+from ipcmem.ledger.call_steps cimport Envelope, drop_request, envelope_of, is_awaited
 from ipcmem.ledger.layout cimport ARRIVING, BLOCKS, BLOCK_MASK, CLAIMED_SHIFT, CLIENT_WORDS, DELETED, DOOMED, EMPTY
 from ipcmem.ledger.layout cimport ERASED, FILLED, KIND_SHIFT, MESSAGE, OPEN, PAGE_RECORDS, QUEUE, SEALED, TAKER_MASK
 from ipcmem.ledger.layout cimport TOPIC, End, Message, QueueHeader, Tables, bit, cells_of, checked_list, checked_size
 from ipcmem.ledger.layout cimport coarse_milliseconds, entries_of, is_waiting, keeps_failures, kind_of, limit_of, load
-from ipcmem.ledger.layout cimport lowest_bit, message_of, name_of, size_of, with_sequence
+from ipcmem.ledger.layout cimport MAILBOX, SERVICE, lowest_bit, message_of, name_of, size_of, with_sequence
 from ipcmem.ledger.queue_steps cimport acknowledge, age_of, cancel_reservation, delete_queue, fail_delivery, fill_cell
 from ipcmem.ledger.queue_steps cimport find_empty, give_back
 from ipcmem.ledger.server_steps cimport set_parked, unseal
@@ -87,11 +88,31 @@ cdef class Queues:
                 cancel_reservation(self.t, queue, i, cell)
         for _, i, cell in sorted(claims):  # oldest first, since a reader may take each at once
             dropped += fail_delivery(self.t, queue, size, i, cell, True)
+        if load(&queue.role) == SERVICE:
+            self.drop_unwanted(queue, size, number)
         cdef bint has_dead_letters = keeps_failures(queue)
         if load(&queue.state) == DELETED:
             self.delete(index, generation, False)
         subtract_one(self.t, index, generation)
         return dropped, has_dead_letters, has_doomed
+
+    # The requests of that dead client, and of any before it. A server would drop them too, but there may be none.
+    # A message stays as it is while its cell does, and the drop fails if that has changed.
+    cdef drop_unwanted(self, QueueHeader* service, uint64_t size, uint32_t number):
+        cdef uint64_t i, cell
+        cdef Message* message
+        for i in range(size):
+            cell = load(&cells_of(service)[i])
+            message = <Message*>self.find(message_of(cell), MESSAGE) if is_waiting(cell) else NULL
+            if message and not self.is_wanted(envelope_of(message, self.ledger.extent_at(message_of(cell)))[0], number):
+                drop_request(self.t, service, i, cell)
+
+    cdef bint is_wanted(self, Envelope envelope, uint32_t dead) except -1:
+        cdef uint32_t index = envelope.mailbox & BLOCK_MASK
+        cdef QueueHeader* mailbox = self.find(index, QUEUE)
+        if not mailbox or self.ledger.generation_at(index) != envelope.mailbox >> KIND_SHIFT:
+            return False
+        return load(&mailbox.owner) != dead + 1 and is_awaited(mailbox, self.size(index, mailbox), &envelope)
 
     def owner(self, uint32_t index):
         """That client's number, or None."""
@@ -119,9 +140,11 @@ cdef class Queues:
             return name & BLOCK_MASK, name >> KIND_SHIFT
         return None
 
-    def is_own_letters(self, uint32_t index):
+    def kind_of(self, uint32_t index):
         cdef QueueHeader* queue = self.find(index, QUEUE)
-        return queue != NULL and load(&queue.source) != 0
+        if queue and load(&queue.source):
+            return "own letters"
+        return {SERVICE: "service", MAILBOX: "mailbox"}.get(load(&queue.role) if queue else 0, "queue")
 
     def is_deleted(self, uint32_t index, bint topic):
         cdef QueueHeader* queue = self.find(index, TOPIC if topic else QUEUE)

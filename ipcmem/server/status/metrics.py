@@ -61,9 +61,10 @@ def _families(status: Status) -> Iterator[Any]:
     yield _family("restarts_total", "Servers that took over from another.", "", [((), status.restarts)])
     pools = [((pool.info.name, pool.info.kind), pool.stats) for pool in status.pools]
     # Only a queue without a name of its own needs an id.
-    queues = [(("queue", queue.name or "", "" if queue.name else queue.id), queue) for queue in status.queues]
+    kinds = ("queue", status.queues), ("service", status.services)
+    queues = [((kind, q.name or "", "" if q.name else q.id), q) for kind, listed in kinds for q in listed]
     queues += [(("subscription", t.name, queue.id), queue) for t in status.topics for queue in t.subscribers]
-    names = [(("queue" if kind == "queue" else "topic", name), queue) for (kind, name, _), queue in queues if name]
+    names = [((kind.replace("subscription", "topic"), name), queue) for (kind, name, _), queue in queues if name]
     caches = [((cache.name or "", "" if cache.name else cache.id), cache) for cache in status.caches]
     tables = (
         (_OF_POOLS, "pool kind", pools),

@@ -56,14 +56,14 @@ class Report:
             found[end] = list(filter(None, map(self._process, found[end])))
         return p.QueueStatus(name=name, id=f"{block}.{generation}", claimed=len(found["claims"]), **found)
 
-    async def _all_queues(self, form: Callable[[Any], Any]) -> dict[int, p.QueueStatus]:
-        """By block, and without those that are another's own dead letters."""
-        return {
-            queue[0]: form(found)
-            async for queue in paced(self._queues.all())
-            if not self._queues.is_deleted(queue[0], False) and not self._queues.is_own_letters(queue[0])
-            if (found := self.queue(*queue))
-        }
+    async def _queues_and_services(self, form: Callable[[Any], Any]) -> list[dict[int, p.QueueStatus]]:
+        """Each by block. Mailboxes and a queue's own dead letters are left out."""
+        listed: dict[str, dict[int, p.QueueStatus]] = {"queue": {}, "service": {}}
+        async for queue in paced(self._queues.all()):
+            kind = self._queues.kind_of(queue[0])
+            if kind in listed and not self._queues.is_deleted(queue[0], False) and (found := self.queue(*queue)):
+                listed[kind][queue[0]] = form(found)
+        return list(listed.values())
 
     async def _each(self, space: p.Space) -> AsyncIterator[tuple[str, p.Named]]:
         names = self._names[space]
@@ -77,7 +77,8 @@ class Report:
         With `encode`, it is only for a reply: each queue and value is encoded already, which would be one long step.
         """
         form: Callable[[Any], Any] = _encoded if encode else lambda part: part
-        saved, queues, holders = self._saved, await self._all_queues(form), await self._members.usage()
+        queues, services = await self._queues_and_services(form)
+        saved, holders = self._saved, await self._members.usage()
         topics = [
             p.TopicStatus(
                 name, [queues.pop(block) for block in self._queues.subscribers(topic.block) if block in queues]
@@ -105,6 +106,7 @@ class Report:
             values=values,
             queues=list(queues.values()),
             topics=topics,
+            services=list(services.values()),
             caches=await self._caches.status(),
         )
 

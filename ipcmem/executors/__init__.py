@@ -1,0 +1,1 @@
+"""Worker processes that run tasks: a nameless service with servers of its own."""
