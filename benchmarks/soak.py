@@ -32,6 +32,7 @@ from soak_worker import (
     Tally,
     has_children,
     open_cache,
+    open_service,
     prctl,
     witness,
     work,
@@ -201,6 +202,7 @@ class Supervisor:
         del work_queue, topic
         self.client.store.clear()
         open_cache(self.client).delete()
+        open_service(self.client).delete()
         self.wait(self.unexplained, "buffers leaked in living workers")
         self.dismiss()
         with contextlib.suppress(BlockingIOError):
@@ -301,6 +303,8 @@ def supervise(supervisor, kills, server_kills):
         f"{total('forks')} forks in {time.monotonic() - began:.0f} s",
         f"servers: {faults['server']} killed, and {faults['successor']} more as they started; meanwhile "
         f"{supervisor.tally.sent} numbered items all arrived, and no call took effect twice",
+        f"calls: {supervisor.tally.answered} undisturbed ones answered right, and {supervisor.tally.given_up} given up "
+        "after their servers' deaths",
         f"received: {', '.join(f'{total(name)} by {name}' for name in TRANSPORTS)}",
         f"checked: {format_size(total('bytes'))}; {total('expired')} expired pickles and "
         f"{total('incomplete')} incomplete buffers came from dead senders",

@@ -1,6 +1,7 @@
 """One worker of the soak: it sends and receives checksummed buffers at random."""
 
 import asyncio
+import concurrent.futures
 import contextlib
 import ctypes
 import faulthandler
@@ -33,7 +34,7 @@ TICKET_TTL = 1.0
 LARGEST = 2 * MiB
 MOST_NUMBERED = 1 << 22
 KEPT = 6  # buffers that a worker holds on to
-TRANSPORTS = ("get", "claim", "topic", "store", "pickle", "cache", "pack")
+TRANSPORTS = ("get", "claim", "topic", "store", "pickle", "cache", "pack", "call", "serve")
 COUNTS = (*TRANSPORTS, "bytes", "expired", "incomplete", "interrupts", "forks")
 
 _PR_SET_PDEATHSIG = 1
@@ -52,7 +53,7 @@ class Tally(ctypes.Structure):
     """The witness numbers items, and whoever claims one ticks it off."""
 
     _fields_ = [
-        *((name, ctypes.c_int64) for name in ("failed", "rest", "sent")),
+        *((name, ctypes.c_int64) for name in ("failed", "rest", "sent", "answered", "given_up")),
         ("arrived", ctypes.c_bool * MOST_NUMBERED),
     ]
 
@@ -82,6 +83,10 @@ def open_cache(client):
     return client.cache(Samples(), "10MiB", name="soak")
 
 
+def open_service(client):
+    return client.service("soak", maxsize=32, max_deliveries=2)
+
+
 class Worker:
     def __init__(self, address, slot, seed, board, wire, tally):
         self.random, self.board, self.wire, self.tally = random.Random(seed), board, wire, tally
@@ -90,6 +95,7 @@ class Worker:
         self.queue, self.topic = client.queue("soak"), client.topic("soak")
         self.numbered, self.replies = numbered_queues(client), client.queue(maxsize=2, owned=True)
         self.live = client.queue("live", maxsize=2, overflow="drop_oldest")
+        self.service = open_service(client)
         self.stream = None if self.pool.kind == "host" else kernels.side_stream()
         self.noise = np.random.default_rng(seed).integers(0, 256, 2 * LARGEST, dtype=np.uint8)
         self.ballast = client.pool(f"ballast-{slot}").empty(MiB)  # never sent, so that its return can be timed
@@ -123,6 +129,9 @@ class Worker:
             self.read_cache: 3,
             self.reopen_cache: 0.5,
             self.repack: 1,
+            self.call: 2,
+            self.submit: 1,
+            self.serve: 3,
         }
         while not self.board.rest:
             (action,) = self.random.choices(list(actions), list(actions.values()))
@@ -139,8 +148,8 @@ class Worker:
         self.replies.delete()
 
     def interrupt(self, _number, frame):
-        """Not inside logging, whose hooks also run at a fork: it would keep its lock, and other threads would hang."""
-        if self.interruptible and frame.f_globals.get("__name__") != "logging":
+        """Not inside logging, whose hooks also run at a fork, nor threading: neither keeps its locks right."""
+        if self.interruptible and frame.f_globals.get("__name__") not in ("logging", "threading"):
             self.interruptible = False
             self.board.interrupts += 1
             raise KeyboardInterrupt
@@ -254,8 +263,12 @@ class Worker:
                 async for _, item in self.store.awatch(self.random.choice("abcd"), timeout=BRIEFLY):
                     return self.receive("store", item)
 
+        async def call():
+            with self.calling() as (item, check):
+                check(await self.service.acall(item, 5 * BRIEFLY))
+
         self.interruptible = False  # asyncio itself does not survive a KeyboardInterrupt at every instruction
-        asyncio.run(self.random.choice([relay, take, claim_numbered, read_store])())
+        asyncio.run(self.random.choice([relay, take, claim_numbered, read_store, call])())
 
     def read_stats(self):
         if (stats := self.queue.stats()).items > self.queue.maxsize:
@@ -312,6 +325,57 @@ class Worker:
             self.check_samples("pack", rows, range(len(rows)))
         self.store["rows"] = self.client.pack(self.cache[: self.random.randint(1, 30)], timeout=PATIENCE)
 
+    @contextlib.contextmanager
+    def calling(self):
+        """Gives a request, and what checks its reply. Some requests are refused."""
+        item = self.outgoing()
+
+        def check(reply):
+            if reply[0] != item[1:]:
+                raise Failure("a call got another's reply")
+            self.receive("call", reply[1])
+
+        with contextlib.suppress(TimeoutError, Rejected, ipcmem.WorkerDied, ipcmem.ShutDown):
+            yield item, check
+
+    def call(self):
+        with self.calling() as (item, check):
+            check(self.service.call(item, 5 * BRIEFLY))
+
+    def submit(self):
+        """Only while there is room, or every worker could be waiting for it."""
+        with self.calling() as (item, check):
+            if self.service.stats().items < 20:
+                future = self.service.submit(item)
+                try:
+                    check(future.result(5 * BRIEFLY))
+                finally:
+                    future.cancel()
+
+    def answer(self, request):
+        if isinstance(request, np.ndarray):  # the witness's, which a retry must get as it was sent
+            request += 1
+            return request
+        if request[1] % 20 == 0:
+            raise Rejected
+        self.receive("serve", request)
+        return request[1:], self.outgoing()
+
+    def serve(self):
+        """A few rounds, which Ctrl-C ends. The witness sees to it that there are requests."""
+        batch, rounds = self.random.choice([None, 3]), iter(range(self.random.randint(1, 8)))
+
+        def function(request):
+            if next(rounds, None) is None:
+                raise KeyboardInterrupt
+            try:
+                return list(map(self.answer, request)) if batch else self.answer(request)
+            except Failure:
+                with reporting(self.board):  # its caller may be dead
+                    raise
+
+        self.service.serve(function, batch=batch, linger=BRIEFLY / 4 if batch else 0)
+
     def fork(self):
         self.board.fork_wanted = False
         if has_children(-1):
@@ -334,6 +398,7 @@ class Worker:
             for item in self.kept:
                 self.check(*item)
             self.read_cache()
+            self.call()
             with contextlib.suppress(queue.Full):
                 self.put()
 
@@ -365,12 +430,24 @@ def numbered_queues(client):
     return [client.queue("numbered", maxsize=64, max_deliveries=2, dead_letter=failed), failed]
 
 
+def check_calls(calls, tally, seconds):
+    for future in concurrent.futures.wait(calls, seconds).done:
+        array = calls.pop(future)
+        if isinstance(future.exception(), ipcmem.WorkerDied):
+            tally.given_up += 1
+        elif np.array_equal(future.result(), array + 1):
+            tally.answered += 1
+        else:
+            raise Failure("a wrong reply")
+
+
 def witness(address, tally):
-    """Nothing disturbs it, so it can tell what must have happened: no item is lost, and no call counts twice."""
+    """Nothing disturbs it, so it can tell what must have happened: nothing is lost, and nothing counts twice."""
     prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     with reporting(tally):
         client = ipcmem.connect(address, timeout=PATIENCE)
         pool, numbered, version = client.pool("host"), numbered_queues(client)[0], client.store.put("counted", None)
+        service, calls = open_service(client), {}
         while not tally.rest and tally.sent < MOST_NUMBERED:
             data = np.full(1 + tally.sent % 5000, tally.sent, np.uint32)
             with contextlib.suppress(queue.Full):
@@ -380,6 +457,14 @@ def witness(address, tally):
                 raise Failure("a put took effect twice, or an earlier one was lost")
             client.store["passing"] = None
             del client.store["passing"]  # a second time would raise
+            check_calls(calls, tally, 0)
+            while len(calls) < 8:
+                array = np.full(random.choice([1, 5000, 5000, 5000, MiB]), tally.sent, np.uint32)
+                calls[service.submit(array)] = array
+        check_calls(calls, tally, PATIENCE)
+        if calls:
+            raise Failure("a call has no outcome")
+        service.shutdown()
 
 
 def work(address, slot, seed, board, wire, tally):

@@ -5,7 +5,7 @@ import multiprocessing
 import os
 import signal
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from multiprocessing.process import BaseProcess
 from typing import Any, ParamSpec, TypeVar
 
@@ -64,6 +64,12 @@ class ProcessPoolExecutor(concurrent.futures.ProcessPoolExecutor):
     def submit(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> "concurrent.futures.Future[T]":
         """Returns at once. A task that has to wait is pickled when its turn comes, as with the original."""
         return (self._team or self._start()).submit((fn, args, kwargs), _DIALECT)
+
+    def map(self, fn: Callable[..., T], *iterables: Iterable[Any], chunksize: int = 1, **options: Any) -> Iterator[T]:
+        """As the original's, which would wrap each task even in a chunk of one."""
+        if chunksize == 1:
+            return concurrent.futures.Executor.map(self, fn, *iterables, **options)
+        return super().map(fn, *iterables, chunksize=chunksize, **options)
 
     def _start(self) -> Team:
         with self._lock:

@@ -127,8 +127,8 @@ class Team:
         return self._dispatcher.is_ours and self._dispatcher.refusal is None and not self._session.link.has_ended()
 
     def end_with(self, owner: object) -> None:
-        """A process of multiprocessing's waits for its children before its threads' hooks run."""
-        util.Finalize(owner, self.close, exitpriority=_BEFORE_CHILDREN_ARE_JOINED)
+        """And at the exit of a process of multiprocessing's, which joins its children before `_finish_work` runs."""
+        util.Finalize(owner, _close, [weakref.ref(self)], exitpriority=_BEFORE_CHILDREN_ARE_JOINED)
 
     def close(self, cancel: bool = False, refusal: Callable[[], BaseException] = AFTER_SHUTDOWN) -> None:
         """The workers end once they have run what is left."""
@@ -225,6 +225,11 @@ class Team:
 
 _teams: "weakref.WeakSet[Team]" = weakref.WeakSet()
 _is_exiting = False
+
+
+def _close(alive: "weakref.ref[Team]") -> None:
+    if team := alive():
+        team.close()
 
 
 def _finish_work() -> None:

@@ -9,7 +9,7 @@ from typing import Any
 from joblib.parallel import AutoBatchingMixin, FallbackToBackend, LokyBackend, ParallelBackendBase, SequentialBackend
 
 from ipcmem.client.client import session_of_client
-from ipcmem.executors.team import Team
+from ipcmem.executors.team import AFTER_SHUTDOWN, Team
 from ipcmem.joblib import _teams
 from ipcmem.joblib._dialects import WRITABLE, Tasks
 
@@ -22,7 +22,7 @@ class IpcMemBackend(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[mis
     supports_retrieve_callback = True
     supports_inner_max_num_threads = True
     effective_n_jobs = LokyBackend.effective_n_jobs
-    _team: Team
+    _team: Team | None = None
     _users = 0
 
     def configure(self, n_jobs: int = 1, parallel: Any = None, **options: Any) -> int:
@@ -35,7 +35,7 @@ class IpcMemBackend(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[mis
             raise ValueError(f"mmap_mode must be None, 'r', 'r+', 'w+' or 'c', not {mode!r}")
         self._dialect = Tasks(session, None if mode is None else options.get("max_nbytes"), WRITABLE.get(mode))
         self._idle_seconds = options.get("idle_worker_timeout") or _IDLE_SECONDS
-        if not self._users or not self._team.is_open:
+        if self._team is None or not self._team.is_open:
             initializer = options.get("initializer"), tuple(options.get("initargs", ()))
             self._needs = _teams.Needs(session, size, self._prepare_worker_env(size), *initializer)
             self._borrow()
@@ -46,10 +46,18 @@ class IpcMemBackend(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[mis
         self._team = _teams.borrow(self._needs)
         self._loan = weakref.finalize(self, self._team.close)  # joblib does not always call `terminate`
 
+    def _end_loan(self) -> Team | None:
+        team, self._team = self._team, None
+        if team is not None:
+            self._loan.detach()
+        return team
+
     def submit(self, func: Callable[[], Any], callback: Callable[[Any], object] | None = None) -> "Future[Any]":
         """joblib also calls this from a callback, where an error would leave it waiting for ever."""
         future: Future[Any]
         try:
+            if self._team is None:
+                raise AFTER_SHUTDOWN()
             future = self._team.submit((func, (), {}), self._dialect)
         except Exception as error:
             future = Future()
@@ -66,13 +74,13 @@ class IpcMemBackend(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[mis
         self._dialect.forget()
 
     def abort_everything(self, ensure_ready: bool = True) -> None:
-        self._loan.detach()
-        self._team.abort(signal.SIGKILL)
+        if team := self._end_loan():
+            team.abort(signal.SIGKILL)
         if ensure_ready:
             self._borrow()
 
     def terminate(self) -> None:
         self._users = max(self._users - 1, 0)
-        if not self._users and self._loan.detach():
-            _teams.give_back(self._team, self._needs, self._idle_seconds)
+        if not self._users and (team := self._end_loan()):
+            _teams.give_back(team, self._needs, self._idle_seconds)
         self.reset_batch_stats()

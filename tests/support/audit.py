@@ -62,6 +62,9 @@ def _delete_names(client):
             client.queue(queue.name).delete()
     for topic in status.topics:
         client.topic(topic.name).delete()
+    for service in status.services:
+        if service.name is not None:
+            client.service(service.name).delete()
     for cache in status.caches:
         _ask(client, DeleteCache(cache.name, *map(int, cache.id.split("."))))
 

@@ -1,5 +1,6 @@
 """Calls as futures, and the thread that settles them."""
 
+import _thread
 import concurrent.futures
 import contextlib
 import copy
@@ -25,12 +26,29 @@ _FULL_SECONDS = 0.002  # between tries at a full service
 _Base = concurrent.futures.Future
 
 
+class _Condition(_thread.RLock):  # type: ignore[misc]
+    """All that a future needs of a `threading.Condition`, which would be half the cost of a small task."""
+
+    __slots__ = ("_waiters",)
+    wait = threading.Condition.wait
+
+    def __init__(self) -> None:
+        self._waiters: list[object] = []
+
+    def notify_all(self) -> None:
+        if self._waiters:
+            threading.Condition.notify(self, len(self._waiters))  # type: ignore[arg-type]
+
+
 class Future(_Base[Any]):
     """It can be cancelled until a server begins its call."""
 
     def __init__(self, call: Call) -> None:
-        _Base.__init__(self)
-        self._call, self._has_callbacks, call.future = call, False, self
+        self._condition, self._state = _Condition(), "PENDING"  # type: ignore[assignment]
+        self._result = self._exception = None
+        self._waiters = []
+        self._done_callbacks: list[object] = []
+        self._call, call.future = call, self
 
     def settle(self, result: object, error: BaseException | None) -> None:
         try:  # noqa: SIM105  (`suppress` takes as long as the rest)
@@ -47,10 +65,6 @@ class Future(_Base[Any]):
     def running(self) -> bool:
         return self._call.has_begun and not self.done()
 
-    def add_done_callback(self, fn: Callable[["_Base[Any]"], object]) -> None:
-        self._has_callbacks = True
-        _Base.add_done_callback(self, fn)
-
     def _attend(self, timeout: float | None) -> float | None:
         """Returns the time that is left."""
         until = math.inf if timeout is None else time.monotonic() + timeout
@@ -60,7 +74,7 @@ class Future(_Base[Any]):
 
     def result(self, timeout: float | None = None) -> Any:
         try:
-            if self._call.is_alone and not self._has_callbacks:
+            if self._call.is_alone and not self._done_callbacks:  # those run on the receiver
                 timeout = self._attend(timeout)
             return _Base.result(self, timeout)
         finally:

@@ -36,8 +36,9 @@ class Deaths:
             dropped, are_letters, has_doomed = self._queues.reap_taker(*queue, dead.number)
             if dropped:
                 fate, name = "keeps as dead letters" if are_letters else "dropped", self._names.of_queues.get(queue[0])
-                kind = self._queues.kind_of(queue[0])
-                log.warning("%s %r %s %d item(s) whose last delivery ended with %s", kind, name, fate, dropped, dead)
+                kind = "service" if self._queues.kind_of(queue[0]) == "service" else "queue"
+                label = f"a nameless {kind}" if name is None else f"{kind} {name!r}"
+                log.warning("%s %s %d item(s) whose last delivery ended with %s", label, fate, dropped, dead)
             if self._queues.owner(queue[0]) == dead.number:
                 self.delete(queue)
             elif dropped or has_doomed:
