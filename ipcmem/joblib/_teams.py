@@ -57,5 +57,6 @@ def give_back(team: Team, needs: Needs, seconds: float) -> None:
 
 
 def _dismiss(team: Team) -> None:
-    if _idle.pop(team, None) is not None:
+    if (idle := _idle.pop(team, None)) is not None:
+        idle[1].cancel()
         team.close()

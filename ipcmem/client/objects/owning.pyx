@@ -15,7 +15,7 @@ from ipcmem.client.memory.copies cimport Copy, copy_on_host
 from ipcmem.client.objects.payload cimport PIECE_ALIGNMENT
 from ipcmem.client.references.base_session cimport BaseSession
 from ipcmem.client.references.mapping cimport Mapping
-from ipcmem.ledger.layout cimport LENT, LENT_TO_WRITE
+from ipcmem.ledger.layout cimport CLASSES, LENT, LENT_TO_WRITE, class_of, size_of
 from ipcmem.system.clib cimport getpagesize, private_add
 
 import os
@@ -26,6 +26,38 @@ from ipcmem.interop import torch_streams
 
 cpdef enum:
     MAPPED_BYTES = 4 << 20  # of an item's values on the host; a copy of less is quicker than the page faults
+    SPARE_BYTES = 32 << 20
+
+# The heap memory of copies that have ended, in a list for each size class. malloc would return a batch's to the kernel,
+# and the page faults of the next would take several times as long as its copies.
+cdef void* spare[CLASSES]
+cdef uint64_t spare_bytes = 0
+
+
+cdef void* reuse_or_allocate(uint64_t size) noexcept:
+    global spare_bytes
+    cdef void* found = spare[class_of(size)]
+    if not found:
+        return malloc(size_of(class_of(size)) + PIECE_ALIGNMENT)
+    spare[class_of(size)] = (<void**>found)[0]
+    spare_bytes -= size_of(class_of(size))
+    return found
+
+
+# A full store is emptied, since the sizes may have changed.
+cdef void keep_or_free(void* allocation, uint64_t size) noexcept:
+    global spare_bytes
+    cdef int size_class
+    if size >= MAPPED_BYTES:
+        free(allocation)
+        return
+    if spare_bytes + size > SPARE_BYTES:
+        for size_class in range(CLASSES):
+            while spare[size_class]:
+                free(reuse_or_allocate(size_of(size_class)))
+    (<void**>allocation)[0] = spare[class_of(size)]
+    spare[class_of(size)] = allocation
+    spare_bytes += size_of(class_of(size))
 
 
 @cython.final
@@ -73,7 +105,8 @@ cdef class PrivateBytes:
         cdef uintptr_t page = getpagesize()
         cdef uintptr_t start = (<uintptr_t>self.data + page - 1) // page * page
         cdef uintptr_t end = (<uintptr_t>self.data + self.size) // page * page
-        free(self.allocation)
+        if self.allocation:
+            keep_or_free(self.allocation, self.size)
         if self.reference is not None and start < end:  # the overlay may stay for the item's other arrays
             madvise(<void*>start, end - start, MADV_DONTNEED)
 
@@ -109,7 +142,7 @@ cdef Copy whole_block(Reference reference):
 
 cdef PrivateBytes bytes_on_heap(Copy copy):
     cdef PrivateBytes private = PrivateBytes.__new__(PrivateBytes)
-    private.allocation, private.size = malloc(copy.nbytes + PIECE_ALIGNMENT), copy.nbytes
+    private.allocation, private.size = reuse_or_allocate(copy.nbytes), copy.nbytes
     if not private.allocation:
         raise receivers_fault(MemoryError(f"cannot copy {copy.nbytes} bytes of a value"))
     copy.target = (<uintptr_t>private.allocation | (PIECE_ALIGNMENT - 1)) + 1
