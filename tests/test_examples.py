@@ -120,14 +120,14 @@ def test_ray_weights():
 
 
 def blocks():
-    for page in ("README.md", "docs/guide.md", "docs/models.md", "docs/datasets.md", "docs/moving.md"):
+    for page in ("README.md", *(f"docs/{name}.md" for name in ("guide", "models", "datasets", "calls", "moving"))):
         for number, code in enumerate(re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)):
             yield pytest.param(code, id=f"{page}-{number}", marks=[gpu] * ('"cuda' in code))
 
 
 @pytest.mark.parametrize("code", list(blocks()))
 def test_a_documented_block_prints_what_its_comments_say(code, short_path, tmp_path):
-    for library in ("torch", "jax", "safetensors"):
+    for library in ("torch", "jax", "joblib", "safetensors"):
         if library in code and importlib.util.find_spec(library) is None:
             pytest.skip(f"needs {library}")
     (tmp_path / "block.py").write_text(code)

@@ -11,8 +11,9 @@ from tests.support import ROOT, python
 # Released names. This list may grow, and never shrinks.
 RELEASED = """
 AccessDenied AllocationHandle Buffer Cache CacheStats Client CudaUnavailable Daemon DaemonUnavailable IncompleteBuffer
-IpcMemError Packed Pool PoolExhausted PoolInUse PoolNotFound PoolStats ProtocolError Queue QueueStats SettingsConflict
-Shared ShutDown StaleBuffer Store Subscription Topic await_any buffer_of capturing connect synchronize wait
+IpcMemError Packed Pool PoolExhausted PoolInUse PoolNotFound PoolStats ProcessPoolExecutor ProtocolError Queue QueueStats
+Service SettingsConflict Shared ShutDown StaleBuffer Store Subscription Topic WorkerDied await_any buffer_of capturing
+connect synchronize wait
 """
 MEMBERS = {
     "AllocationHandle": "backing close device_uuid fd ipc_descriptor nbytes offset pool_uuid segment_size",
@@ -20,14 +21,16 @@ MEMBERS = {
     "readonly ready shape size strides torch use_stream view wait",
     "Cache": "delete stats",
     "CacheStats": "capacity hits items misses nbytes",
-    "Client": "address cache pack pool pools queue register_pool remove_pool share store topic",
+    "Client": "address cache pack pool pools queue register_pool remove_pool service share store topic",
     "Daemon": "address pid",
     "Packed": "",
     "Pool": "capacity copy_from empty kind memory_resource name stats trim uuid zeros",
     "PoolStats": "buffers capacity in_transit reserved used",
+    "ProcessPoolExecutor": "kill_workers map shutdown submit terminate_workers",
     "Queue": "aclaim aclaim_batch aget aget_batch aput claim claim_batch dead_letter delete dropped empty full get "
     "get_batch get_nowait maxsize name put put_nowait qsize shutdown stats",
     "QueueStats": "claims dropped gets items nbytes oldest_age puts redeliveries waiting_to_get waiting_to_put",
+    "Service": "acall call delete name serve shutdown stats submit",
     "Shared": "load",
     "Store": "await_value awatch get put wait watch",
     "Subscription": "aclaim aclaim_batch aget aget_batch claim claim_batch close dropped empty full get get_batch "
@@ -94,7 +97,7 @@ def test_the_ray_module_is_the_documented_one():
 
 # What a pickle in the store, or in a queue, may name. Another release must find each of them.
 STORED_NAMES = {
-    "": "Queue Topic Store _array _load",
+    "": "Queue Service Topic Store _array _load",
     ".protocol": "ChannelSettings PoolInfo",
     ".errors": "DaemonUnavailable StaleBuffer",
     ".client.native": "unpack load_reference",

@@ -29,7 +29,7 @@ LAYERS = {
     ),
 }
 # Other libraries' private names that ipcmem's classes also have.
-FOREIGN = {"_buffers", "_get_iterator", "_reader", "_version"}
+FOREIGN = {"_buffers", "_get_iterator", "_reader", "_state", "_version"}
 
 
 def module_of(file):

@@ -189,13 +189,13 @@ class Team:
         for ended in multiprocessing.connection.wait([self._doorbell, *self._workers]):  # type: ignore[list-item]
             if isinstance(ended, _Worker):
                 with self._lock:
-                    self._replace(ended)
+                    self._bury(ended)
             else:
                 os.eventfd_read(self._doorbell)
         with self._lock:
             return bool(self._workers)
 
-    def _replace(self, worker: _Worker) -> None:
+    def _bury(self, worker: _Worker) -> None:
         reports = worker.bury()
         self._workers.remove(worker)
         del self.processes[worker.pid]
