@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy
 from Cython.Build import cythonize
 from setuptools import Extension, setup
+from setuptools.command.build_ext import build_ext
 
 LEDGER = Path("ipcmem/ledger")
 CORES = len(os.sched_getaffinity(0))
@@ -27,13 +28,22 @@ def extension(source: Path) -> Extension:
     )
 
 
+class Build(build_ext):
+    """Translates only when it compiles, which an sdist does not."""
+
+    def run(self) -> None:
+        directives = {"language_level": 3, "auto_pickle": False, "cdivision": True, "binding": False}
+        translated = cythonize(
+            self.extensions, build_dir="build/cython", nthreads=CORES, compiler_directives=directives
+        )
+        for module, result in zip(self.extensions, translated, strict=True):
+            module.sources, module.depends = result.sources, result.depends
+        super().run()
+
+
 if __name__ == "__main__":  # Cython's workers may import this file
     setup(
-        ext_modules=cythonize(
-            [extension(source) for source in sorted(Path("ipcmem").rglob("*.pyx"))],
-            build_dir="build/cython",
-            nthreads=CORES,
-            compiler_directives={"language_level": 3, "auto_pickle": False, "cdivision": True, "binding": False},
-        ),
+        ext_modules=[extension(source) for source in sorted(Path("ipcmem").rglob("*.pyx"))],
+        cmdclass={"build_ext": Build},
         options={"build_ext": {"parallel": CORES}},
     )

@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import fcntl
 import importlib
+import re
 import shutil
 import sys
 
@@ -49,6 +50,17 @@ cdef extern from *:
 """
 
 
+def _reuse_translations(directory):
+    """Cython translates again only the modules that call a step with a bug, or have changed since the last build."""
+    if (ROOT / "build/cython").exists():
+        shutil.copytree(ROOT / "build/cython", directory / "build/cython")
+    for steps in (directory / "ipcmem/ledger").glob("*.pxd"):
+        shutil.copystat(ROOT / steps.relative_to(directory), steps)
+    for source in (directory / "ipcmem").rglob("*.pyx"):
+        if re.search(r"_?steps cimport .*\b(allocate|void_ticket|acknowledge)\b", source.read_text()):
+            source.touch()
+
+
 def make(directory):
     """Only the first of xdist's workers builds. The others wait for it."""
     with open(f"{directory}.lock", "w") as lock:
@@ -63,6 +75,7 @@ def make(directory):
             steps.write_text(steps.read_text().replace(right, wrong))
         for file in files:
             file.write_text(SWITCH + file.read_text())
+        _reuse_translations(directory)
         env = {"CFLAGS": "-O0 -g0 -DIPCMEM_CRASH_POINTS"}
         run(sys.executable, "setup.py", "build_ext", "--inplace", cwd=directory, env=env, timeout=300)
         (directory / "done").touch()
