@@ -11,9 +11,9 @@ from tests.support import ROOT, python
 # Released names. This list may grow, and never shrinks.
 RELEASED = """
 AccessDenied AllocationHandle Buffer Cache CacheStats Client CudaUnavailable Daemon DaemonUnavailable IncompleteBuffer
-IpcMemError Packed Pool PoolExhausted PoolInUse PoolNotFound PoolStats ProcessPoolExecutor ProtocolError Queue QueueStats
-Service SettingsConflict Shared ShutDown StaleBuffer Store Subscription Topic WorkerDied await_any buffer_of capturing
-connect synchronize wait
+IpcMemError Packed Pool PoolExhausted PoolInUse PoolNotFound PoolStats ProcessPoolExecutor ProtocolError Queue
+QueueStats Service SettingsConflict Shared ShutDown StaleBuffer Store Subscription Topic WorkerDied await_any buffer_of
+capturing connect synchronize wait
 """
 MEMBERS = {
     "AllocationHandle": "backing close device_uuid fd ipc_descriptor nbytes offset pool_uuid segment_size",

@@ -3,7 +3,6 @@
 import concurrent.futures
 import multiprocessing
 import os
-import signal
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from multiprocessing.process import BaseProcess
@@ -62,8 +61,8 @@ class ProcessPoolExecutor(concurrent.futures.ProcessPoolExecutor):
         self._processes: dict[int, BaseProcess] = {}  # type: ignore[assignment]
 
     def submit(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> "concurrent.futures.Future[T]":
-        """Returns at once. A task that has to wait is pickled when its turn comes, as with the original."""
-        return (self._team or self._start()).submit((fn, args, kwargs), _DIALECT)
+        """Never waits. The task may be pickled later, as with the original."""
+        return (self._team or self._start()).submit(fn, args, kwargs, _DIALECT)
 
     def map(self, fn: Callable[..., T], *iterables: Iterable[Any], chunksize: int = 1, **options: Any) -> Iterator[T]:
         """As the original's, which would wrap each task even in a chunk of one."""
@@ -77,7 +76,14 @@ class ProcessPoolExecutor(concurrent.futures.ProcessPoolExecutor):
                 raise AFTER_SHUTDOWN()
             if self._team is None:
                 process, size = self._mp_context.Process, self._max_workers  # type: ignore[union-attr]
-                team = Team(session_of_client(), process, size, self._orders, self._forks, self._retries)
+                team = Team(
+                    session_of_client(),
+                    process,
+                    size,
+                    self._orders,
+                    "forked" if self._forks else "on demand",
+                    self._retries,
+                )
                 team.end_with(self)
                 self._team, self._processes = team, team.processes
             return self._team
@@ -97,9 +103,9 @@ class ProcessPoolExecutor(concurrent.futures.ProcessPoolExecutor):
     def terminate_workers(self) -> None:
         """Cancels the tasks that have not begun, fails the others, and sends each worker SIGTERM."""
         if team := self._close(True):
-            team.abort(signal.SIGTERM)
+            team.abort(BaseProcess.terminate)
 
     def kill_workers(self) -> None:
         """As `terminate_workers`, with SIGKILL."""
         if team := self._close(True):
-            team.abort(signal.SIGKILL)
+            team.abort(BaseProcess.kill)

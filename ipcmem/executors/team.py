@@ -1,11 +1,10 @@
 """Worker processes, the service that feeds them, and the thread that replaces those that end."""
 
-import contextlib
 import functools
 import logging
 import multiprocessing.connection
 import os
-import signal
+import sys
 import threading
 import weakref
 from collections import deque
@@ -13,61 +12,29 @@ from collections.abc import Callable
 from concurrent.futures.process import BrokenProcessPool
 from multiprocessing import util
 from multiprocessing.process import BaseProcess
+from typing import Any, Literal
 
 from ipcmem.client.calls.caller import new_service
 from ipcmem.client.calls.futures import Dispatcher, Future
 from ipcmem.client.channels.channel import MAX_SIZE, Channel
 from ipcmem.client.objects.contents import Access
+from ipcmem.client.objects.parts import are_inert
 from ipcmem.client.session.session import Session
 from ipcmem.errors import DaemonUnavailable
 from ipcmem.executors.dialect import Dialect
-from ipcmem.executors.worker import DONE, READY, Orders, work
+from ipcmem.executors.template import Replacement, Template
+from ipcmem.executors.worker import Orders, Worker, work
 from ipcmem.settings.sizes import MiB
-from ipcmem.system import linux
 
 log = logging.getLogger("ipcmem")
 
 _BYTES_IN_FLIGHT = 16 * MiB  # beyond one task for each worker, and one more
 _EARLY_DEATHS = 3  # for each worker; after so many in a row, starting more would be in vain
+_LOOK_SECONDS = 0.1
 _BEFORE_CHILDREN_ARE_JOINED = 20  # among multiprocessing's finalizers
 
 AFTER_SHUTDOWN = functools.partial(RuntimeError, "cannot schedule new futures after shutdown")
 _AFTER_EXIT = functools.partial(RuntimeError, "cannot schedule new futures after interpreter shutdown")
-
-
-class _Worker:
-    """It is watched by a pidfd, since its own children would keep its sentinel open."""
-
-    def __init__(self, make_process: Callable[..., BaseProcess], *arguments: object) -> None:
-        self._reports, theirs = multiprocessing.Pipe(duplex=False)
-        with theirs:
-            self.process = make_process(target=work, args=(*arguments, theirs))
-            self.process.start()
-        self.pid: int = self.process.pid or 0
-        try:
-            self._ending = linux.pidfd_open(self.pid)
-        except OSError:  # a fork server has reaped it already
-            self._ending = os.dup(self.process.sentinel)
-
-    def fileno(self) -> int:
-        return self._ending
-
-    def bury(self) -> list[bytes]:
-        """Returns what it has reported."""
-        self.process.join()
-        os.close(self._ending)
-        reports = []
-        with self._reports, contextlib.suppress(EOFError):
-            while self._reports.poll():
-                reports.append(self._reports.recv_bytes())
-        return reports
-
-    @property
-    def fate(self) -> str:
-        code = self.process.exitcode
-        if code is not None and code < 0:
-            return f"pid {self.pid} was ended by signal {-code} ({signal.strsignal(-code)})"
-        return f"pid {self.pid} exited with {code}"
 
 
 def _death(broken: type[BrokenProcessPool], fates: deque[str], retries: int) -> BrokenProcessPool:
@@ -77,7 +44,7 @@ def _death(broken: type[BrokenProcessPool], fates: deque[str], retries: int) -> 
 
 
 class Team:
-    """Of up to `size` workers. Unless they come `at_once`, one starts when a task finds them all busy.
+    """Of up to `size` workers. They `start` with the first task, or one whenever a task finds them all busy.
 
     Small tasks are sent ahead, until `in_flight` of them are, or two for each worker.
     """
@@ -88,7 +55,7 @@ class Team:
         make_process: Callable[..., BaseProcess],
         size: int,
         orders: Orders,
-        at_once: bool,
+        start: Literal["forked", "at once", "on demand"],
         retries: int = 0,
         in_flight: int = 256,
         broken: type[BrokenProcessPool] = BrokenProcessPool,
@@ -106,21 +73,25 @@ class Team:
             Access.LAST_MAPPED,
             functools.partial(_death, broken, self._fates, retries),
         )
-        self._new_worker = functools.partial(_Worker, make_process, session, service.name, orders)
-        self._session, self._size, self._at_once, self._broken = session, size, at_once, broken
+        arguments = session, service.name, orders
+        self._make_process = lambda parent: make_process(target=work, args=(*arguments, parent))
+        self._main_file = getattr(sys.modules["__main__"], "__file__", None)
+        self._template: Template | None = None
+        self._session, self._size, self._start, self._broken = session, size, start, broken
         self.processes: dict[int, BaseProcess] = {}  # by pid
-        self._workers: list[_Worker] = []
+        self._workers: list[Worker] = []
         self._early_deaths, self._is_broken = 0, False
         self._lock = threading.RLock()
         self._supervisor: threading.Thread | None = None
         self._doorbell = -1
         _teams.add(self)
 
-    def submit(self, task: object, dialect: Dialect) -> Future:
+    def submit(self, function: object, args: tuple[Any, ...], kwargs: dict[str, Any], dialect: Dialect) -> Future:
+        """The program's own pickling code runs on another thread, as with the originals: it may need a lock."""
         count = len(self._workers)
-        if count < self._size and (self._at_once or self._dispatcher.outstanding >= count):
+        if count < self._size and (self._start != "on demand" or self._dispatcher.outstanding >= count):
             self._grow()
-        return self._dispatcher.enqueue(task, dialect)
+        return self._dispatcher.enqueue((function, args, kwargs), dialect, are_inert(function, *args, *kwargs.values()))
 
     @property
     def is_open(self) -> bool:
@@ -144,36 +115,40 @@ class Team:
             if supervisor is not None:
                 supervisor.join()
 
-    def abort(self, number: signal.Signals, failure: Callable[[], BaseException] | None = None) -> None:
-        """Sends the workers that signal, and fails the tasks that are left."""
-        if not self._dispatcher.is_ours:
-            return
-        with self._lock:
-            self._is_broken = True
-            self._dispatcher.fail_all(failure or functools.partial(self._broken, "The workers have been ended."))
-            for worker in self._workers:
-                if worker.process.exitcode is None:
-                    with contextlib.suppress(ProcessLookupError):
-                        os.kill(worker.pid, number)
+    def abort(self, end: Callable[[BaseProcess], object], failure: Callable[[], BaseException] | None = None) -> None:
+        """Calls `end` with each worker, and fails the tasks that are left."""
+        if self._dispatcher.is_ours:
+            with self._lock:
+                self._is_broken = True
+                self._dispatcher.fail_all(failure or functools.partial(self._broken, "The workers have been ended."))
+                for worker in self._workers:
+                    if worker.process.exitcode is None:
+                        end(worker.process)
 
     def _grow(self) -> None:
         self._dispatcher.check_open()  # in a forked child, the lock may be taken for good
         with self._lock:
             self._dispatcher.check_open()
-            wanted = self._size if self._at_once else min(len(self._workers) + 1, self._size)
+            wanted = self._size if self._start != "on demand" else min(len(self._workers) + 1, self._size)
             try:
                 while len(self._workers) < wanted:
                     self._hire()
+                if self._start == "forked" and self._supervisor is None:
+                    self._template = Template(self._make_process)
             finally:
                 if self._supervisor is not None:
                     os.eventfd_write(self._doorbell, 1)
-                elif self._workers:  # only now, so that the first forks have no thread of ours beside them
+                elif self._workers:  # only now, so that the forks have no thread of ours beside them
                     self._doorbell = os.eventfd(0, os.EFD_CLOEXEC)
                     self._supervisor = threading.Thread(target=self._supervise, name="ipcmem-workers", daemon=False)
                     self._supervisor.start()
 
-    def _hire(self) -> None:
-        self._workers.append(worker := self._new_worker())
+    def _hire(self, follows_death: bool = False) -> None:
+        if self._main_file is not None:  # Python removes it as the script ends, and a spawn needs it
+            vars(sys.modules["__main__"]).setdefault("__file__", self._main_file)
+        has_template = self._template is not None and self._template.is_alive()
+        make_process = functools.partial(Replacement, self._template) if has_template else self._make_process  # type: ignore[arg-type]
+        self._workers.append(worker := Worker(make_process, follows_death))
         self.processes[worker.pid] = worker.process
 
     # The supervisor
@@ -182,12 +157,19 @@ class Team:
         while self._bury_next():
             pass
         os.close(self._doorbell)
+        if self._template is not None:
+            self._template.end()
         self._dispatcher.join()
 
     def _bury_next(self) -> bool:
         """Returns False once there is no worker, and there will be none."""
-        for ended in multiprocessing.connection.wait([self._doorbell, *self._workers]):  # type: ignore[list-item]
-            if isinstance(ended, _Worker):
+        # An initializer may wait for what the program has provided only for its first workers.
+        late = [worker for worker in list(self._workers) if worker.follows_death and not worker.has_started()]
+        for worker in late if late and self._dispatcher.has_run_dry else ():
+            worker.process.terminate()
+        watched: list[Any] = [self._doorbell, *self._workers]
+        for ended in multiprocessing.connection.wait(watched, _LOOK_SECONDS if late else None):
+            if isinstance(ended, Worker):
                 with self._lock:
                     self._bury(ended)
             else:
@@ -195,32 +177,35 @@ class Team:
         with self._lock:
             return bool(self._workers)
 
-    def _bury(self, worker: _Worker) -> None:
-        reports = worker.bury()
+    def _bury(self, worker: Worker) -> None:
+        worker.bury()
         self._workers.remove(worker)
         del self.processes[worker.pid]
-        if DONE not in reports:
-            self._fates.append(worker.fate)
-        self._early_deaths = 0 if READY in reports else self._early_deaths + 1
+        if not worker.has_retired():
+            self._fates.append(worker.fate())
+        self._early_deaths = 0 if worker.has_started() else self._early_deaths + 1
         was_killed = (worker.process.exitcode or 0) < 0
         if self._is_broken or self._dispatcher.has_run_dry:
-            return self.close()
-        if self._session.link.has_ended():
+            self.close()
+        elif self._session.link.has_ended():
             gone = f"the daemon at {self._session.link.address} has stopped"
-            return self.abort(signal.SIGTERM, functools.partial(DaemonUnavailable, gone))
-        if self._early_deaths > was_killed * _EARLY_DEATHS * self._size:
-            why = f"its initializer failed:\n{reports[0].decode(errors='replace')}" if reports else worker.fate
-            return self._break(why)
-        try:
-            self._hire()
-        except Exception as error:
-            log.warning("cannot replace a worker process: %r", error)
-            if not self._workers:
-                self._break(repr(error))
+            self.abort(BaseProcess.terminate, functools.partial(DaemonUnavailable, gone))
+        elif self._early_deaths > was_killed * _EARLY_DEATHS * self._size:
+            self._go_without(worker.fate(), worker.follows_death)
+        else:
+            try:
+                self._hire(not worker.has_retired())
+            except Exception as error:
+                self._go_without(repr(error), True)
 
-    def _break(self, why: str) -> None:
-        text = f"A worker process could not start, so the process pool is not usable any more: {why}"
-        self.abort(signal.SIGTERM, functools.partial(self._broken, text))
+    def _go_without(self, why: str, is_replacement: bool) -> None:
+        """Another worker that cannot start breaks the team, as it does the standard executor."""
+        if is_replacement and self._workers:
+            self._size -= 1
+            log.warning("a worker process cannot be replaced, so %d go on: %s", self._size, why)
+        else:
+            text = f"A worker process could not start, so the process pool is not usable any more: {why}"
+            self.abort(BaseProcess.terminate, functools.partial(self._broken, text))
 
 
 _teams: "weakref.WeakSet[Team]" = weakref.WeakSet()

@@ -1,13 +1,15 @@
 """The backend that joblib calls. It has loky's meaning, and takes its options."""
 
-import signal
+import pickle
 import weakref
 from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any
 
+from joblib.externals.loky.backend.utils import kill_process_tree
 from joblib.parallel import AutoBatchingMixin, FallbackToBackend, LokyBackend, ParallelBackendBase, SequentialBackend
 
+from ipcmem.client.calls.failures import UNSENDABLE
 from ipcmem.client.client import session_of_client
 from ipcmem.executors.team import AFTER_SHUTDOWN, Team
 from ipcmem.joblib import _teams
@@ -58,7 +60,7 @@ class IpcMemBackend(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[mis
         try:
             if self._team is None:
                 raise AFTER_SHUTDOWN()
-            future = self._team.submit((func, (), {}), self._dialect)
+            future = self._team.submit(func, (), {}, self._dialect)
         except Exception as error:
             future = Future()
             future.set_exception(error)
@@ -67,6 +69,8 @@ class IpcMemBackend(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[mis
         return future
 
     def retrieve_result_callback(self, future: "Future[Any]") -> Any:
+        if UNSENDABLE.format("request") in getattr(error := future.exception(), "__notes__", ()):
+            raise pickle.PicklingError(f"Could not pickle the task to send it to the workers: {error}") from error
         return future.result()
 
     def stop_call(self) -> None:
@@ -75,7 +79,7 @@ class IpcMemBackend(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[mis
 
     def abort_everything(self, ensure_ready: bool = True) -> None:
         if team := self._end_loan():
-            team.abort(signal.SIGKILL)
+            team.abort(kill_process_tree)
         if ensure_ready:
             self._borrow()
 

@@ -2,9 +2,9 @@
 
 import functools
 import math
-import threading
+import sys
 import weakref
-from collections import OrderedDict
+from collections.abc import Callable
 from typing import Any
 
 import cloudpickle
@@ -15,6 +15,7 @@ from ipcmem.client.calls import room
 from ipcmem.client.memory.pool import built_in_pool
 from ipcmem.client.objects.parcel import MultiprocessingPickler, Parcel
 from ipcmem.client.objects.shared import unpack
+from ipcmem.client.references.reference import Reference, reference_to
 from ipcmem.client.session.session import Session
 from ipcmem.executors.dialect import Dialect
 
@@ -51,17 +52,32 @@ class Results(Dialect):
         return NotImplemented if file is None else _reduce_memmap_backed(array, file)
 
 
+class _Copy:
+    """Of a large array. Unless it is kept, it lasts only while some task has it."""
+
+    def __init__(self, session: Session, array: Any, writable: bool | None, forget: Callable[[Any], object]) -> None:
+        room.place_now(parcel := Parcel(session, np.asarray(array), writable=writable, dialect=Dialect()))
+        self._session, self._alive, self.payload = session, weakref.ref(array, forget), parcel.payload()
+        self.kept: list[Reference] | None = parcel.references
+        self._names, self.nbytes = [reference.name for reference in parcel.references], array.nbytes
+
+    def keep(self) -> bool:
+        """Returns False if it is gone."""
+        found = [reference for name in self._names if (reference := reference_to(self._session, *name))]
+        self.kept = found
+        return len(found) == len(self._names)
+
+
 class Tasks(Results):
     """For one call of a `Parallel`. An array of more than `most_bytes` is copied once for all of its tasks.
 
-    If such copies come to fill their share of the pool, the one that was used longest ago is forgotten.
+    Once such copies fill their share of the pool, a further one is kept only if a second task needs it.
     """
 
     def __init__(self, session: Session, most_bytes: int | None, writable: bool | None) -> None:
         self._session, self._writable = session, writable
         self._most_bytes = math.inf if most_bytes is None else most_bytes
-        self._copies: OrderedDict[int, tuple[weakref.ref[Any], int, tuple[Any, ...]]] = OrderedDict()  # by id
-        self._lock = threading.RLock()
+        self._copies: dict[int, _Copy] = {}  # by the array's id
 
     def _is_large(self, array: Any) -> bool:
         return type(array) in (np.ndarray, np.memmap) and array.nbytes > self._most_bytes and not array.dtype.hasobject
@@ -70,22 +86,22 @@ class Tasks(Results):
         return self._is_large(array) or super().diverts(array)
 
     def reduce(self, array: Any) -> Any:
+        """Only the team's receiver calls it."""
         if not self._is_large(array) or _file_under(array) is not None:
             return super().reduce(array)
-        with self._lock:
-            known = self._copies.pop(id(array), None) or self._copy(array)
-            self._copies[id(array)] = known
-        return unpack, known[2]
+        copies = self._copies
+        copy = known = copies.get(id(array))
+        if copy is None or not copy.keep():
+            forget = functools.partial(copies.pop, id(array))
+            copy = copies[id(array)] = _Copy(self._session, array, self._writable, forget)
+        reduced = unpack, (copy.payload, copy.kept)
+        if known is None and not self._writable and self._is_full():
+            copy.kept = None
+        return reduced
 
-    def _copy(self, array: Any) -> tuple["weakref.ref[Any]", int, tuple[Any, ...]]:
-        allowance = room.allowance(built_in_pool(self._session, -1), 1 << 62)
-        kept = sum(size for _, size, _ in list(self._copies.values()))
-        while not self._writable and self._copies and kept + array.nbytes > allowance:  # those would part ways
-            kept -= self._copies.popitem(last=False)[1][1]
-        parcel = Parcel(self._session, np.asarray(array), writable=self._writable, dialect=Dialect())
-        room.place_now(parcel)
-        alive = weakref.ref(array, functools.partial(self._copies.pop, id(array)))
-        return alive, array.nbytes, (parcel.payload(), parcel.references)
+    def _is_full(self) -> bool:
+        kept = sum(copy.nbytes for copy in list(self._copies.values()) if copy.kept)
+        return kept > room.allowance(built_in_pool(self._session, -1), sys.maxsize)
 
     def forget(self) -> None:
         self._copies.clear()

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from joblib.externals.loky.backend import get_context
-from joblib.externals.loky.process_executor import TerminatedWorkerError
+from joblib.externals.loky.process_executor import TerminatedWorkerError, _python_exit
 
 from ipcmem.client.session.session import Session
 from ipcmem.executors.team import Team
@@ -42,8 +42,8 @@ def borrow(needs: Needs) -> Team:
             team.close()
     # loky's processes do not import the main module, and have their environment before they load any library.
     process = functools.partial(get_context("loky").Process, env=needs.environment)
-    orders = Orders(needs.initializer, needs.initargs, None, Results())
-    team = Team(needs.session, process, needs.size, orders, True, in_flight=0, broken=TerminatedWorkerError)
+    orders = Orders(needs.initializer, needs.initargs, None, Results(), _python_exit)  # ends a task's own loky
+    team = Team(needs.session, process, needs.size, orders, "at once", in_flight=0, broken=TerminatedWorkerError)
     team.end_with(team)
     return team
 

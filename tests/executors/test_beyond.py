@@ -4,6 +4,9 @@ import concurrent.futures
 import multiprocessing
 import os
 import signal
+import subprocess
+import sys
+import threading
 from concurrent.futures.process import BrokenProcessPool
 
 import numpy as np
@@ -11,7 +14,7 @@ import pytest
 
 import ipcmem
 from tests.executors.test_meaning import get_state, pass_through, set_state
-from tests.support import PATIENCE, Loads, MiB, finish, is_running, kill, linger, receive, wait_until
+from tests.support import PATIENCE, Loads, MiB, finish, is_running, kill, linger, receive, run, wait_until
 from tests.support.awkward import OUTCOMES, assert_reports, die, make_trouble, raise_it, same
 
 
@@ -80,7 +83,70 @@ def test_a_worker_may_be_killed_as_it_starts_but_not_for_ever(ours, tmp_path):
     assert ours(1, initializer=die_the_first_time, initargs=(tmp_path / "died",)).submit(int).result(PATIENCE) == 0
     assert "could not start" in str(ours(1, initializer=die).submit(int).exception(PATIENCE))
     failed = ours(1, initializer=raise_it, initargs=(KeyError("words"),)).submit(int)
-    assert_reports(failed.exception(PATIENCE), "BrokenProcessPool", "its initializer failed", "KeyError: 'words'")
+    assert_reports(failed.exception(PATIENCE), "BrokenProcessPool", "the initializer of pid", "KeyError: 'words'")
+
+
+lock = threading.Lock()
+
+
+def look_around():
+    return lock.locked(), get_state(), signal.pthread_sigmask(signal.SIG_BLOCK, [])
+
+
+def test_a_replacement_starts_from_the_program_as_the_first_workers_did(ours, monkeypatch):
+    executor = ours(1)
+    first = executor.submit(look_around).result(PATIENCE)
+    monkeypatch.setattr("tests.executors.test_meaning.state", "later")
+    with lock, subprocess.Popen(["cat"], stdin=subprocess.PIPE) as reader:
+        for _ in range(2):
+            assert isinstance(executor.submit(die).exception(PATIENCE), BrokenProcessPool)
+            assert executor.submit(look_around).result(PATIENCE) == first
+        reader.stdin.close()
+        assert reader.wait(PATIENCE) == 0
+    (process,) = executor._processes.values()
+    process.terminate()
+    process.join(PATIENCE)
+    assert process.exitcode == -signal.SIGTERM
+
+
+def test_workers_are_replaced_after_their_template_is_killed_too(ours):
+    executor = ours(1)
+    executor.submit(die).exception(PATIENCE)
+    os.kill(template := executor.submit(os.getppid).result(PATIENCE), signal.SIGKILL)
+    wait_until(lambda: not is_running(template))
+    executor.submit(die).exception(PATIENCE)
+    assert executor.submit(os.getppid).result(PATIENCE) == os.getpid()
+
+
+@pytest.mark.parametrize("take", ["get", "get_nowait"])
+def test_the_others_go_on_if_a_replacements_initializer_hangs_or_fails(ours, client, gate, take):
+    tokens = client.queue()
+    for token in range(2):
+        tokens.put(token)
+    executor = ours(2, initializer=getattr(tokens, take))
+    bystander = executor.submit(pass_through, gate, "alive")
+    executor.submit(die).exception(PATIENCE)
+    wait_until(lambda: tokens.stats().waiting_to_get if take == "get" else executor._team._size == 1)
+    gate.touch()
+    assert bystander.result(PATIENCE) == "alive" and executor.submit(abs, -1).result(PATIENCE) == 1
+    executor.shutdown()
+
+
+SPAWNS_AT_EXIT = """
+import ipcmem
+
+def say(number):
+    print(number, flush=True)
+
+if __name__ == "__main__":
+    executor = ipcmem.ProcessPoolExecutor(1, max_tasks_per_child=1)
+    executor.submit(say, 1), executor.submit(say, 2)
+"""
+
+
+def test_a_worker_that_is_spawned_after_the_script_has_ended_finds_its_functions(default_daemon, tmp_path):
+    (tmp_path / "script.py").write_text(SPAWNS_AT_EXIT)
+    assert run(sys.executable, tmp_path / "script.py").stdout == "1\n2\n"
 
 
 def test_what_cannot_be_loaded_fails_its_task_alone(ours):
@@ -105,7 +171,7 @@ def test_only_what_the_program_asked_to_share_goes_by_reference(ours, host, torc
 
 def test_large_tasks_wait_uncopied(ours, host, gate):
     executor, array = ours(1), np.ones(16 * MiB, np.uint8)
-    executor.submit(pass_through, gate)
+    wait_until(executor.submit(pass_through, gate).running)
     futures = [executor.submit(len, array) for _ in range(20)]
     assert host.stats().used == array.nbytes
     gate.touch()

@@ -226,6 +226,22 @@ def test_what_multiprocessing_can_pickle_travels(both):
     assert ours.recv() == "hello"
 
 
+class Guarded:
+    lock = threading.Lock()
+
+    def __reduce__(self):
+        with self.lock:
+            return int, ()
+
+
+def test_a_task_may_be_submitted_under_a_lock_that_its_pickling_needs(both):
+    executor = both(1)
+    executor.submit(int)
+    with Guarded.lock:
+        future = executor.submit(same, [Guarded()])
+    assert future.result(PATIENCE) == [0]
+
+
 def spoil_each(arrays):
     """In turn, so that a write which shows in another changes its report."""
     reports = []

@@ -1,6 +1,7 @@
 """The backend has loky's meaning. Most of these share one team, since its workers take a while to start."""
 
 import os
+import pickle
 import signal
 import subprocess
 import sys
@@ -86,6 +87,25 @@ def test_a_large_argument_is_copied_once_and_read_only_and_a_small_one_is_the_ta
     assert Parallel()([delayed(look)(large, small)])[0][4].flags.writeable
 
 
+def test_so_are_arguments_that_take_most_of_the_pool():
+    def names(*arrays):
+        return tuple(ipcmem.buffer_of(array)._reference.name for array in arrays)
+
+    arrays = np.ones(20 * MiB, np.uint8), np.ones(20 * MiB, np.uint8)
+    assert len(set(Parallel(batch_size=1)(delayed(names)(*arrays) for _ in range(12)))) <= 2  # the first may end early
+
+
+def test_a_worker_whose_task_has_used_loky_still_ends():
+    from ipcmem.joblib import _teams
+
+    def nested():
+        return os.getpid(), Parallel(2, "loky")([delayed(abs)(-1)])
+
+    ((pid, inner),) = Parallel()([delayed(nested)()])
+    list(map(_teams._dismiss, list(_teams._idle)))
+    assert inner == [1] and wait_until(lambda: not is_running(pid))
+
+
 def test_the_next_call_sees_an_arrays_changes():
     array = np.zeros(MiB)
     with Parallel() as parallel:
@@ -140,10 +160,10 @@ def test_scikit_learn_gives_the_results_that_it_does_on_loky():
             joblib.externals.loky.get_reusable_executor(reuse=True).shutdown()
 
 
-def test_a_failure_ends_the_other_tasks_and_the_next_call_works(tmp_path):
+def test_a_failure_ends_the_other_tasks_with_their_children_and_the_next_call_works(tmp_path):
     def fail_beside_another(is_bystander):
         if is_bystander:
-            (tmp_path / "pid").write_text(f"{os.getpid()}\n")
+            (tmp_path / "pid").write_text(str(subprocess.Popen(["sleep", str(2 * PATIENCE)]).pid))
             time.sleep(2 * PATIENCE)
         while not (tmp_path / "pid").exists() or not (tmp_path / "pid").read_text():
             time.sleep(0.01)
@@ -155,7 +175,7 @@ def test_a_failure_ends_the_other_tasks_and_the_next_call_works(tmp_path):
         wait_until(lambda: not is_running(int((tmp_path / "pid").read_text())))
         with pytest.raises(BrokenProcessPool, match="terminated abruptly"):
             parallel([delayed(os._exit)(1)])
-        with pytest.raises(TypeError, match="pickle"):
+        with pytest.raises(pickle.PicklingError, match="lock"):
             parallel([delayed(id)(threading.Lock())])
     with pytest.raises(ValueError, match="mmap_mode"):
         each(abs, [1], mmap_mode="rw")

@@ -51,16 +51,30 @@ class Future(_Base[Any]):
         self._call, call.future = call, self
 
     def settle(self, result: object, error: BaseException | None) -> None:
-        try:  # noqa: SIM105  (`suppress` takes as long as the rest)
+        try:
             self.set_result(result) if error is None else self.set_exception(error)
         except concurrent.futures.InvalidStateError:  # the program has done it, or an interrupted `attend`
-            pass
+            with self._condition:
+                self._condition.notify_all()
 
     def cancel(self) -> bool:
-        is_first = self._call.cancel()
-        if self._call.is_cancelled and super().cancel() and is_first:
-            self.set_running_or_notify_cancel()
+        try:
+            self._call.cancel()
+            return self._show_cancellation()
+        except BaseException:  # after Ctrl-C, nobody else would
+            self._show_cancellation()
+            raise
+
+    def _show_cancellation(self) -> bool:
+        if self._call.is_cancelled and super().cancel():
+            with self._condition:
+                self._condition.notify_all()
+                if self._state == "CANCELLED":
+                    self.set_running_or_notify_cancel()
         return self.cancelled()
+
+    def __repr__(self) -> str:
+        return super().__repr__().replace("state=pending", "state=running" if self.running() else "state=pending", 1)
 
     def running(self) -> bool:
         return self._call.has_begun and not self.done()
@@ -74,7 +88,7 @@ class Future(_Base[Any]):
 
     def result(self, timeout: float | None = None) -> Any:
         try:
-            if self._call.is_alone and not self._done_callbacks:  # those run on the receiver
+            if self._call.is_alone and not self._done_callbacks and not self._waiters:  # the receiver tells those
                 timeout = self._attend(timeout)
             return _Base.result(self, timeout)
         finally:
@@ -112,12 +126,12 @@ class Dispatcher(Caller):
             call.end()
             raise
 
-    def enqueue(self, request: object, dialect: object) -> Future:
-        """Never waits. A request that finds no room joins the backlog as it is."""
+    def enqueue(self, request: object, dialect: object, may_send: bool) -> Future:
+        """Never waits. Unless this thread `may_send` it and finds room, the request joins the backlog as it is."""
         call = self.new_call(request, dialect)
         try:
             future = self.future_for(call)
-            if self.unsent > 1 or not self._try(call, call.try_send):
+            if self.unsent > 1 or not may_send or not self._try(call, call.try_send):
                 self._backlog.append(call)
                 if len(self._backlog) == 1:
                     self.poke()

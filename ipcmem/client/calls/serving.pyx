@@ -17,6 +17,7 @@ from ipcmem.system.forking cimport incarnation
 
 from contextlib import suppress
 from ipcmem.client.calls import failures, room
+from ipcmem.client.channels.blame import is_interruption
 from ipcmem.errors import IpcMemError, ShutDown
 
 cdef double EAGER_SECONDS = 1e-3  # in which a server with nothing else to do spins for the GPU work behind a reply
@@ -76,14 +77,14 @@ cdef class Server:
 
     cdef Inbox service
     cdef BaseSession session
-    cdef object function, dialect, caught
+    cdef object function, dialect
     cdef Py_ssize_t most  # in a batch; 0 if the function takes no list
     cdef double linger
     cdef uint64_t last_fence
 
     def __init__(self, Inbox service, function, Py_ssize_t most=0, double linger=0, dialect=None):
         self.service, self.session, self.function, self.dialect = service, service.session, function, dialect
-        self.most, self.linger, self.caught = most, linger, Exception if dialect is None else BaseException
+        self.most, self.linger = most, linger
 
     def run(self, Py_ssize_t limit=-1):
         """Until the service has ended and is drained, or for so many requests."""
@@ -99,6 +100,11 @@ cdef class Server:
             raise
         finally:
             give_all_back(batch)
+
+    cdef bint ends_server(self, error) except -1:
+        if self.dialect is not None or isinstance(error, Exception):
+            return False
+        return isinstance(error, SystemExit) or is_interruption(error)
 
     cdef bint gather(self, list batch) except -1:
         try:
@@ -118,7 +124,9 @@ cdef class Server:
             try:
                 inputs.append(self.load(request.delivery))
                 loaded.append(request)
-            except self.caught as error:
+            except BaseException as error:
+                if self.ends_server(error):
+                    raise
                 self.refuse(request, failures.unloadable(error, "request"))
         if loaded:
             self.apply(loaded, inputs)
@@ -139,7 +147,9 @@ cdef class Server:
                 results = failures.check_batch(self.function(inputs), len(requests))
             else:
                 results = [self.function(inputs.pop())]
-        except self.caught as error:
+        except BaseException as error:
+            if self.ends_server(error):
+                raise
             if len(requests) == 1:
                 return self.refuse(requests[0], error)
             return self.give_up([request.delivery for request in requests], False)  # so they come again, each alone
@@ -147,7 +157,9 @@ cdef class Server:
             try:
                 if request.is_wanted():
                     request.reply = self.write(result)
-            except self.caught as error:
+            except BaseException as error:
+                if self.ends_server(error):
+                    raise
                 self.refuse(request, failures.unsendable(error, "result"))
             else:
                 self.finish(request)

@@ -9,7 +9,7 @@ from cpython.exc cimport PyErr_Clear
 from cpython.memoryview cimport PyMemoryView_GET_BUFFER
 from cpython.object cimport PyObject
 from ipcmem.client.memory.base_buffer cimport BaseBuffer, load_torch, look_up_dtype, tensor_type, torch_exchange
-from ipcmem.client.objects.builtin cimport holds_only_builtins
+from ipcmem.client.objects.builtin cimport holds_only_builtins, is_builtin
 from ipcmem.client.objects.payload cimport BUFFER, BYTES, CUPY, ELEMENT_ALIGNMENT, NUMPY, PARAMETER, PIECE_ALIGNMENT
 from ipcmem.client.objects.payload cimport PLAIN, REFERENCE, REQUIRES_GRAD, SPECIAL, TORCH
 from ipcmem.client.references.reference cimport reference_at
@@ -19,7 +19,7 @@ from ipcmem.ledger.layout cimport ALIGNMENT
 
 import numpy
 import sys
-from types import FunctionType
+from types import BuiltinFunctionType, FunctionType, ModuleType
 from ipcmem.client.objects import arrays, spans
 from ipcmem.interop import cupy as interop_cupy, dtypes, torch as interop_torch
 from ipcmem.interop.strided import Strided, packed_strides
@@ -215,6 +215,18 @@ cdef tuple whole_layout(tensor):
     if 1 in part.shape and tensor.stride() != packed_strides(part.shape, 1):
         return None
     return part.shape, part.wire_dtype, part.nbytes
+
+
+def are_inert(*objects):
+    """Whether pickling them is sure to run none of the program's own code."""
+    cdef int kind
+    for obj in objects:
+        if type(obj) is type or (type(obj) is BuiltinFunctionType and type(obj.__self__) is ModuleType):
+            continue
+        kind = kind_of_type(type(obj))
+        if not (kind == BUFFER or kind == TORCH or (not obj.dtype.hasobject if kind == NUMPY else is_builtin(obj))):
+            return False
+    return True
 
 
 def may_hold_tensors(obj):

@@ -3,9 +3,11 @@
 import asyncio
 import concurrent.futures
 import contextlib
+import itertools
 import operator
 import os
 import signal
+import sys
 import threading
 import time
 
@@ -218,6 +220,28 @@ def test_ctrl_c_while_a_result_is_loaded_does_not_cost_it(client, host, children
         return Loads(interrupt_once, marks)
 
     finish(children.start(load_through_ctrl_c, serve_here(client.service(), answer), host.zeros(1)))
+
+
+def test_ctrl_c_at_any_call_in_a_cancellation_leaves_the_future_waiting_or_cancelled(client):
+    service = client.service()
+    for step in itertools.count():
+        future, events = service.submit(1), itertools.count()
+
+        def interrupt(frame, event, argument, events=events, step=step):
+            if event in ("call", "return") and next(events) == step:
+                raise KeyboardInterrupt
+            return interrupt
+
+        try:
+            sys.settrace(interrupt)
+            future.cancel()
+            break
+        except KeyboardInterrupt:
+            assert service.stats().items or concurrent.futures.wait([future], 0).done
+        finally:
+            sys.settrace(None)
+            future.cancel()
+    assert step > 3
 
 
 def test_a_forked_child_makes_its_own_calls_and_leaves_its_parents_alone(client, serve_here):

@@ -11,7 +11,7 @@ import pytest
 
 import ipcmem
 from tests.support import PATIENCE, KiB, Loads, MiB, cli, finish, free_port, holds, pattern, scrape, wait_until
-from tests.support.awkward import OUTCOMES, assert_reports, make_trouble, same
+from tests.support.awkward import OUTCOMES, assert_reports, make_trouble, raise_it, same
 
 ASKS = {
     "call": lambda service, request: service.call(request, PATIENCE),
@@ -99,6 +99,12 @@ def test_an_exception_keeps_its_type_and_its_traceback_and_is_not_retried(client
     assert ask(service, 4) == 0.25 and not service.stats().redeliveries
 
 
+def test_an_error_that_is_no_exception_does_not_end_the_server(client, serve_here):
+    service = serve_here(client.service(), raise_it)
+    for error in (asyncio.CancelledError, GeneratorExit):
+        assert type(service.submit(error()).exception(PATIENCE)) is error
+
+
 @pytest.mark.parametrize("trouble", OUTCOMES)
 def test_a_reply_that_cannot_travel_fails_its_call_alone(client, serve_here, ask, trouble):
     service = serve_here(client.service(), make_trouble)
@@ -148,7 +154,13 @@ def test_only_the_guilty_request_of_a_batch_fails_and_the_others_run_as_they_wer
 
 @pytest.mark.parametrize(
     ("results", "words"),
-    [([], r"0 result\(s\) for a batch of 1"), (None, "not NoneType"), ("a", "not str"), ({1: 2}, "not dict")],
+    [
+        ([], r"0 result\(s\) for a batch of 1"),
+        (None, "not NoneType"),
+        ("a", "not str"),
+        ({1: 2}, "not dict"),
+        (iter([1]), "not list_iterator"),
+    ],
 )
 def test_a_batchs_results_must_be_a_list_of_its_length(client, serve_here, results, words):
     service = serve_here(client.service(), lambda batch: results, batch=2)
