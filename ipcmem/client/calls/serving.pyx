@@ -5,7 +5,7 @@ from libc.math cimport INFINITY
 from libc.stdint cimport uint64_t
 from ipcmem.client.channels.channel cimport Channel, bare_queue, note_sent, stamp
 from ipcmem.client.channels.inbox cimport Delivery, Inbox, give_all_back, prepare_batch
-from ipcmem.client.objects.contents cimport LAST_MAPPED, OWN, read_message
+from ipcmem.client.objects.contents cimport LAST_MAPPED, OWN, Contents, own_together, read_message
 from ipcmem.client.objects.parcel cimport Parcel, fences_in, write_message
 from ipcmem.client.references.base_session cimport BaseSession
 from ipcmem.client.references.reference cimport Reference, reference_to
@@ -120,6 +120,9 @@ cdef class Server:
         for delivery in batch:
             if (request := begin(self.session, delivery)) is not None:
                 requests.append(request)
+        if len(requests) > 1:
+            with suppress(IpcMemError, OSError, MemoryError):  # each then tries for itself
+                own_together([contents_of(request.delivery) for request in requests])
         for request in requests:
             try:
                 inputs.append(self.load(request.delivery))
@@ -134,8 +137,7 @@ cdef class Server:
 
     cdef load(self, Delivery delivery):
         cdef bint is_last = self.dialect is not None and delivery.attempt >= load(&self.service.queue.max_deliveries)
-        delivery.contents = read_message(delivery.message)
-        return delivery.contents.load(LAST_MAPPED if is_last else OWN)
+        return contents_of(delivery).load(LAST_MAPPED if is_last else OWN)
 
     cdef apply(self, list requests, list inputs):
         cdef Request request
@@ -210,6 +212,13 @@ cdef class Server:
         finally:
             for delivery in deliveries:
                 delivery.give_back() if is_free else delivery.fail()
+
+
+# An error is the call's outcome, so this does not settle the delivery as `Delivery.open` would.
+cdef Contents contents_of(Delivery delivery):
+    if delivery.contents is None:
+        delivery.contents = read_message(delivery.message)
+    return delivery.contents
 
 
 cdef list references_of(list deliveries):

@@ -22,11 +22,14 @@ cdef class Contents:
     cdef const char* data
     cdef list rows
     cdef dict own  # as `own_bytes` has last returned it
+    cdef bint is_prepared  # by `own_together`
     cdef uint64_t unpickling  # the pickle's size, once the object's own code may be running
 
     cpdef load(self, Access access)
     cdef const char* spilled_data(self, bint readonly) except NULL
     cdef bint needs_own(self, tuple row, Access access) except -1
+    cdef dict to_own(self, Access access)
+    cdef int adopt(self, dict own) except -1
     cdef dict own_bytes(self, Access access)
     cdef list build(self, const char* data, Access access)
     cdef rider(self, tuple row, const char* data, Access access)
@@ -34,5 +37,6 @@ cdef class Contents:
     cpdef list values(self)
     cpdef bint is_quick(self, Access access) except -1
 
+cdef int own_together(list batch) except -1
 cdef with_flags(tensor, int flags)
 cpdef Contents read_message(Reference reference)

@@ -109,19 +109,31 @@ cdef class Contents:
         reference.check()
         return access != LAST or reference.lending() != 0
 
-    # By place; None if no row needs any.
-    cdef dict own_bytes(self, Access access):
+    # By place; None if no row needs bytes of its own.
+    cdef dict to_own(self, Access access):
         cdef tuple row
         cdef dict own = None
         for row in self.rows:
             if self.needs_own(row, access):
                 own = {} if own is None else own
                 own[row[PLACE]] = self.references[row[PLACE]]
-        if own is not None:
+        return own
+
+    # A claim must cover the GPU work on the copies.
+    cdef int adopt(self, dict own) except -1:
+        self.own = own
+        self.references = self.references + [copy for copy in own.values() if type(copy) is Reference]
+        return 0
+
+    # By place, as `make_own` leaves them.
+    cdef dict own_bytes(self, Access access):
+        cdef dict own
+        if self.is_prepared:
+            self.is_prepared = False
+            return self.own
+        if (own := self.to_own(access)) is not None:
             make_own(own, access not in (APART, LAST_COPIED), access in (LAST_MAPPED, LAST_COPIED))
-            self.own = own
-            # A claim must cover the GPU work on the copies.
-            self.references = self.references + [copy for copy in own.values() if type(copy) is Reference]
+            self.adopt(own)
         return own
 
     cdef list build(self, const char* data, Access access):
@@ -240,6 +252,19 @@ cdef class Contents:
                 if not reference.is_mapped(access == READ or row[READONLY]) or self.needs_own(row, access):
                     return False
         return True
+
+
+# Gives them the bytes for their next `load` as OWN in one go, so that one mapping or one launch serves a whole batch.
+cdef int own_together(list batch) except -1:
+    cdef Contents contents
+    cdef list each = [contents.to_own(OWN) or {} for contents in batch]
+    cdef dict own, common = {(i, place): own[place] for i, own in enumerate(each) for place in own}
+    if common:
+        make_own(common, True, False)
+        for i, contents in enumerate(batch):
+            contents.adopt({place: common[i, place] for place in each[i]})
+            contents.is_prepared = True
+    return 0
 
 
 cdef list read_table(const char* start, size_t size):

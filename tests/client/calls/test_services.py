@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import ipcmem
-from tests.support import PATIENCE, KiB, Loads, MiB, cli, finish, free_port, holds, pattern, scrape, wait_until
+from tests.support import PATIENCE, KiB, Loads, MiB, churn, cli, finish, free_port, holds, pattern, scrape, wait_until
 from tests.support.awkward import OUTCOMES, assert_reports, make_trouble, raise_it, same
 
 ASKS = {
@@ -135,7 +135,8 @@ def test_a_batch_forms_across_callers(client, children, serve_here):
         finish(caller)
 
 
-def test_only_the_guilty_request_of_a_batch_fails_and_the_others_run_as_they_were_sent(client, serve_here):
+@pytest.mark.parametrize("size", [5000, 2 * MiB + 512])
+def test_only_the_guilty_request_of_a_batch_fails_and_the_others_run_as_they_were_sent(client, serve_here, size):
     service, sizes = client.service(max_deliveries=1), []
 
     def invert(batch):
@@ -144,7 +145,7 @@ def test_only_the_guilty_request_of_a_batch_fails_and_the_others_run_as_they_wer
             array -= 1
         return [divide(int(array[0])) for array in batch]
 
-    requests = [np.full(5 * MiB, number, np.uint8) for number in (2, 1, 3)]
+    requests = [np.full(size, number, np.uint8) for number in (2, 1, 3)]
     futures = [service.submit(request) for request in [*requests, Loads(int, "x")]]
     serve_here(service, invert, batch=8)
     concurrent.futures.wait(futures, PATIENCE)
@@ -166,6 +167,21 @@ def test_a_batchs_results_must_be_a_list_of_its_length(client, serve_here, resul
     service = serve_here(client.service(), lambda batch: results, batch=2)
     with pytest.raises((TypeError, ValueError), match=words):
         service.call(1, PATIENCE)
+
+
+def test_what_a_server_keeps_of_a_mapped_batch_stays_its_own(client, host, serve_here):
+    service, kept, size = client.service(), [], 18_000  # neighbours have pages in common
+
+    def change_and_keep_some(batch):
+        kept.extend(np.add(array, 1, out=array) for array in batch[::2])
+        return [set(array) for array in batch]
+
+    futures = [service.submit(np.full(size, number, np.uint8)) for number in range(250)]
+    serve_here(service, change_and_keep_some, batch=250)
+    assert [future.result(PATIENCE) for future in futures] == [{number | 1} for number in range(250)]
+    wait_until(lambda: host.stats().buffers == 125)
+    assert churn(host, size, 250) and [set(array) for array in kept] == [{number} for number in range(1, 250, 2)]
+    kept.clear()
 
 
 def test_an_array_serves_as_a_list_of_its_rows(client, serve_here):
