@@ -187,6 +187,8 @@ class Team:
         was_killed = (worker.process.exitcode or 0) < 0
         if self._is_broken or self._dispatcher.has_run_dry:
             self.close()
+            if self._template is not None and Replacement not in map(type, self.processes.values()):
+                self._template.kill()  # so that it ends beside the other workers
         elif self._session.link.has_ended():
             gone = f"the daemon at {self._session.link.address} has stopped"
             self.abort(BaseProcess.terminate, functools.partial(DaemonUnavailable, gone))

@@ -51,9 +51,12 @@ class Template:
             raise answer
         return answer
 
-    def end(self) -> None:
+    def kill(self) -> None:
         if self.is_alive():
             os.kill(self._pid, signal.SIGKILL)
+
+    def end(self) -> None:
+        self.kill()
         with contextlib.suppress(ChildProcessError):  # the program has reaped it
             os.waitpid(self._pid, 0)
         os.close(self._ending)

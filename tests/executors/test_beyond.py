@@ -240,6 +240,6 @@ def test_every_future_ends_with_the_daemon(own_daemon, monkeypatch, gate):
         futures = [executor.submit(pass_through, gate) for _ in range(300)]
         os.kill(own_daemon.pid, signal.SIGKILL)
         assert {type(future.exception(PATIENCE)) for future in futures} == {ipcmem.DaemonUnavailable}
+        gate.touch()
         with pytest.raises(ipcmem.DaemonUnavailable):
             executor.submit(int)
-        gate.touch()

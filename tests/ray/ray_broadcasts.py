@@ -70,7 +70,7 @@ def test_each_node_has_one_copy_of_a_packed_dataset(nodes, workers, name):
     def publish():
         rows = ipcmem.connect().pack({"row": number, "array": np.full(100, number)} for number in range(12_000))
         broadcast(name, rows[1:])
-        with pytest.raises(TypeError, match=r"a cache.* belongs to one daemon"):
+        with pytest.raises(TypeError, match=r"cache.* belongs to one daemon"):
             broadcast(name, ipcmem.connect().cache(rows, MiB))
         return ipcmem.connect().pool("host").stats().used
 

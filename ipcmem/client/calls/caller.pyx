@@ -73,7 +73,7 @@ cdef class Caller:
             raise self.refusal()
         if self.owner != incarnation:
             raise RuntimeError(f"{self.service.label} belongs to the process that this one was forked from")
-        return 0
+        return self.session.check()
 
     cpdef Call new_call(self, request, dialect=None):
         cdef Call call = Call.__new__(Call)

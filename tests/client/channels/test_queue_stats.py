@@ -84,7 +84,10 @@ def test_rm_deletes_a_queue_a_topic_or_a_value(client, host):
     assert rm(ODD) == (0, f'deleted the queue "{ODD}"\n')
     assert rm("both") == (2, 'ipcmem: "both" is a topic and a value: say which with --type\n')
     assert rm("both", "--type", "pool")[0] == 2
-    assert rm("BOTH") == (1, 'ipcmem: no queue, topic, cache or value is called "BOTH": did you mean "both"?\n')
+    assert rm("BOTH") == (
+        1,
+        'ipcmem: no queue, topic, service, cache or value is called "BOTH": did you mean "both"?\n',
+    )
     assert rm("both", "--type", "Topic")[0] == rm("both")[0] == 0
     for reader in (jobs, subscription):
         with pytest.raises(ipcmem.ShutDown):
