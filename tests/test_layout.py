@@ -25,7 +25,8 @@ LAYERS = {
     ),
     "ipcmem.client": "transport gpu references fences session memory objects channels,datasets calls store client",
     "ipcmem.server": (
-        "__init__,config,ledger,pacing allocator state names clients sweep memory status service restart,transport run"
+        "__init__,config,ledger,pacing allocator state names clients sweep memory status responder "
+        "restart,transport run"
     ),
 }
 # Other libraries' private names that ipcmem's classes also have.

@@ -1,4 +1,4 @@
-"""Starts daemons: a service, a private one, and the user's own."""
+"""Starts daemons: one under `ipcmem serve`, a private one, and the user's own."""
 
 import contextlib
 import fcntl

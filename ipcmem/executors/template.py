@@ -30,6 +30,7 @@ class Template:
         try:
             self._pid = os.fork()
             if not self._pid:
+                self._connection.close()
                 _serve(theirs, program, make_process, mask)
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)

@@ -17,7 +17,7 @@ from ipcmem.errors import IpcMemError, PoolExhausted, PoolInUse
 from ipcmem.server import config, log
 from ipcmem.server.ledger import LEDGER_BYTES
 from ipcmem.server.memory.registry import Registry
-from ipcmem.server.service import Service
+from ipcmem.server.responder import Responder
 from ipcmem.server.state.descriptor_store import CannotTakeOver, DescriptorStore
 from ipcmem.server.state.saved import Saved
 from ipcmem.server.status import metrics
@@ -85,8 +85,8 @@ def _tell(asker: socket.socket, message: protocol.Message) -> None:
 
 
 class Restarts:
-    def __init__(self, service: Service, saved: Saved, store: DescriptorStore) -> None:
-        self._service, self._saved, self._store = service, saved, store
+    def __init__(self, responder: Responder, saved: Saved, store: DescriptorStore) -> None:
+        self._responder, self._saved, self._store = responder, saved, store
         self._asker = socket.socket(fileno=store.take(_ASKER)) if _ASKER in store.left else None
         self.turn = asyncio.Lock()  # also held until this server has answered for its own coming
 
@@ -105,7 +105,7 @@ class Restarts:
                 _tell(asker, protocol.Failure("IpcMemError", f"cannot restart, so the old server goes on: {error}"))
 
     async def _spare_buffers(self, force: bool, for_good: bool) -> None:
-        if not force and (pools := await self._service.shrinker.endangered(for_good)):
+        if not force and (pools := await self._responder.shrinker.endangered(for_good)):
             raise PoolInUse(
                 f'the memory of a "mempool" pool would end with it, and {"; ".join(pools)}. '
                 "Drop those buffers, or pass --force"
@@ -113,7 +113,7 @@ class Restarts:
 
     def leave(self, code: int, asker: socket.socket | None = None) -> NoReturn:
         """Ends this server on purpose. The next one reads the configuration again."""
-        self._service.pools.save_histories()
+        self._responder.pools.save_histories()
         self._saved.amend(wants_reload=True)
         if asker is not None:
             self._store.keep(_ASKER, asker.fileno(), is_own=True)

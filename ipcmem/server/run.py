@@ -18,7 +18,7 @@ from ipcmem.server import config, log, restart
 from ipcmem.server.config import Options
 from ipcmem.server.ledger import LEDGER_BYTES
 from ipcmem.server.pacing import in_background
-from ipcmem.server.service import Service
+from ipcmem.server.responder import Responder
 from ipcmem.server.state.descriptor_store import DescriptorStore
 from ipcmem.server.state.saved import Daemon, Saved
 from ipcmem.server.status import metrics
@@ -50,29 +50,29 @@ class Server:
         def note_end(task: "asyncio.Task[None]") -> None:
             if error := task.exception():
                 self._failure = self._failure or error
-                self._service.stopping.set()
+                self._responder.stopping.set()
 
         in_background(work).add_done_callback(note_end)
 
     async def _serve(self, ready: Callable[[], None]) -> None:
         is_first = not all(name in self._store.left for name in _JOURNALS)
         sockets = await self._start() if is_first else self._take_over()
-        service, address = self._service, self._saved.daemon.options.address
-        self._control = Control(service, address)
+        responder, address = self._responder, self._saved.daemon.options.address
+        self._control = Control(responder, address)
         for listener in sockets:
             self._accept(listener)
         self._spawn(self._control.serve())
-        self._spawn(service.keep_sweeping())
-        self._spawn(service.keep_house(self._flags.idle))
+        self._spawn(responder.keep_sweeping())
+        self._spawn(responder.keep_house(self._flags.idle))
         self._spawn(self._stay_reachable())
         gc.freeze()  # or each full collection would read all the modules
         if is_first:
             log.info("listening at %s", address)
             self._report_ready(ready)
         else:
-            log.info("took over at %s, with %d client(s)", address, len(service.members.living))
+            log.info("took over at %s, with %d client(s)", address, len(responder.members.living))
             self._spawn(self._finish_taking_over(ready))
-        await service.stopping.wait()
+        await responder.stopping.wait()
         self._control.close()
         if self._failure:
             raise self._failure
@@ -82,11 +82,11 @@ class Server:
         ready()
 
     def _set_up(self, saved: Saved, ledger_fd: int) -> None:
-        self._saved, self._service = saved, Service(saved, self._store, ledger_fd)
-        self._metrics = metrics.Endpoint(self._service.status)
-        self._restarts = restart.Restarts(self._service, saved, self._store)
+        self._saved, self._responder = saved, Responder(saved, self._store, ledger_fd)
+        self._metrics = metrics.Endpoint(self._responder.status)
+        self._restarts = restart.Restarts(self._responder, saved, self._store)
         self._admission = Admission(
-            self._service, saved, self._store, lambda *asked: self._spawn(self._restarts.attempt(*asked))
+            self._responder, saved, self._store, lambda *asked: self._spawn(self._restarts.attempt(*asked))
         )
         # To systemd, a signal is the end unless it starts another server itself. The holder gets one of its own.
         loop, code = asyncio.get_running_loop(), holder.RESTART_CODE if self._store.has_holder else 0
@@ -128,7 +128,7 @@ class Server:
         sockets = self._listeners.take_over(saved.daemon.directory)
         self._admission.take_over()
         self._store.drop_left()
-        self._service.resume()
+        self._responder.resume()
         return sockets
 
     async def _finish_taking_over(self, ready: Callable[[], None]) -> None:
@@ -152,7 +152,7 @@ class Server:
 
     async def _reload(self, former: Options) -> None:
         options = await asyncio.to_thread(config.options, self._flags, former)
-        self._service.pools.reconfigure(options.pools)
+        self._responder.pools.reconfigure(options.pools)
         self._saved.amend(options=options)
         self._listeners.share(bool(options.guests))
         await self._configure(options)
@@ -160,7 +160,7 @@ class Server:
     async def _configure(self, options: Options) -> None:
         await self._metrics.serve(options.metrics)
         for pool in options.pools:
-            await self._service.pools.configure(pool)
+            await self._responder.pools.configure(pool)
 
     def _accept(self, listener: socket.socket) -> None:
         if listener.type == socket.SOCK_STREAM:
@@ -184,9 +184,9 @@ class Server:
                 failures += 1
                 if failures == _TRIES_UNREACHABLE:
                     log.error("the socket was removed, and cannot be bound again: %s", error)
-                if failures >= _TRIES_UNREACHABLE and self._service.is_empty():
+                if failures >= _TRIES_UNREACHABLE and self._responder.is_empty():
                     log.error("stopping: nobody can reach this daemon")
-                    self._service.stopping.set()
+                    self._responder.stopping.set()
             else:
                 failures = 0
                 log.warning("the socket was removed, and is bound again")

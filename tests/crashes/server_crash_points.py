@@ -27,7 +27,7 @@ from ipcmem.backing import memfd
 from ipcmem.client.transport import dialing, link
 from ipcmem.daemon import holder
 from ipcmem.server import __main__ as server
-from ipcmem.server import restart, run, service
+from ipcmem.server import responder, restart, run
 from ipcmem.server.clients import liveness, members
 from ipcmem.server.state import descriptor_store, journal, saved
 from ipcmem.server.transport import admission
@@ -70,7 +70,7 @@ def add_point(owner, name):
 
 def add_crash_points():
     """The count is set by looking up a name like "crash at 5"."""
-    handle, write, commit = service.Service.handle, os.pwrite, journal.Journal._commit
+    handle, write, commit = responder.Responder.handle, os.pwrite, journal.Journal._commit
 
     async def arm_or_handle(self, member, call):
         if not isinstance(call.request, protocol.LookUp) or not call.request.name.startswith("crash at "):
@@ -87,7 +87,7 @@ def add_crash_points():
         self._limit *= not shared[COMPACTS]
         commit(self)
 
-    service.Service.handle, os.pwrite, journal.Journal._commit = arm_or_handle, write_in_two, commit_and_compact
+    responder.Responder.handle, os.pwrite, journal.Journal._commit = arm_or_handle, write_in_two, commit_and_compact
     for owner, name in [
         (os, "ftruncate"),
         (os, "chmod"),
@@ -101,7 +101,7 @@ def add_crash_points():
     ]:
         add_point(owner, name)
     restart._ask_successor, liveness._has_let_go = lambda snapshot: None, lambda *_: False
-    holder._MOST_KILLS, run._LOOK_SECONDS, service._TICK_SECONDS, service.IDLE_SHARE = 10**9, 0.02, 0.02, 1
+    holder._MOST_KILLS, run._LOOK_SECONDS, responder._TICK_SECONDS, responder.IDLE_SHARE = 10**9, 0.02, 0.02, 1
     logging.disable(logging.WARNING)
     if os.environ.get("IPCMEM_BUG") == "forgotten replies":
         members.Members.kept_reply = lambda *_: None

@@ -14,7 +14,7 @@ from ipcmem.errors import AccessDenied, IpcMemError, ProtocolError
 from ipcmem.server import log
 from ipcmem.server.clients.liveness import Liveness
 from ipcmem.server.config import Guests
-from ipcmem.server.service import Service
+from ipcmem.server.responder import Responder
 from ipcmem.server.state.descriptor_store import DescriptorStore
 from ipcmem.server.state.saved import Member, Saved
 from ipcmem.system import descriptors, linux
@@ -50,14 +50,16 @@ class Admission:
     """`restart` gets the connection of whoever asks for one, and whether to force it."""
 
     def __init__(
-        self, service: Service, saved: Saved, store: DescriptorStore, restart: Callable[[socket.socket, bool], None]
+        self, responder: Responder, saved: Saved, store: DescriptorStore, restart: Callable[[socket.socket, bool], None]
     ) -> None:
-        self.service, self.saved, self.store, self.restart = service, saved, store, restart
-        self.liveness = Liveness(service.members, store, service.ledger_fd, service.deaths.burials, service.bury)
+        self.responder, self.saved, self.store, self.restart = responder, saved, store, restart
+        self.liveness = Liveness(
+            responder.members, store, responder.ledger_fd, responder.deaths.burials, responder.bury
+        )
 
     def take_over(self) -> None:
         """It hears nothing, and buries nobody, until the loop next runs."""
-        for member in self.service.members.living.values():
+        for member in self.responder.members.living.values():
             if member.has_process:
                 self.liveness.take_over(member)
             if _stored_name(member) in self.store.left:
@@ -84,7 +86,7 @@ class _Connection:
     """
 
     def __init__(self, admission: Admission, connection: socket.socket, member: Member | None) -> None:
-        self._admission, self._service, self._socket = admission, admission.service, connection
+        self._admission, self._responder, self._socket = admission, admission.responder, connection
         self._member: Member | None = None
         self._may_repeat = member is not None
         self._notices: deque[int] = deque()
@@ -140,18 +142,18 @@ class _Connection:
 
     def _open(self, data: bytes) -> bool:
         """Returns whether the connection stays."""
-        uid, service = _check_peer(self._socket, self._admission.saved.daemon.options.guests), self._service
+        uid, responder = _check_peer(self._socket, self._admission.saved.daemon.options.guests), self._responder
         if _asks_for_restart(data):
             force = protocol.decode(data, protocol.Restart, protocol.RESTART_VERSION).force
             self._admission.restart(self._socket.dup(), force)
             return False
         message: Any = protocol.decode(data, protocol.Hello | protocol.Fetch)
         if isinstance(message, protocol.Fetch):
-            self._send(protocol.Fetched(), service.provisioner.granted_descriptor(message.grant, uid))
+            self._send(protocol.Fetched(), responder.provisioner.granted_descriptor(message.grant, uid))
             return False
-        mapped = () if message.parent is None else service.members.member(message.parent, uid).mapped
+        mapped = () if message.parent is None else responder.members.member(message.parent, uid).mapped
         with self._admission.saved.journal:
-            self._attach(member := service.members.admit(uid, message.pages, mapped))
+            self._attach(member := responder.members.admit(uid, message.pages, mapped))
             self._admission.liveness.expect(member)
             self._admission.store.keep(_stored_name(member), self._socket.fileno())
         self._welcome(member)
@@ -159,18 +161,18 @@ class _Connection:
 
     def _welcome(self, member: Member) -> None:
         identity = self._admission.saved.daemon.identity
-        self._send(protocol.Welcome(identity, member.token, member.number, member.pages), self._service.ledger_fd)
-        self._service.provisioner.remind(member)
+        self._send(protocol.Welcome(identity, member.token, member.number, member.pages), self._responder.ledger_fd)
+        self._responder.provisioner.remind(member)
 
     def _hear(self, member: Member, data: bytes, fds: list[int]) -> bool:
         expected = protocol.Born | protocol.Unmapped | protocol.StillBusy | protocol.Renamed
         message = protocol.decode(data, expected | protocol.Hello if self._may_repeat else expected)
         if isinstance(message, protocol.Unmapped):
-            self._service.provisioner.note_unmapped(member, message.segment)
+            self._responder.provisioner.note_unmapped(member, message.segment)
         elif isinstance(message, protocol.StillBusy):
-            self._service.provisioner.note_busy(message.segment)
+            self._responder.provisioner.note_busy(message.segment)
         elif isinstance(message, protocol.Renamed):
-            self._service.members.rename(member, message.name)
+            self._responder.members.rename(member, message.name)
         elif isinstance(message, protocol.Hello):
             with contextlib.suppress(OSError):  # its pidfd may wait behind this, though it has hung up
                 self._welcome(member)

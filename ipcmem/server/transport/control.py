@@ -12,7 +12,7 @@ from ipcmem import protocol
 from ipcmem.errors import IpcMemError, ProtocolError
 from ipcmem.server import log
 from ipcmem.server.pacing import in_background
-from ipcmem.server.service import Service
+from ipcmem.server.responder import Responder
 from ipcmem.settings.address import Address
 
 _MAX_CALLS_EACH = 1024
@@ -20,8 +20,8 @@ _BACKLOG = 16  # messages per connection, each way; a client has one request and
 
 
 class Control:
-    def __init__(self, service: Service, address: Address) -> None:
-        self._service, self._address = service, address
+    def __init__(self, responder: Responder, address: Address) -> None:
+        self._responder, self._address = responder, address
         self._context = zmq.asyncio.Context()
         self._socket = self._context.socket(zmq.ROUTER)
         self._socket.setsockopt(zmq.MAXMSGSIZE, protocol.MAX_MESSAGE_BYTES)
@@ -49,7 +49,7 @@ class Control:
             if len(frames) != 1:
                 raise ProtocolError(f"a request is one frame, not {len(frames)}")
             call = protocol.decode(frames[0].bytes, protocol.ANY_CALL)
-            if self._service.is_outdated(call):
+            if self._responder.is_outdated(call):
                 reply = protocol.OUTDATED
             else:
                 uid = int(str(frames[0].get("Peer-Address")).rsplit(":", 3)[1])
@@ -62,11 +62,11 @@ class Control:
             await self._socket.send_multipart([peer, protocol.encode(reply)], zmq.DONTWAIT, copy=False)
 
     async def _call(self, call: protocol.Call[Any], uid: int) -> object:
-        member = self._service.members.member(call.token, uid)
+        member = self._responder.members.member(call.token, uid)
         if member.calls >= _MAX_CALLS_EACH and not isinstance(call.request, protocol.Ping):
             raise ProtocolError(f"a client can have {_MAX_CALLS_EACH} requests in progress")
         member.calls += 1
         try:
-            return await self._service.handle(member, call)
+            return await self._responder.handle(member, call)
         finally:
             member.calls -= 1

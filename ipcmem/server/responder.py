@@ -38,7 +38,7 @@ _FIRST_SETTLE_SECONDS = 0.001
 _LONGEST_SETTLE_SECONDS = 0.02
 
 
-class Service:
+class Responder:
     def __init__(self, saved: Saved, store: DescriptorStore, ledger_fd: int) -> None:
         self.ledger_fd, self._saved = ledger_fd, saved
         self._pid = os.getppid() if store.has_holder else os.getpid()
