@@ -7,6 +7,7 @@ import signal
 import sys
 import tempfile
 import uuid
+from multiprocessing import forkserver
 from multiprocessing.reduction import ForkingPickler
 from pathlib import Path
 
@@ -241,6 +242,7 @@ def torch():
 
 @pytest.fixture
 def default_daemon(client, monkeypatch):
+    forkserver.ensure_running()  # or it would keep the address for later tests
     monkeypatch.setenv("IPCMEM_ADDRESS", client.address)
 
 

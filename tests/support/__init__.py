@@ -38,10 +38,12 @@ multiprocessing.get_context("forkserver").set_forkserver_preload(PRELOADED)
 
 
 def wait_until(condition, seconds=PATIENCE):
-    deadline = time.monotonic() + seconds
+    """It looks ever more rarely, since a look may take the core that the awaited process needs."""
+    started = time.monotonic()
     while not (result := condition()):
-        assert time.monotonic() < deadline, "the condition never came true"
-        time.sleep(0.005)
+        waited = time.monotonic() - started
+        assert waited < seconds, "the condition never came true"
+        time.sleep(min(0.005 + waited / 8, 0.1))
     return result
 
 
