@@ -6,6 +6,7 @@ from libc.stdint cimport uint64_t
 from ipcmem.client.channels.channel cimport Channel, bare_queue, note_sent, stamp
 from ipcmem.client.channels.inbox cimport Delivery, Inbox, give_all_back, prepare_batch
 from ipcmem.client.objects.contents cimport LAST_MAPPED, OWN, Contents, own_together, read_message
+from ipcmem.client.objects.owning cimport drop_together
 from ipcmem.client.objects.parcel cimport Parcel, fences_in, write_message
 from ipcmem.client.references.base_session cimport BaseSession
 from ipcmem.client.references.reference cimport Reference, reference_to
@@ -115,14 +116,14 @@ cdef class Server:
     # Returns how many have begun.
     cdef Py_ssize_t serve(self, list batch) except -1:
         cdef Request request
-        cdef list requests = [], loaded = [], inputs = []
+        cdef list requests = [], loaded = [], inputs = [], memories = []
         prepare_batch(batch, True, None)
         for delivery in batch:
             if (request := begin(self.session, delivery)) is not None:
                 requests.append(request)
         if len(requests) > 1:
             with suppress(IpcMemError, OSError, MemoryError):  # each then tries for itself
-                own_together([contents_of(request.delivery) for request in requests])
+                memories = own_together([contents_of(request.delivery) for request in requests])
         for request in requests:
             try:
                 inputs.append(self.load(request.delivery))
@@ -133,6 +134,8 @@ cdef class Server:
                 self.refuse(request, failures.unloadable(error, "request"))
         if loaded:
             self.apply(loaded, inputs)
+        inputs = None
+        drop_together(memories)
         return len(requests)
 
     cdef load(self, Delivery delivery):

@@ -37,6 +37,6 @@ cdef class Contents:
     cpdef list values(self)
     cpdef bint is_quick(self, Access access) except -1
 
-cdef int own_together(list batch) except -1
+cdef list own_together(list batch)
 cdef with_flags(tensor, int flags)
 cpdef Contents read_message(Reference reference)

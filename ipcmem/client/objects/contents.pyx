@@ -255,7 +255,8 @@ cdef class Contents:
 
 
 # Gives them the bytes for their next `load` as OWN in one go, so that one mapping or one launch serves a whole batch.
-cdef int own_together(list batch) except -1:
+# Returns them for `drop_together`.
+cdef list own_together(list batch):
     cdef Contents contents
     cdef list each = [contents.to_own(OWN) or {} for contents in batch]
     cdef dict own, common = {(i, place): own[place] for i, own in enumerate(each) for place in own}
@@ -264,7 +265,7 @@ cdef int own_together(list batch) except -1:
         for i, contents in enumerate(batch):
             contents.adopt({place: common[i, place] for place in each[i]})
             contents.is_prepared = True
-    return 0
+    return list(common.values())
 
 
 cdef list read_table(const char* start, size_t size):

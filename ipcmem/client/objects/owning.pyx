@@ -2,6 +2,7 @@
 
 cimport cython
 from cpython.buffer cimport PyBuffer_FillInfo
+from cpython.object cimport PyObject
 from libc.errno cimport errno
 from libc.math cimport INFINITY
 from libc.stdint cimport uint32_t, uint64_t, uintptr_t
@@ -12,6 +13,7 @@ from ipcmem.client.gpu.streams cimport is_idle
 from ipcmem.client.memory.base_pool cimport BasePool
 from ipcmem.client.memory.copier cimport copy_into_pool
 from ipcmem.client.memory.copies cimport Copy, copy_on_host
+from ipcmem.client.objects.builtin cimport count_references, items_of
 from ipcmem.client.objects.payload cimport PIECE_ALIGNMENT
 from ipcmem.client.references.base_session cimport BaseSession
 from ipcmem.client.references.mapping cimport Mapping
@@ -107,7 +109,7 @@ cdef class PrivateBytes:
         cdef uintptr_t end = (<uintptr_t>self.data + self.size) // page * page
         if self.allocation:
             keep_or_free(self.allocation, self.size)
-        if self.reference is not None and start < end:  # the overlay may stay for the item's other arrays
+        if self.reference is not None and start < end and not self.ends_overlay:  # that may stay for other arrays
             madvise(<void*>start, end - start, MADV_DONTNEED)
 
     # Writes to each page without changing it, even beside another thread's writes.
@@ -121,6 +123,20 @@ cdef class PrivateBytes:
 
     def __getbuffer__(self, Py_buffer* exported, int flags):
         PyBuffer_FillInfo(exported, self, self.data, self.size, False, flags)
+
+
+# Empties a list of all that one `make_own` gave. If nothing else keeps any, their overlays end in one call each.
+cdef int drop_together(list memories) except -1:
+    cdef Py_ssize_t i
+    for i in range(len(memories)):
+        if count_references(items_of(<PyObject*>memories)[i]) > 1:
+            break
+    else:
+        for memory in memories:
+            if type(memory) is PrivateBytes:
+                (<PrivateBytes>memory).ends_overlay = True
+    memories.clear()
+    return 0
 
 
 cdef PrivateBytes bytes_in_overlay(Reference reference, Overlay overlay):
