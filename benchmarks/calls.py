@@ -7,6 +7,7 @@ import math
 import multiprocessing
 import os
 import statistics
+import subprocess
 import sys
 import time
 from pathlib import Path
@@ -117,20 +118,25 @@ def small(client):
     yield _faster(f"each of {TINY_TASKS:,} tiny joblib tasks", found, "loky", "µs", 1)
 
 
-def _start_and_run(name):
-    with EXECUTORS[name](4, fork) as pool:
-        assert pool.submit(square, 3).result() == 9
+_STARTS = """
+import multiprocessing, time, numpy
+from {} import ProcessPoolExecutor
+for _ in range(6):
+    started = time.perf_counter()
+    with ProcessPoolExecutor(4, multiprocessing.get_context("fork")) as pool:
+        assert pool.submit(abs, -3).result() == 3
+    print((time.perf_counter() - started) * 1e3)
+"""
 
 
-def _time_starts(name, results):
-    results.put([_seconds(_start_and_run, name) * 1e3 for _ in range(8)])
+def _time_starts(module):
+    return list(map(float, subprocess.check_output([sys.executable, "-c", _STARTS.format(module)]).split()))
 
 
 @_on_its_daemon
 def start(client):
-    """From making the executor to the end of its shutdown. A process's first also connects to the daemon."""
-    _start_and_run("ours")
-    runs = [{name: in_a_fresh_process(_time_starts, name) for name in EXECUTORS} for _ in range(15)]
+    """From making the executor to the end of its shutdown, in a small program. Its first also connects."""
+    runs = [{"ours": _time_starts("ipcmem"), "standard": _time_starts("concurrent.futures")} for _ in range(16)][1:]
     for which, path in (slice(1), "as a process's first executor"), (slice(1, None), "as a later one"):
         ours, theirs = (statistics.median(ms for run in runs for ms in run[name][which]) for name in EXECUTORS)
         path = f"forking 4 workers for one task, {path}"
