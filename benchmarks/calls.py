@@ -217,7 +217,7 @@ def _call_until_shut_down(services, numbers, expected):
 
 def _serve_network(client, results):
     """The same process and function, alone and as the server in turn. Each rate is that of a round's later batches."""
-    classify, images, rounds, warm_up, timed = _classifier(), list(map(_image, range(CALLERS))), 31, 5, 25
+    classify, images, rounds, warm_up, timed = _classifier(), list(map(_image, range(CALLERS))), 21, 10, 40
     halves = images[:BATCH], images[BATCH:]
     services, expected = [client.service() for _ in range(rounds + 1)], np.concatenate(list(map(classify, halves)))
     shares = [range(first, CALLERS, CALLING_PROCESSES) for first in range(CALLING_PROCESSES)]

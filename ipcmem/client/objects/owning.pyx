@@ -7,8 +7,8 @@ from libc.errno cimport errno
 from libc.math cimport INFINITY
 from libc.stdint cimport uint32_t, uint64_t, uintptr_t
 from libc.stdlib cimport free, malloc
-from posix.mman cimport MADV_DONTNEED, MAP_FAILED, MAP_NORESERVE, MAP_PRIVATE, PROT_READ, PROT_WRITE, madvise, mmap
-from posix.mman cimport munmap
+from posix.mman cimport MADV_DONTNEED, MAP_ANONYMOUS, MAP_FAILED, MAP_FIXED, MAP_NORESERVE, MAP_PRIVATE, PROT_NONE
+from posix.mman cimport PROT_READ, PROT_WRITE, madvise, mmap, munmap
 from ipcmem.client.gpu.streams cimport is_idle
 from ipcmem.client.memory.base_pool cimport BasePool
 from ipcmem.client.memory.copier cimport copy_into_pool
@@ -21,6 +21,7 @@ from ipcmem.ledger.layout cimport CLASSES, LENT, LENT_TO_WRITE, class_of, size_o
 from ipcmem.system.clib cimport getpagesize, private_add
 
 import os
+from ipcmem.backing import pages
 from ipcmem.client.memory import copying
 from ipcmem.client.memory.pool import built_in_pool, named_pool, pool_by_id
 from ipcmem.errors import DaemonUnavailable, PoolExhausted
@@ -29,6 +30,8 @@ from ipcmem.interop import torch_streams
 cpdef enum:
     MAPPED_BYTES = 4 << 20  # of an item's values on the host; a copy of less is quicker than the page faults
     SPARE_BYTES = 32 << 20
+
+cdef uint64_t HUGE_PAGE = pages.HUGE_PAGE
 
 # The heap memory of copies that have ended, in a list for each size class. malloc would return a batch's to the kernel,
 # and the page faults of the next would take several times as long as its copies.
@@ -65,7 +68,7 @@ cdef void keep_or_free(void* allocation, uint64_t size) noexcept:
 @cython.final
 @cython.no_gc
 cdef class Overlay(Mapping):
-    """A copy-on-write mapping of part of a segment."""
+    """A copy-on-write mapping of part of a segment. It lies on whole huge pages, so that one fault maps each."""
 
     cdef uint64_t offset
 
@@ -86,15 +89,21 @@ cdef Overlay map_overlay(BaseSession session, uint32_t segment, list references)
     for reference in references:
         start, end = min(start, reference.block().offset), max(end, reference.block().offset + reference.extent())
     cdef Overlay overlay = Overlay.__new__(Overlay)
-    overlay.offset, overlay.device = start - start % getpagesize(), -1
     cdef int fd = session.segments.file_of(segment).fd
-    cdef void* address = mmap(
-        NULL, end - overlay.offset, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_NORESERVE, fd, overlay.offset
-    )
+    overlay.offset, overlay.device = start - start % HUGE_PAGE, -1
+    overlay.size = (end + HUGE_PAGE - 1) // HUGE_PAGE * HUGE_PAGE - overlay.offset
+    cdef void* low = mmap(NULL, overlay.size + HUGE_PAGE, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0)
+    if low != MAP_FAILED:
+        overlay.address = (<uintptr_t>low + HUGE_PAGE - 1) // HUGE_PAGE * HUGE_PAGE
+        munmap(low, overlay.address - <uintptr_t>low)  # a process can have only so many mappings
+        munmap(<char*>overlay.address + overlay.size, <uintptr_t>low + HUGE_PAGE - overlay.address)
+        low = mmap(
+            <void*>overlay.address, overlay.size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_NORESERVE | MAP_FIXED, fd,
+            overlay.offset,
+        )
     cdef int code = errno
-    if address == MAP_FAILED:
+    if low == MAP_FAILED:
         raise receivers_fault(OSError(code, f"cannot map {end - start} bytes: {os.strerror(code)}"))
-    overlay.address, overlay.size = <uintptr_t>address, end - overlay.offset
     return overlay
 
 
