@@ -63,9 +63,9 @@ class _Copy:
 
     def keep(self) -> bool:
         """Returns False if it is gone."""
-        found = [reference for name in self._names if (reference := reference_to(self._session, *name))]
-        self.kept = found
-        return len(found) == len(self._names)
+        if self.kept is None or len(self.kept) < len(self._names):
+            self.kept = [reference for name in self._names if (reference := reference_to(self._session, *name))]
+        return len(self.kept) == len(self._names)
 
 
 class Tasks(Results):

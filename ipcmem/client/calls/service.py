@@ -14,9 +14,8 @@ from ipcmem.client.calls.futures import Dispatcher
 from ipcmem.client.calls.serving import Server
 from ipcmem.client.channels.channel import DEFAULT_DELIVERIES, MAX_SIZE
 from ipcmem.client.channels.inbox import Inbox
-from ipcmem.client.channels.named import Named, find_or_make
+from ipcmem.client.channels.named import Named, find_or_make, settings_of
 from ipcmem.client.channels.reader import stats_of
-from ipcmem.client.memory.base_pool import info_of
 from ipcmem.client.memory.pool import Pool
 from ipcmem.client.objects.contents import Access
 from ipcmem.client.session.session import Made, Session
@@ -86,11 +85,7 @@ class Service(Named[Inbox]):
 def open_service(
     session: Session, name: str | None, maxsize: int | None, max_deliveries: int | None, pool: Pool | None
 ) -> Service:
-    asked = protocol.ChannelSettings(
-        None if maxsize is None else check_count(maxsize, "maxsize", MAX_SIZE),
-        None if max_deliveries is None else check_count(max_deliveries, "max_deliveries", 10**9),
-        None if pool is None else info_of(pool).id,
-    )
+    asked = settings_of(maxsize, max_deliveries, pool)
 
     def make() -> Made:
         size, deliveries = asked.maxsize or DEFAULT_SIZE, asked.max_deliveries or DEFAULT_DELIVERIES

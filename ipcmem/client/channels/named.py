@@ -4,11 +4,13 @@ from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
 from ipcmem import protocol
-from ipcmem.client.channels.channel import Channel
+from ipcmem.client.channels.channel import MAX_SIZE, Channel
+from ipcmem.client.memory.base_pool import info_of
+from ipcmem.client.memory.pool import Pool
 from ipcmem.client.references.reference import Reference
 from ipcmem.client.session.session import Made, Session
 from ipcmem.errors import SettingsConflict
-from ipcmem.settings.checks import check_same
+from ipcmem.settings.checks import check_count, check_same
 
 C = TypeVar("C", bound=Channel)
 
@@ -36,6 +38,15 @@ class Named(Generic[C]):
 
     def __repr__(self) -> str:
         return f"<ipcmem: {self._channel.label}>"
+
+
+def settings_of(maxsize: int | None, max_deliveries: int | None, pool: Pool | None) -> protocol.ChannelSettings:
+    """Checks those that queues and services both take."""
+    return protocol.ChannelSettings(
+        None if maxsize is None else check_count(maxsize, "maxsize", MAX_SIZE),
+        None if max_deliveries is None else check_count(max_deliveries, "max_deliveries", 10**9),
+        None if pool is None else info_of(pool).id,
+    )
 
 
 def find_or_make(

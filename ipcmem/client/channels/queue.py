@@ -6,15 +6,14 @@ from msgspec.structs import replace
 
 from ipcmem import protocol
 from ipcmem.client.channels import asynchronous
-from ipcmem.client.channels.channel import DEFAULT_DELIVERIES, MAX_SIZE, Channel, new_channel
+from ipcmem.client.channels.channel import DEFAULT_DELIVERIES, Channel, new_channel
 from ipcmem.client.channels.inbox import BaseQueue, Inbox, inbox_of
-from ipcmem.client.channels.named import Named, find_or_make
+from ipcmem.client.channels.named import Named, find_or_make, settings_of
 from ipcmem.client.channels.reader import Reader
-from ipcmem.client.memory.base_pool import info_of
 from ipcmem.client.memory.pool import Pool
 from ipcmem.client.references.reference import Reference
 from ipcmem.client.session.session import Made, Session
-from ipcmem.settings.checks import check_count, check_flag, check_name, check_overflow
+from ipcmem.settings.checks import check_flag, check_name, check_overflow
 
 DEFAULT_SIZE = 8
 _NO_DEAD_LETTERS = 0, 0  # in the settings, where None means a queue's own. Generations start at 1.
@@ -115,12 +114,10 @@ def open_queue(
     overflow: str | None = None,
     owned: bool | None = None,
 ) -> Queue:
-    asked = protocol.ChannelSettings(
-        None if maxsize is None else check_count(maxsize, "maxsize", MAX_SIZE),
-        None if max_deliveries is None else check_count(max_deliveries, "max_deliveries", 10**9),
-        None if pool is None else info_of(pool).id,
-        None if overflow is None else check_overflow(overflow),
-        None if owned is None else check_flag(owned, "owned"),
+    asked = replace(
+        settings_of(maxsize, max_deliveries, pool),
+        overflow=None if overflow is None else check_overflow(overflow),
+        owned=None if owned is None else check_flag(owned, "owned"),
     )
     letters = None if dead_letter is None or dead_letter is False else _dead_letter_queue(session, name, dead_letter)
     if dead_letter is not None:

@@ -7,8 +7,8 @@ from libc.errno cimport errno
 from libc.math cimport INFINITY
 from libc.stdint cimport uint32_t, uint64_t, uintptr_t
 from libc.stdlib cimport free, malloc
-from posix.mman cimport MADV_DONTNEED, MAP_ANONYMOUS, MAP_FAILED, MAP_FIXED, MAP_NORESERVE, MAP_PRIVATE, PROT_NONE
-from posix.mman cimport PROT_READ, PROT_WRITE, madvise, mmap, munmap
+from posix.mman cimport MADV_DONTNEED, MAP_FAILED, MAP_FIXED, MAP_NORESERVE, MAP_PRIVATE, PROT_READ, PROT_WRITE
+from posix.mman cimport madvise, mmap, munmap
 from ipcmem.client.gpu.streams cimport is_idle
 from ipcmem.client.memory.base_pool cimport BasePool
 from ipcmem.client.memory.copier cimport copy_into_pool
@@ -92,17 +92,14 @@ cdef Overlay map_overlay(BaseSession session, uint32_t segment, list references)
     cdef int fd = session.segments.file_of(segment).fd
     overlay.offset, overlay.device = start - start % HUGE_PAGE, -1
     overlay.size = (end + HUGE_PAGE - 1) // HUGE_PAGE * HUGE_PAGE - overlay.offset
-    cdef void* low = mmap(NULL, overlay.size + HUGE_PAGE, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0)
-    if low != MAP_FAILED:
-        overlay.address = (<uintptr_t>low + HUGE_PAGE - 1) // HUGE_PAGE * HUGE_PAGE
-        munmap(low, overlay.address - <uintptr_t>low)  # a process can have only so many mappings
-        munmap(<char*>overlay.address + overlay.size, <uintptr_t>low + HUGE_PAGE - overlay.address)
-        low = mmap(
-            <void*>overlay.address, overlay.size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_NORESERVE | MAP_FIXED, fd,
-            overlay.offset,
-        )
+    try:
+        overlay.address = pages.reserve(overlay.size).address
+    except OSError as error:
+        raise receivers_fault(error)
+    cdef int flags = MAP_PRIVATE | MAP_NORESERVE | MAP_FIXED
+    cdef void* address = mmap(<void*>overlay.address, overlay.size, PROT_READ | PROT_WRITE, flags, fd, overlay.offset)
     cdef int code = errno
-    if low == MAP_FAILED:
+    if address == MAP_FAILED:
         raise receivers_fault(OSError(code, f"cannot map {end - start} bytes: {os.strerror(code)}"))
     return overlay
 
